@@ -1,0 +1,1 @@
+"""Save, restore, retention and the mirror."""

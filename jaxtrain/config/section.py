@@ -1,0 +1,27 @@
+"""The base of every config section."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+
+
+class Section(BaseModel):
+    """Immutable, strict about unknown keys, and described by its fields' docstrings."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_true_for_one(cls, value: Any, info: ValidationInfo) -> Any:
+        # Python's True is 1, so `epochs: yes` would otherwise train for one epoch.
+        if isinstance(value, bool):
+            accepted = str(cls.model_fields[info.field_name or ""].annotation)
+            if not any(word in accepted for word in ("bool", "False")):
+                raise ValueError("true or false does not fit here; put it in quotes if it is text")
+        return value

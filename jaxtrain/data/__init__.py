@@ -1,0 +1,1 @@
+"""Sources, encoders, example order and packing. NumPy comes out."""

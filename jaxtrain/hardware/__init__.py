@@ -1,0 +1,1 @@
+"""Devices, mesh, placement, precision, the memory plan and attention kernels."""

@@ -1,0 +1,1 @@
+"""Hugging Face models: hub access, the weight map, and one short file per family."""

@@ -1,0 +1,1 @@
+"""NNX modules. They know no family names, hub or files."""

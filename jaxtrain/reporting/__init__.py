@@ -1,0 +1,1 @@
+"""Progress, metric writers, system metrics and the HTML report."""

@@ -1,0 +1,1 @@
+"""One loss and its metrics per task."""

@@ -1,0 +1,1 @@
+"""State, step, loop, optimiser, early stopping and plateau."""
