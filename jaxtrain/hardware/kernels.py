@@ -1,0 +1,115 @@
+"""The fused attention kernels: Splash on TPUs and cuDNN on GPUs."""
+
+import re
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, PartitionSpec
+from jaxtyping import Array, Float, Int
+
+from jaxtrain.hardware.sharding import DATA, MODEL
+
+Heads = Float[Array, "rows length _heads size"]
+Segments = tuple[Int[Array, "rows length"], Int[Array, "rows length"]]
+"""Of the queries, and of the keys."""
+
+
+def kernel_takes(kernel: str, mesh: Mesh, query: Heads, key: Heads) -> bool:
+    """Whether `kernel` is a fused one that supports these shapes."""
+    rows, length, _, size = query.shape
+    if kernel == "xla" or length != key.shape[1] or rows % mesh.shape[DATA]:
+        return False
+    if kernel == "splash":
+        return length % 128 == 0 and size <= 256 and query.dtype != jnp.float16
+    return query.dtype.itemsize == 2 and size % 8 == 0 and size <= 128 and length % 2 == 0
+
+
+def fused_attention(
+    kernel: str,
+    mesh: Mesh,
+    query: Heads,
+    key: Heads,
+    value: Heads,
+    segments: Segments,
+    causal: bool,
+    scale: float,
+) -> Heads:
+    """The compiler cannot split a kernel, so each device runs it on its own rows and heads."""
+    on_cpu = mesh.devices.flat[0].platform == "cpu"
+    local = partial(_splash, interpret=on_cpu) if kernel == "splash" else _cudnn
+    heads = PartitionSpec(DATA, None, None if key.shape[2] % mesh.shape[MODEL] else MODEL)
+    return jax.shard_map(
+        partial(local, causal=causal, scale=scale),
+        mesh=mesh,
+        in_specs=(heads, heads, heads, PartitionSpec(DATA)),
+        out_specs=heads,
+        check_vma=False,
+    )(query, key.astype(query.dtype), value.astype(query.dtype), segments)
+
+
+def _cudnn(
+    query: Heads, key: Heads, value: Heads, segments: Segments, *, causal: bool, scale: float
+) -> Heads:
+    mask = segments[0][:, None, :, None] == segments[1][:, None, None, :]
+    return jax.nn.dot_product_attention(
+        query, key, value, mask=mask, scale=scale, is_causal=causal, implementation="cudnn"
+    )
+
+
+def _splash(
+    query: Heads,
+    key: Heads,
+    value: Heads,
+    segments: Segments,
+    *,
+    causal: bool,
+    scale: float,
+    interpret: bool,
+) -> Heads:
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
+    rows, length, heads, size = query.shape
+    # Large blocks keep the matrix unit busy, but only whole blocks can be skipped.
+    sizes = (256, 128) if causal and length <= 512 else (512, 256, 128)
+    block = next(candidate for candidate in sizes if length % candidate == 0)
+    blocks = length // block
+    fused = blocks <= 8  # One backward kernel is less work, but holds a gradient per key block.
+    mask = (splash.CausalMask if causal else splash.FullMask)((length, length))
+    kernel = splash.make_splash_mha_single_device(
+        splash.MultiHeadMask([mask] * heads),
+        block_sizes=splash.BlockSizes(
+            block_q=block,
+            block_kv=block,
+            block_q_dkv=block,
+            block_kv_dkv=block,
+            block_q_dq=None if fused else block,
+            block_kv_dq=None if fused else block,
+            use_fused_bwd_kernel=fused,
+        ),
+        interpret=interpret,
+    )
+    visited = blocks * (blocks + 1) // 2 if causal else blocks**2
+    product = 2 * rows * heads * visited * block**2 * size
+    inputs = [x.swapaxes(1, 2) for x in (query * scale, key, value)]
+    # The scope's name follows each call into the compiled program, where `kernel_flops` reads it.
+    with jax.named_scope(f"product_flops_{product}_{'fused' if fused else 'split'}"):
+        return jax.vmap(kernel)(*inputs, splash.SegmentIds(*segments)).swapaxes(1, 2)
+
+
+def kernel_flops(compiled: jax.stages.Compiled) -> int:
+    """One device's arithmetic in Splash calls, which `cost_analysis()` leaves out.
+
+    Like `cost_analysis()`, this counts a call inside a loop once.
+    """
+    calls = re.findall(
+        r'op_name="[^"]*product_flops_(\d+)_(fused|split)[^"]*splash_mha_(fwd|dq|dkv)',
+        "\n".join(
+            line for line in (compiled.as_text() or "").splitlines() if "custom-call(" in line
+        ),
+    )
+    total = 0
+    for product, backward, call in calls:
+        products = {"fwd": 2, "dq": 3, "dkv": 5 if backward == "fused" else 4}
+        total += int(product) * products[call]
+    return total

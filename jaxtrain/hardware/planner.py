@@ -1,0 +1,222 @@
+"""Picks the fastest way to run a step that fits in memory, by asking the compiler."""
+
+import logging
+import math
+import re
+from collections.abc import Callable
+from functools import cache
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import jax
+
+from jaxtrain.config.schema import HardwareConfig
+from jaxtrain.config.units import format_size
+from jaxtrain.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Sharding = Literal["data", "fsdp"]
+
+
+class Layout(NamedTuple):
+    sharding: Sharding
+    microbatch_size: int
+    """Rows per pass, over all devices."""
+    remat: bool
+
+
+def choose_layout(
+    hardware: HardwareConfig,
+    *,
+    rows: int,
+    data_devices: int,
+    limit: int,
+    measure: Callable[[Layout], int],
+    can_remat: bool,
+    has_batch_norm: bool,
+    state_bytes: int,
+) -> tuple[Layout, int]:
+    """The fastest layout for a step of `rows`, and its peak bytes per device.
+
+    `measure` compiles the step and returns that peak. `state_bytes` is the whole state, unsplit.
+    """
+    peak = cache(lambda layout: _measure_or_read_error(lambda: measure(layout), limit))
+    copied = state_bytes // hardware.tensor_parallel
+    resident = {"data": copied, "fsdp": copied // data_devices}
+    allowed = _allowed_shardings(hardware, data_devices)
+    shardings = [sharding for sharding in allowed if resident[sharding] <= limit]
+    remats = _allowed_remats(hardware, can_remat)
+    sizes = microbatch_sizes(rows, data_devices)
+    whole = sizes[0]
+    if hardware.microbatch_size != "auto":
+        sizes = [min(whole, math.ceil(hardware.microbatch_size / data_devices) * data_devices)]
+    if not shardings:
+        need = f"The model and its optimiser alone need {format_size(resident[allowed[-1]])}"
+        raise _does_not_fit(need, limit, hardware)
+
+    if len(shardings) == 2:
+        # Every extra pass sums the gradients across devices again, which costs about what FSDP's
+        # gathering does. So FSDP goes first where it would save passes.
+        first = peak(Layout("data", sizes[0], remats[0]))
+        saving = resident["data"] - resident["fsdp"]
+        if first > limit and (first - saving <= limit or saving > limit / 2):
+            shardings.reverse()
+
+    # Recomputing adds a third to the arithmetic, so it comes after smaller passes, unless
+    # those would change BatchNorm's statistics.
+    for choices in [sizes[:1], sizes] if has_batch_norm else [sizes]:
+        for remat in remats:
+            for sharding in shardings:
+                layouts = {size: Layout(sharding, size, remat) for size in choices}
+                size = _largest_that_fits(layouts, peak, resident[sharding], limit)
+                if size is None:
+                    continue
+                if has_batch_norm and size < whole:
+                    _warn_of_split_batch(size, rows)
+                return layouts[size], peak(layouts[size])
+
+    leanest = min(
+        (Layout(allowed[-1], size, remats[-1]) for size in (sizes[0], sizes[-1])), key=peak
+    )
+    need = f"A step needs {format_size(peak(leanest))} even with {describe_layout(leanest)}"
+    raise _does_not_fit(need, limit, hardware)
+
+
+def choose_evaluation_rows(
+    *, rows: int, data_devices: int, limit: int, measure: Callable[[int], int], state_bytes: int = 0
+) -> tuple[int, int]:
+    """The most rows per pass that fit, up to `rows` rounded to the mesh, and their peak bytes.
+
+    `state_bytes` is what each device holds whatever the rows. It only guides the search.
+    """
+    peak = cache(lambda size: _measure_or_read_error(lambda: measure(size), limit))
+    sizes = microbatch_sizes(rows, data_devices)
+    size = _largest_that_fits({size: size for size in sizes}, peak, state_bytes, limit)
+    if size is None:
+        raise UserError(
+            f"Evaluating one row per device needs {format_size(peak(sizes[-1]))}, and each device "
+            f"has {format_size(limit)}. Shorten data.max_length, shrink data.shape, raise "
+            "hardware.memory_limit if it is set, or use a device with more memory."
+        )
+    return size, peak(size)
+
+
+def microbatch_sizes(rows: int, data_devices: int) -> list[int]:
+    """The rows per pass worth trying, largest first. All are multiples of `data_devices`."""
+    each = math.ceil(rows / data_devices)
+    shares = sorted({math.ceil(each / passes) for passes in range(1, each + 1)}, reverse=True)
+    even = [share for share in shares if each % share == 0]
+    # An uneven share wastes work on filler, so it is kept only if no even one is near.
+    return [
+        share * data_devices
+        for share in shares
+        if share in even or not any(share / 2 < other < share for other in even)
+    ]
+
+
+def _largest_that_fits(
+    choices: dict[int, T], peak: Callable[[T], int], resident: int, limit: int
+) -> int | None:
+    """Tries the largest size, then wherever a line through the last two figures meets the limit."""
+    size, last_size, last_peak = max(choices), 0, resident
+    while (needed := peak(choices[size])) > limit:
+        smaller = [other for other in choices if other < size]
+        if not smaller:
+            return None
+        per_row = (needed - last_peak) / (size - last_size)
+        likely = [other for other in smaller if needed - per_row * (size - other) <= limit]
+        size, last_size, last_peak = max(likely, default=min(smaller)), size, needed
+    return size
+
+
+def _allowed_shardings(hardware: HardwareConfig, data_devices: int) -> list[Sharding]:
+    if hardware.sharding != "auto":
+        return [hardware.sharding]
+    return ["data", "fsdp"] if data_devices > 1 else ["data"]
+
+
+def _allowed_remats(hardware: HardwareConfig, can_remat: bool) -> list[bool]:
+    if not can_remat:
+        if hardware.remat is True:
+            logger.warning("hardware.remat has no effect: this model has no blocks to recompute.")
+        return [False]
+    return [False, True] if hardware.remat == "auto" else [hardware.remat]
+
+
+def describe_layout(layout: Layout) -> str:
+    remat = "rematerialisation" if layout.remat else "no rematerialisation"
+    return f"{layout.sharding} sharding, microbatches of {layout.microbatch_size} and {remat}"
+
+
+def _warn_of_split_batch(size: int, rows: int) -> None:
+    logger.warning(
+        "BatchNorm will see %d rows at a time, not the batch's %d, which changes the result. "
+        "To avoid that, leave hardware.microbatch_size on auto and give the run more memory.",
+        size,
+        rows,
+    )
+
+
+def _does_not_fit(need: str, limit: int, hardware: HardwareConfig) -> UserError:
+    fixed = [
+        f"hardware.{key}"
+        for key in ("sharding", "microbatch_size", "remat", "memory_limit")
+        if getattr(hardware, key) not in ("auto", "fsdp") and getattr(hardware, key) is not True
+    ]
+    helps = [f"set {' and '.join(fixed)} to auto"] if fixed else []
+    helps += [
+        "train fewer weights, with model.lora or model.freeze",
+        "use optimizer.name: adafactor, which keeps less state",
+        "shorten data.max_length, or shrink data.shape",
+        "use a smaller model, or more or larger devices",
+    ]
+    advice = "".join(f"\n  - {line}" for line in helps)
+    return UserError(f"{need}, and each device has {format_size(limit)}. What would help:{advice}")
+
+
+def peak_bytes(compiled: jax.stages.Compiled) -> int:
+    """One device's memory while the program runs, without buffers that it is not passed."""
+    # The compiler's own peak leaves out temporaries on the CPU.
+    memory: Any = compiled.memory_analysis()
+    outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    program = memory.temp_size_in_bytes + memory.generated_code_size_in_bytes
+    return memory.argument_size_in_bytes + outputs + program
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    pattern = r"RESOURCE_EXHAUSTED|out of memory|OUT_OF_MEMORY"
+    # JAX raises a failed allocation as either of these, depending on where it happens.
+    is_from_jax = isinstance(error, RuntimeError | ValueError)
+    return isinstance(error, MemoryError) or (
+        is_from_jax and re.search(pattern, str(error), re.IGNORECASE) is not None
+    )
+
+
+def out_of_memory_advice(layout: Layout) -> str:
+    """For a step that was planned to fit and did not."""
+    helps = ["a lower hardware.memory_limit"]
+    if layout.microbatch_size > 1:
+        helps.append(f"hardware.microbatch_size: {layout.microbatch_size // 2}")
+    if not layout.remat:
+        helps.append("hardware.remat: true")
+    if layout.sharding == "data":
+        helps.append("hardware.sharding: fsdp if there are several devices")
+    return (
+        f"The device ran out of memory with {describe_layout(layout)}. If something else holds "
+        "its memory, such as an earlier run in this notebook, free that. Otherwise run the same "
+        f"command with {', or '.join(helps)}. It continues from the last checkpoint."
+    )
+
+
+def _measure_or_read_error(measure: Callable[[], int], limit: int) -> int:
+    """The TPU compiler refuses a program that is too big, but says how big it is."""
+    try:
+        return measure()
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        figure = re.search(r"(?:Used |temporaries \(|size=)([\d.]+)([KMGT]?)", str(error))
+        if figure is None:
+            return 2 * limit
+        return max(limit + 1, int(float(figure[1]) * 1024 ** " KMGT".index(figure[2] or " ")))
