@@ -1,8 +1,9 @@
 """The `data` keys that settle how a file is read. Each is detected when it is left out."""
 
+import io
 from typing import Literal
 
-from pydantic import PositiveInt
+from pydantic import PositiveInt, field_validator
 
 from jaxtrain.config.section import Section
 
@@ -10,6 +11,8 @@ from jaxtrain.config.section import Section
 class ReadOptions(Section):
     separator: str | None = None
     """The character between a table's cells."""
+    quotes: bool | None = None
+    """Whether `"` encloses cells; `false` reads it as an ordinary character."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark of a table's numbers."""
     encoding: str | None = None
@@ -19,4 +22,22 @@ class ReadOptions(Section):
     sheet: str | None = None
     """The worksheet of a workbook."""
     images: str | None = None
-    """The folder in which a table's image paths or ids are found."""
+    """The folder or zip in which a table's image paths or ids are found."""
+
+    @field_validator("separator")
+    @classmethod
+    def _one_character(cls, value: str | None) -> str | None:
+        names = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
+        value = names.get(value or "", value)
+        if value is not None and (len(value) != 1 or value in '"\r\n'):
+            raise ValueError("a separator is one character, such as ';', or the word tab")
+        return value
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, value: str | None) -> str | None:
+        try:
+            io.TextIOWrapper(io.BytesIO(), value or "utf-8")
+        except LookupError:
+            raise ValueError("not a known encoding; try utf-8, cp1252 or shift_jis") from None
+        return value

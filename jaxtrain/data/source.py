@@ -2,14 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from PIL.Image import Image
 
 ColumnKind = Literal["number", "text", "image", "array", "list", "messages"]
-"""`number`: every cell is a number or missing. `image`: a picture file or its bytes. `array`: an
-array of one shape. `list`: a list of strings or numbers. `messages`: a list of chat turns."""
+"""`number`: numbers or missing, but for a stray cell or few, which `Chunk.numbers` reports.
+`image`: a picture file or its bytes. `array`: an array of one shape. `list`: a list of strings or
+numbers. `messages`: a list of chat turns."""
 
 
 class Chunk(ABC):
@@ -47,6 +49,8 @@ class Source(ABC):
 
     name: str
     """What messages call it."""
+    paths: Sequence[Path] = ()
+    """The files on disk that hold its rows, where it has any."""
     layout: Literal["table", "arrays", "images", "conll", "text"] = "table"
     """Sources that are not tables have fixed column names: `inputs` and `label` for arrays;
     `image`, `label` and `path` for image folders; `tokens` and `label` for CoNLL; and `text`, in

@@ -1,0 +1,134 @@
+"""A run of rows held by column. Every reader yields these, and they are the chunks."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any, TypeVar
+
+import numpy as np
+from PIL.Image import Image
+
+from jaxtrain.data.source import Chunk
+from jaxtrain.data.sources import limits
+from jaxtrain.data.sources.numerals import parse_number, plain_numbers
+from jaxtrain.data.sources.pictures import decode_picture
+from jaxtrain.errors import UserError
+
+Row = TypeVar("Row")
+NUMBER_TYPES = (int, float, Decimal, np.number)
+
+
+@dataclass
+class Block(Chunk):
+    cells: dict[str, Any]
+    """Each column as a list, a NumPy array, or an Arrow array of strings."""
+    where: str
+    """With a row's entry in `places` after it, this says where the row is: `a.csv, line`."""
+    places: Sequence[object]
+    start: int = 0
+    decimals: Mapping[str, str | None] = field(default_factory=dict)
+    """Each column's decimal mark, or None where the file leaves it open. Default: a point."""
+    finders: Mapping[str, Callable[[str, str], Any]] = field(default_factory=dict)
+    """For each column of image names, what turns a name and its place into a file."""
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def locate(self, row: int) -> str:
+        return f"{self.where} {self.places[row]}".strip()
+
+    def values(self, column: str) -> list[Any]:
+        return as_list(self.cells[column])
+
+    def texts(self, column: str) -> list[str]:
+        cells = self.cells[column]
+        # NumPy's own scalars print a float32 without the noise that widening it adds.
+        cells = cells if getattr(cells, "dtype", None) == np.float32 else as_list(cells)
+        return [cell if type(cell) is str else as_text(cell) for cell in cells]
+
+    def numbers(self, column: str) -> np.ndarray:
+        cells, decimal = self.cells[column], self.decimals.get(column, ".")
+        numbers: np.ndarray | None = None
+        if isinstance(cells, np.ndarray) and cells.dtype.kind in "biuf" and cells.ndim == 1:
+            numbers = cells.astype(np.float64)
+        elif decimal == ".":
+            numbers = plain_numbers(cells)
+        if numbers is None:
+            numbers = self._numbers_one_by_one(column, decimal)
+        if np.isinf(numbers).any():
+            place = self.locate(int(np.isinf(numbers).argmax()))
+            raise UserError(f"{place}: {column!r} is infinite. Correct the cell, or empty it.")
+        return numbers
+
+    def _numbers_one_by_one(self, column: str, decimal: str | None) -> np.ndarray:
+        known = {"True": 1.0, "TRUE": 1.0, "true": 1.0, "False": 0.0, "FALSE": 0.0, "false": 0.0}
+        numbers = np.empty(len(self))
+        for row, cell in enumerate(self.values(column)):
+            if isinstance(cell, NUMBER_TYPES):
+                numbers[row] = cell
+                continue
+            text = as_text(cell)
+            if text not in known:
+                known[text] = self._number(text, decimal, column, row)
+            numbers[row] = known[text]
+        return numbers
+
+    def _number(self, text: str, decimal: str | None, column: str, row: int) -> float:
+        readings = [n for mark in decimal or ".," if (n := parse_number(text, mark)) is not None]
+        if readings and (readings[0] == readings[-1] or math.isnan(readings[0])):
+            return readings[0]
+        found = f"{self.locate(row)}: {column!r} holds {text[:60]!r}"
+        if readings:
+            raise UserError(
+                f"{found}, which may be {readings[0]:g} or {readings[1]:g}. "
+                "Set data.decimal to '.' or ','."
+            )
+        if any(parse_number(text, mark) is not None for mark in ".,"):
+            raise UserError(
+                f"{found}, but the decimal mark is {decimal!r}. Correct the cell or data.decimal."
+            )
+        raise UserError(
+            f"{found}, which is not a number. Correct the cell or empty it. "
+            "If this is an input that holds categories, list it in data.categorical."
+        )
+
+    def arrays(self, column: str) -> np.ndarray:
+        return np.asarray(self.cells[column])
+
+    def images(self, column: str) -> Iterator[Image]:
+        find = self.finders.get(column)
+        for row, cell in enumerate(self.cells[column]):
+            place = self.locate(row)
+            yield decode_picture(find(as_text(cell), place) if find else cell, place)
+
+
+def as_list(cells: Any) -> list[Any]:
+    if isinstance(cells, np.ndarray):
+        return cells.tolist()
+    return cells.to_pylist() if hasattr(cells, "to_pylist") else list(cells)
+
+
+def as_text(cell: Any) -> str:
+    """A typed value as one would type it: 3.0 is `3`, and a missing value is empty."""
+    if isinstance(cell, float | np.floating):
+        return "" if math.isnan(cell) else str(cell).removesuffix(".0")
+    if isinstance(cell, bytes):
+        return cell.decode(errors="backslashreplace")
+    if isinstance(cell, list | tuple | dict):
+        return json.dumps(cell, ensure_ascii=False, default=str)
+    return "" if cell is None else str(cell)
+
+
+def in_batches(rows: Iterable[Row], size: Callable[[Row], int]) -> Iterator[list[Row]]:
+    """Rows in lists that are bounded both in number and in total size."""
+    batch, total = [], 0
+    for row in rows:
+        batch.append(row)
+        total += size(row)
+        if len(batch) == limits.CHUNK_ROWS or total >= limits.CHUNK_BYTES:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch

@@ -1,0 +1,152 @@
+"""Finding, opening and hashing files. Archives are read in place and never extracted."""
+
+from __future__ import annotations
+
+import glob
+import gzip
+import hashlib
+import io
+import os
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+from jaxtrain.data.sources import limits
+from jaxtrain.errors import UserError, did_you_mean
+
+
+@dataclass(frozen=True)
+class File:
+    """A file on disk, or the `member` of the zip at `path`."""
+
+    path: Path
+    member: str = ""
+    archive: zipfile.ZipFile | None = None
+
+    def __str__(self) -> str:
+        return f"{self.path}/{self.member}" if self.member else str(self.path)
+
+    @property
+    def suffix(self) -> str:
+        """The extension that tells the format: `.csv` for `Train.CSV.gz`."""
+        return PurePosixPath(str(self).lower().removesuffix(".gz")).suffix
+
+    @property
+    def size(self) -> int:
+        if self.archive:
+            return self.archive.getinfo(self.member).file_size
+        return self.path.stat().st_size
+
+    @contextmanager
+    def open(self, *, unpack: bool = True) -> Iterator[IO[bytes]]:
+        """The content, gunzipped if need be. A failure to read it is a UserError."""
+        try:
+            with ExitStack() as stack:
+                stream: Any = self._open_member() if self.archive else self.path.open("rb")
+                stack.enter_context(stream)
+                if unpack and stream.peek(2)[:2] == b"\x1f\x8b":
+                    stream = stack.enter_context(io.BufferedReader(_Gunzipped(stream, self)))
+                yield stream
+        except (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile) as error:
+            raise UserError(f"{self} is damaged or cut short ({error}). Copy it again.") from None
+        except OSError as error:
+            raise UserError(f"Cannot read {self}: {error.strerror or error}.") from None
+
+    def head(self, size: int = 65536) -> bytes:
+        with self.open() as stream:
+            return stream.read(size)
+
+    def _open_member(self) -> IO[bytes]:
+        assert self.archive
+        try:
+            return self.archive.open(self.member)
+        except RuntimeError:
+            message = f"{self.path} has a password or an unusual compression. Unzip it first."
+            raise UserError(message) from None
+
+
+class _Gunzipped(io.RawIOBase):
+    """Counts as it unpacks, because a gzip file does not state its size reliably."""
+
+    def __init__(self, packed: IO[bytes], file: File) -> None:
+        self._stream = gzip.GzipFile(fileobj=packed)
+        self._file, self._packed, self._unpacked = file, file.size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._stream.readinto(buffer)
+        self._unpacked += count
+        check_expansion(self._file, self._packed, self._unpacked)
+        return count
+
+
+def check_expansion(name: object, packed: int, unpacked: int) -> None:
+    if unpacked > max(limits.SMALL_ARCHIVE, limits.EXPANSION * packed):
+        raise UserError(
+            f"{name} unpacks to more than {limits.EXPANSION} times its size, which is the limit. "
+            "If you trust it, unpack it yourself and name the result."
+        )
+
+
+def is_junk(name: str) -> bool:
+    """Whether a file or folder is one that systems and editors leave beside the data."""
+    return name.startswith((".", "~$")) or name in ("__MACOSX", "__pycache__", "Thumbs.db")
+
+
+def files_in(path: Path) -> dict[str, File]:
+    """Everything but junk in a folder or a zip, by relative name, in order."""
+    if not path.is_dir():
+        return _files_in_zip(path)
+    found = {}
+    for folder, subfolders, names in os.walk(path, followlinks=True):
+        here = Path(folder)
+        ancestors = {here.resolve(), *here.resolve().parents}  # a link may point back up
+        subfolders[:] = [
+            s for s in subfolders if not is_junk(s) and (here / s).resolve() not in ancestors
+        ]
+        for file in (here / name for name in names if not is_junk(name)):
+            found[file.relative_to(path).as_posix()] = File(file)
+    return dict(sorted(found.items()))
+
+
+def _files_in_zip(path: Path) -> dict[str, File]:
+    try:
+        archive = zipfile.ZipFile(path)
+    except (zipfile.BadZipFile, OSError):
+        raise UserError(f"{path} is not a whole zip file. Copy it again.") from None
+    check_expansion(path, path.stat().st_size, sum(m.file_size for m in archive.infolist()))
+    found = {}
+    for member in archive.namelist():
+        name = PurePosixPath(member.replace("\\", "/"))  # as older Windows tools write them
+        if not member.endswith(("/", "\\")) and not any(map(is_junk, name.parts)):
+            found[str(name)] = File(path, member, archive)
+    return dict(sorted(found.items()))
+
+
+def matching_paths(location: str, key: str) -> list[Path]:
+    """The file or folder of this very name, or else whatever matches it as a glob."""
+    path = Path(os.path.expanduser(location))  # noqa: PTH111 (pathlib's raises for `~name.csv`)
+    if os.path.exists(path):  # noqa: PTH110 (pathlib's raises if the name is too long)
+        return [path]
+    matches = map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    paths = [match for match in matches if not is_junk(match.name)]
+    if paths:
+        return paths
+    beside = sorted(glob.glob("*", root_dir=path.parent))  # noqa: PTH207
+    hint = did_you_mean(path.name, beside) if beside else ""
+    raise UserError(f"{key}: nothing is at {location} (from {Path.cwd()}). {hint}".strip())
+
+
+def hash_files(files: Iterable[File], *details: object) -> str:
+    """A hash of the files' bytes in order, and of any details that decide how they are read."""
+    total = hashlib.sha256(repr(details).encode())
+    for file in files:
+        with file.open(unpack=False) as stream:
+            total.update(hashlib.file_digest(stream, "sha256").digest())  # type: ignore[arg-type]
+    return total.hexdigest()

@@ -1,0 +1,11 @@
+"""Sizes that no real data set reaches, so that a wrong file is refused before memory fills."""
+
+IMAGE_PIXELS = 150_000_000
+FIELD_CHARACTERS = 16_000_000
+"""The longest cell, line or JSON record."""
+EXPANSION = 500
+"""How many times its own size an archive may unpack to, once that passes `SMALL_ARCHIVE`."""
+SMALL_ARCHIVE = 256_000_000
+
+CHUNK_ROWS = 8192
+CHUNK_BYTES = 4_000_000

@@ -1,0 +1,163 @@
+"""Choosing the reader for a file, folder, zip or glob."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+
+from jaxtrain.config.reading import ReadOptions
+from jaxtrain.data.source import Source
+from jaxtrain.data.sources import array_files, pictures
+from jaxtrain.data.sources.array_files import IDX_IMAGES
+from jaxtrain.data.sources.files import File, files_in, matching_paths
+from jaxtrain.data.sources.image_folder import ImageFolder
+from jaxtrain.data.sources.plain_text import CONLL_SUFFIXES, Conll, PlainText, looks_like_conll
+from jaxtrain.data.sources.table import READERS, TableSource
+from jaxtrain.errors import UserError, did_you_mean
+
+_TEXT_SUFFIXES = (".txt", ".text", ".md", ".raw", ".tokens")
+_PAPERWORK = re.compile(r"(readme|licen[cs]e|source|citation)\b", re.IGNORECASE)
+_SPLIT_WORD = re.compile(r"(?<![a-z])(train|test|val|dev|submission)", re.IGNORECASE)
+_ADVICE = {
+    ".xls": "Save it as .xlsx or CSV.",
+    ".ods": "Save it as .xlsx or CSV.",
+    **dict.fromkeys((".tar", ".tgz", ".7z", ".rar", ".bz2", ".xz", ".zst"), "Unpack it first."),
+    **dict.fromkeys(
+        (".pkl", ".pickle", ".pt"), "A pickle can run code. Save it as .npz or Parquet."
+    ),
+}
+
+
+def open_local(location: str, options: ReadOptions, key: str) -> Source:
+    split = None
+    before, _, after = location.rpartition("@")
+    if before and not os.path.exists(location) and re.fullmatch(r"\w+", after):  # noqa: PTH110
+        location, split = before, after
+    if inside := _within_zip(location, key):
+        return _open_files(location, inside, split, options, key)
+    paths = matching_paths(location, key)
+    if len(paths) > 1:
+        return _open_files(location, _files_at(paths), split, options, key, chosen=True)
+    path = paths[0]
+    if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
+        from jaxtrain.data.sources.hugging_face import open_hugging_face
+
+        return open_hugging_face(f"{path}@{split}" if split else str(path), key)
+    if path.is_dir() or path.suffix.lower() == ".zip":
+        return _open_files(location, files_in(path), split, options, key)
+    if path.suffix.lower() == ".npz":
+        return array_files.open_npz(path, split, key)
+    if path.suffix.lower() == ".npy" and not split:
+        return array_files.open_npy(path)
+    if IDX_IMAGES.search(path.name) and not split:
+        return array_files.open_idx(path.name, {p.name: File(p) for p in path.parent.iterdir()})
+    return _open_files(location, {path.name: File(path)}, split, options, key, chosen=True)
+
+
+def _within_zip(location: str, key: str) -> dict[str, File]:
+    """The files at a path such as `data.zip/train`; none if it is another kind of path."""
+    match = re.fullmatch(r"(.+\.zip)/(.+?)/?", location, re.IGNORECASE)
+    if not match or not Path(match[1]).expanduser().is_file():
+        return {}
+    files, inner = files_in(Path(match[1]).expanduser()), match[2]
+    found = {name: file for name, file in files.items() if f"{name}/".startswith(f"{inner}/")}
+    if not found:
+        raise UserError(f"{key}: {match[1]} has no {inner}. {did_you_mean(inner, files)}")
+    return found
+
+
+def _files_at(paths: list[Path]) -> dict[str, File]:
+    files = {}
+    for path in paths:
+        if path.is_dir() or path.suffix.lower() == ".zip":
+            files |= {f"{path.as_posix()}/{name}": file for name, file in files_in(path).items()}
+        else:
+            files[path.as_posix()] = File(path)
+    return files
+
+
+def _form(name: str, file: File) -> str | None:
+    if IDX_IMAGES.search(name):
+        return "idx"
+    forms = {
+        "table": READERS,
+        "images": pictures.SUFFIXES,
+        "conll": CONLL_SUFFIXES,
+        "text": _TEXT_SUFFIXES,
+    }
+    return next((form for form, suffixes in forms.items() if file.suffix in suffixes), None)
+
+
+def _open_files(
+    name: str,
+    files: Mapping[str, File],
+    split: str | None,
+    options: ReadOptions,
+    key: str,
+    *,
+    chosen: bool = False,
+) -> Source:
+    """`chosen` says that the user named these very files, not the folder or zip that has them."""
+    by_form: dict[str | None, dict[str, File]] = defaultdict(dict)
+    for inner, file in files.items():
+        if (
+            len(files) == 1
+            or not _PAPERWORK.match(Path(inner).name)
+            or file.suffix in pictures.SUFFIXES
+        ):
+            by_form[_form(inner, file)][inner] = file
+    if by_form["idx"]:
+        return array_files.open_idx(array_files.choose_idx_images(files, split, key), files)
+    if split:
+        raise UserError(f"{key}: {name} has no splits to choose from. Remove @{split}.")
+    images, tables = by_form["images"], by_form["table"]
+    in_classes = len({Path(inner).parent for inner in images}) > 1
+    if images and (not tables or (in_classes and not _names_a_split(tables))):
+        return ImageFolder(name, files, key)
+    parts = tables or by_form["conll"] or by_form["text"]
+    if not parts:
+        raise _unknown_format(name, files, key)
+    if not chosen and len({tuple(_SPLIT_WORD.findall(inner)) for inner in parts}) > 1:
+        raise UserError(
+            f"{key}: {name} holds {', '.join(list(parts)[:6])}. "
+            f"Name one of them, such as {list(parts.values())[-1]}."
+        )
+    return _open_parts(name, list(parts.values()), options)
+
+
+def _names_a_split(files: Mapping[str, File]) -> bool:
+    return any(_SPLIT_WORD.search(Path(name).name) for name in files)
+
+
+def _open_parts(name: str, files: list[File], options: ReadOptions) -> Source:
+    first = files[0]
+    if first.suffix in CONLL_SUFFIXES or (
+        first.suffix in (".txt", ".tsv") and looks_like_conll(first)
+    ):
+        return Conll(name, files, options)
+    if first.suffix in READERS or options.separator or options.header is not None:
+        return TableSource(name, files, options)
+    return (
+        TableSource(name, files, options)
+        if _is_tab_table(first)
+        else PlainText(name, files, options)
+    )
+
+
+def _is_tab_table(file: File) -> bool:
+    """Excel saves tab-separated tables as `.txt`."""
+    lines = [line for line in file.head().replace(b"\0", b"").splitlines()[:-1] if line.strip()]
+    tabs = {line.lstrip(b"\t").count(b"\t") for line in lines[:50]}
+    return len(lines) > 1 and len(tabs) == 1 and tabs != {0}
+
+
+def _unknown_format(name: str, files: Mapping[str, File], key: str) -> UserError:
+    if not files:
+        return UserError(f"{key}: {name} is empty.")
+    first = next(iter(files.values()))
+    advice = _ADVICE.get(first.suffix) or (
+        "Name a .csv, .tsv, .json, .jsonl, .parquet, .xlsx, .npz, .conll or .txt file, "
+        "an MNIST images file, or a folder or zip of images."
+    )
+    return UserError(f"{key}: the format of {first} is not one that jaxtrain reads. {advice}")
