@@ -1,0 +1,56 @@
+"""Turns records into curves of a bounded size, for any drawing library."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxtrain.reporting.metrics_file import Record, is_number, scores
+
+COLOURS = ("#2f6fde", "#e8710a", "#12946a", "#c2399b", "#7a5af0", "#0e9fb8", "#a8860b", "#d13b3b")
+SPLITS = ("train", "validation")
+MOST_POINTS = 250
+
+Points = list[tuple[float, float]]
+
+
+class Line(NamedTuple):
+    name: str
+    points: Points
+    colour: str
+    faint: bool = False
+    marked: bool = False
+
+
+class Curves:
+    """Each figure of a run against the epoch."""
+
+    def __init__(self, records: Sequence[Record]) -> None:
+        self._records = {s: [r for r in records if r["split"] == s] for s in SPLITS}
+
+    def score_names(self) -> list[str]:
+        ends = [r for records in self._records.values() for r in records[:1] + records[-1:]]
+        names = dict.fromkeys(name for record in ends for name in scores(record))
+        return sorted(names, key=lambda name: name != "loss")
+
+    def points(self, split: str, key: str) -> Points:
+        """In a long run, each point is the mean of neighbouring records."""
+        records = self._records[split]
+        size = max(1, math.ceil(len(records) / MOST_POINTS))
+        points = []
+        for start in range(0, len(records), size):
+            group = records[start : start + size]
+            # An epoch's last record may cover one short step, and should not look like a spike.
+            pairs = [(r[key], r.get("weight") or 1) for r in group if r.get(key) is not None]
+            mean = sum(v * w for v, w in pairs) / sum(w for _, w in pairs) if pairs else None
+            if mean is not None and is_number(mean):
+                points.append((group[-1]["epoch"], mean))
+        return points
+
+    def lines(self, key: str) -> list[Line]:
+        """Train in one colour and validation in another."""
+        splits = SPLITS[:1] if key == "learning_rate" else SPLITS
+        lines = [
+            Line(split, self.points(split, key), colour, marked=split == "validation")
+            for split, colour in zip(splits, COLOURS, strict=False)
+        ]
+        return [line for line in lines if line.points]

@@ -1,0 +1,177 @@
+"""Hands each of a run's records to metrics.jsonl, the progress display and the loggers."""
+
+import contextlib
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from jaxtrain.config.cache import cache_folder
+from jaxtrain.config.schema import Config, WandbConfig
+from jaxtrain.errors import JaxtrainError
+from jaxtrain.reporting.background import BackgroundLogger, Writer
+from jaxtrain.reporting.console import show_messages
+from jaxtrain.reporting.metrics_file import (
+    METRICS_FILE,
+    SYSTEM_FILE,
+    Record,
+    RecordFile,
+    read_records,
+)
+from jaxtrain.reporting.progress import Progress, open_progress
+from jaxtrain.reporting.system import SystemMonitor
+from jaxtrain.reporting.weights_and_biases import WandbWriter, api_key
+
+if TYPE_CHECKING:
+    from jax import Device
+
+log = logging.getLogger(__name__)
+
+# How long the end of a run waits for a logger, in seconds.
+DISK_PATIENCE = 10.0
+WANDB_PATIENCE = 30.0
+
+
+class Reporter:
+    """Starts from the first `kept_records` records: those that the continued checkpoint saw.
+
+    Only a failure to write metrics.jsonl is an error. Any other output that fails is dropped.
+    """
+
+    def __init__(
+        self,
+        folder: str | Path,
+        config: Config,
+        *,
+        run_id: str,
+        total_steps: int,
+        steps_per_epoch: int,
+        start_step: int,
+        kept_records: int,
+        devices: Sequence["Device"],
+    ) -> None:
+        show_messages()
+        folder = Path(folder)
+        kept = _kept_records(folder, kept_records, start_step)
+        self.records = len(kept)
+        """How many records metrics.jsonl holds. A checkpoint stores it for `kept_records`."""
+        self._loggers: list[BackgroundLogger] = []
+        self._exits = contextlib.ExitStack()
+        with self._exits:  # Closes what was opened, unless the last line is reached.
+            self._file = RecordFile(folder / METRICS_FILE, kept)
+            self._exits.callback(self._file.close)
+            self._start_loggers(folder, config, run_id, kept, start_step)
+            self._progress: Progress | None = None
+            try:
+                self._progress = open_progress(total_steps, steps_per_epoch, start_step, kept)
+            except Exception as error:
+                self._drop_progress(error)
+            self._exits.callback(self._close_progress)
+            self._monitor = SystemMonitor(devices, publish=self._record_system)
+            self._exits.callback(self._monitor.close)
+            self._exits = self._exits.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def record(self, record: Record) -> None:
+        self._file.write([record])
+        self.records += 1
+        record = dict(record)  # The loggers read it later, and a callback may change the original.
+        for logger in self._loggers:
+            logger.record(record)
+        try:
+            if self._progress:
+                self._progress.record(record)
+        except Exception as error:
+            self._drop_progress(error)
+
+    def advance(self, step: int) -> None:
+        """Says that training has reached `step`. Cheap enough to call at every one."""
+        self._monitor.step = step
+        try:
+            if self._progress:
+                self._progress.advance(step)
+        except Exception as error:
+            self._drop_progress(error)
+
+    def flush(self) -> None:
+        """Puts metrics.jsonl on disk, so that a checkpoint never counts a record that is lost."""
+        self._file.sync()
+
+    def system_summary(self) -> dict[str, Any]:
+        return self._monitor.summary()
+
+    def close(self) -> None:
+        self._exits.close()
+
+    def _start_loggers(
+        self, folder: Path, config: Config, run_id: str, kept: list[Record], start_step: int
+    ) -> None:
+        samples = [s for s in read_records(folder, SYSTEM_FILE) if s["step"] <= start_step]
+        earlier = sorted([*kept, *samples], key=lambda record: record["step"])
+        settings = config.model_dump(mode="json")
+
+        def open_tensorboard() -> Writer:
+            from jaxtrain.reporting.tensorboard import TensorBoardWriter
+
+            return TensorBoardWriter(folder / "tensorboard", settings, earlier)
+
+        self._system_file = BackgroundLogger(
+            SYSTEM_FILE, lambda: RecordFile(folder / SYSTEM_FILE, samples), DISK_PATIENCE
+        )
+        self._exits.callback(self._system_file.close)
+        if config.logging.wandb:
+            run = {"id": run_id, "name": Path(config.output).name, "config": settings}
+            self._start_wandb(config.logging.wandb, run, earlier)
+        if config.logging.tensorboard:
+            self._add(BackgroundLogger("TensorBoard", open_tensorboard, DISK_PATIENCE))
+
+    def _start_wandb(self, wandb: WandbConfig, run: dict[str, Any], earlier: list[Record]) -> None:
+        # The client writes many small files, which must stay out of the mirrored run folder.
+        run = {**run, **wandb.model_dump(), "dir": str(cache_folder("wandb"))}
+        try:
+            writer = WandbWriter(run, api_key())
+        except (JaxtrainError, OSError) as error:
+            log.warning("W&B logging is off; the run is not affected: %s", error)
+            return
+        self._exits.callback(writer.kill)
+        logger = self._add(BackgroundLogger("W&B", lambda: writer, WANDB_PATIENCE))
+        for record in earlier:  # W&B takes those it lacks, as when a machine vanished mid-upload.
+            logger.record(record)
+
+    def _add(self, logger: BackgroundLogger) -> BackgroundLogger:
+        self._loggers.append(logger)
+        self._exits.callback(logger.close)
+        return logger
+
+    def _record_system(self, sample: Record) -> None:
+        for logger in (self._system_file, *self._loggers):
+            logger.record(sample)
+
+    def _close_progress(self) -> None:
+        try:
+            if self._progress:
+                self._progress.close()
+        except Exception as error:
+            self._drop_progress(error)
+
+    def _drop_progress(self, error: Exception) -> None:
+        self._progress = None
+        log.warning("The progress display stopped; the run is not affected: %s", error)
+
+
+def _kept_records(folder: Path, count: int, start_step: int) -> list[Record]:
+    # The step is checked too, because the count overshoots in a file that has lost lines.
+    kept: list[Record] = [r for r in read_records(folder)[:count] if r["step"] <= start_step]
+    if len(kept) < count:
+        log.warning(
+            "%s has %d of the %d records written before the checkpoint, so its curves have a gap.",
+            folder / METRICS_FILE,
+            len(kept),
+            count,
+        )
+    return kept

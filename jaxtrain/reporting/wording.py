@@ -1,0 +1,50 @@
+"""Figures and names as people read them."""
+
+from typing import Any
+
+from jaxtrain.reporting.metrics_file import Record, is_number, scores
+
+_NAMES = {
+    "f1": "F1",
+    "flops_utilisation": "FLOP utilisation",
+    "macro_f1": "macro F1",
+    "mae": "MAE",
+    "r2": "R²",
+    "rmse": "RMSE",
+    "roc_auc": "ROC AUC",
+    "spearman": "Spearman",
+}
+
+
+def metric_name(key: str) -> str:
+    return _NAMES.get(key, key.replace("_", " "))
+
+
+def capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def number(value: Any) -> str:
+    if not is_number(value):
+        return "n/a"
+    if isinstance(value, int) or 1000 <= abs(value) < 1e12:
+        return f"{value:,.0f}"
+    return f"{value:#.4g}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 59.5:
+        return f"{seconds:.2g} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return (
+        f"{minutes} min {rest:02} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60:02} min"
+    )
+
+
+def score_list(record: Record) -> str:
+    return ", ".join(f"{key} {number(value)}" for key, value in scores(record).items())
+
+
+def shortened(text: Any, limit: int) -> str:
+    text = str(text)
+    return text if len(text) <= limit else text[: limit - 1] + "…"
