@@ -1,0 +1,92 @@
+"""The local run folder, and the lock that keeps it to one process."""
+
+import fcntl
+import itertools
+import logging
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from jaxtrain.checkpoints import atomic
+from jaxtrain.checkpoints.contents import BOOKKEEPING, parse_run_id
+from jaxtrain.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+MARKER = ".jaxtrain"
+"""Written first, so that a run killed at any point leaves a folder known to be ours."""
+CLUTTER = {".DS_Store", ".ipynb_checkpoints", "lost+found"}
+
+
+def read_run_id(folder: Path) -> str | None:
+    record = folder / "run.json"
+    return parse_run_id(record.read_bytes()) if record.is_file() else None
+
+
+def try_lock(folder: Path) -> int | None:
+    """A descriptor that holds the lock until it is closed, or None if another holds it.
+
+    The kernel keeps this lock, on the folder itself. It ends with its process, and no file is
+    left behind for a copy of the folder to carry.
+    """
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        return None
+    except OSError as error:
+        logger.warning("Cannot lock %s (%s): start only one run in it.", folder, error.strerror)
+    return descriptor
+
+
+class LockedFolder:
+    def __init__(self, path: Path, name: str) -> None:
+        """`name` is what the user calls the folder."""
+        self.path, self._name = path, name
+        self._created = [level for level in (path, *path.parents) if not level.exists()]
+        self._lock = self._claim()
+
+    def has_run(self) -> bool:
+        return any(path.is_file() and path.name != MARKER for path in self.path.rglob("*"))
+
+    def move_aside(self) -> Path:
+        """Renames the folder, and puts an empty one in its place."""
+        names = (self.path.with_name(f"{self.path.name}.old-{n}") for n in itertools.count(1))
+        aside = self.path.rename(next(name for name in names if not name.exists()))
+        old_lock, self._lock = self._lock, self._claim()
+        os.close(old_lock)
+        return aside
+
+    def release(self) -> None:
+        """Unlocks the folder, and takes it away again if nothing was written."""
+        with suppress(OSError):
+            if not self.has_run():
+                (self.path / MARKER).unlink()
+                for empty in [*sorted(self.path.rglob("*"), reverse=True), *self._created]:
+                    empty.rmdir()
+        os.close(self._lock)
+
+    def _claim(self) -> int:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            names = {path.name for path in self.path.iterdir()} - CLUTTER
+            if names and not names & {MARKER, BOOKKEEPING, "run.json"}:
+                raise UserError(
+                    f"output: {self._name} is not a run folder, and holds other files, such as "
+                    f"{min(names)}. Name a new or empty folder."
+                )
+            (self.path / MARKER).touch()
+            lock = try_lock(self.path)
+        except OSError as error:
+            raise UserError(
+                f"output: cannot write to {self._name} ({error.strerror}). Name another folder."
+            ) from error
+        if lock is None:
+            raise UserError(
+                f"output: another process is training in {self._name}. Stop it, wait for it, or "
+                "name another folder."
+            )
+        for folder in (self.path, self.path / "checkpoints"):
+            atomic.clean_up(folder)
+        return lock

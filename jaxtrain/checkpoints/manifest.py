@@ -1,0 +1,85 @@
+"""What makes a folder a checkpoint, and which checkpoints to keep."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jaxtrain.checkpoints.checksums import Checksum, DamagedError, checksum_of_path, seal, unseal
+from jaxtrain.errors import UserError
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """The contents of a checkpoint's manifest."""
+
+    step: int
+    progress: dict[str, Any]
+    """All that the run needs besides arrays."""
+    best_step: int | None
+    keep: int
+    files: dict[str, Checksum]
+
+    def to_bytes(self) -> bytes:
+        return seal({"format_version": FORMAT_VERSION, **vars(self)})
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Checkpoint":
+        content = unseal(data, MANIFEST)
+        check_version(content.pop("format_version"))
+        files = {name: Checksum(*pair) for name, pair in content.pop("files").items()}
+        return cls(files=files, **content)
+
+
+def check_version(version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"This run was saved in format {version}, and this jaxtrain reads up to "
+            f"{FORMAT_VERSION}. Upgrade jaxtrain."
+        )
+
+
+def saved_steps(checkpoints: Path) -> list[int]:
+    """The steps that have a folder, whole or not, newest first."""
+    names = [path.name for path in checkpoints.glob("*") if path.is_dir()]
+    return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
+
+
+def read_manifest(folder: Path) -> Checkpoint:
+    try:
+        return Checkpoint.from_bytes((folder / MANIFEST).read_bytes())
+    except FileNotFoundError:
+        raise DamagedError(f"{MANIFEST} is missing") from None
+
+
+def verify(folder: Path) -> Checkpoint:
+    """Checks every file of a local checkpoint against the manifest."""
+    checkpoint = read_manifest(folder)
+    if str(checkpoint.step) != folder.name:
+        raise DamagedError(f"it holds step {checkpoint.step}")
+    for name, expected in checkpoint.files.items():
+        found = checksum_of_path(folder / name)
+        if found != expected:
+            raise DamagedError(f"{name} {'fails its checksum' if found else 'is missing'}")
+    return checkpoint
+
+
+def if_whole(folder: Path) -> Checkpoint | None:
+    try:
+        return verify(folder)
+    except DamagedError:
+        return None
+
+
+def newest_whole(checkpoints: Path) -> Checkpoint | None:
+    found = (if_whole(checkpoints / str(step)) for step in saved_steps(checkpoints))
+    return next(filter(None, found), None)
+
+
+def steps_to_keep(checkpoints: Collection[Checkpoint], keep: int) -> set[int]:
+    """The newest `keep`, and the best step of each, since a run may fall back on any of them."""
+    recent = sorted(checkpoints, key=lambda checkpoint: checkpoint.step)[-keep:]
+    return {c.step for c in recent} | {c.best_step for c in recent if c.best_step is not None}

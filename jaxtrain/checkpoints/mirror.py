@@ -1,0 +1,133 @@
+"""Keeps a mirror up to date from a background thread."""
+
+import logging
+import threading
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from jaxtrain.checkpoints.contents import BOOKKEEPING, Contents
+from jaxtrain.checkpoints.folder import CLUTTER, read_run_id
+from jaxtrain.checkpoints.place import Place
+from jaxtrain.checkpoints.snapshot import Snapshot
+from jaxtrain.checkpoints.upload import Upload
+from jaxtrain.errors import JaxtrainError, UserError
+
+logger = logging.getLogger(__name__)
+
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.25, 60.0
+_FINAL_PAUSES_SECONDS = (0.0, 0.25, 1.0)
+_SLOW_SECONDS = 5.0
+
+
+class Mirror:
+    def __init__(self, folder: Path, place: Place, key: str) -> None:
+        self.place = place
+        self.key = key
+        """The config key that named this place."""
+        self._folder = folder
+        self._run_ids: set[str | None] = set()
+        self._wanted, self._closing = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._serve, name="mirror", daemon=True)
+        self._failing = self._warned_of_lag = False
+        self._pass_ends_at_byte = self._model_bytes = 0
+        self._fixed_seconds = 1.0
+
+    def check_is_run(self) -> None:
+        """Looks only at the top, since a folder named by mistake may be the whole of Drive."""
+        names = self.place.top_names() - CLUTTER
+        if names and not names & {BOOKKEEPING, "run.json"}:
+            raise UserError(
+                f"{self.key}: {self.place} holds other files, such as {min(names)}. "
+                "Name a new or empty folder."
+            )
+
+    def start(self) -> None:
+        self._run_ids = {read_run_id(self._folder)}
+        self._thread.start()
+        self.sync()  # The last process may have been killed before it caught up.
+
+    def sync(self) -> None:
+        """Asks for a pass. Requests made during one are all served by the next."""
+        self._wanted.set()
+
+    def seconds_to_finish(self, pending_bytes: int) -> float:
+        """For the pass in progress, and then one more that carries `pending_bytes`."""
+        backlog = max(0, self._pass_ends_at_byte - self.place.bytes_written)
+        total = backlog + pending_bytes + self._model_bytes  # A new model/ is written twice.
+        return total / self.place.bytes_per_second + 2 * self._fixed_seconds
+
+    def close(self) -> None:
+        """Makes the last pass."""
+        self._closing.set()
+        self._wanted.set()
+        if self.seconds_to_finish(0) > _SLOW_SECONDS:
+            logger.info("Finishing the copy to %s.", self.place)
+        self._thread.join()
+        for pause in _FINAL_PAUSES_SECONDS:
+            time.sleep(pause)
+            if (failure := self._try_pass()) is None:
+                return
+        raise JaxtrainError(
+            f"Could not copy the run to {self.place}: {failure}\nThe local copy is in "
+            f"{self._folder}. Save it before this machine goes, or mend the mirror and run the "
+            "same command again."
+        ) from failure
+
+    def _serve(self) -> None:
+        pause = _FIRST_RETRY_SECONDS
+        while self._wanted.wait():
+            self._wanted.clear()
+            if self._closing.is_set():
+                return
+            started = time.monotonic()
+            if self._try_pass() is None:
+                pause = _FIRST_RETRY_SECONDS
+                self._warn_if_lagging(time.monotonic() - started)
+            else:
+                self._closing.wait(pause)
+                pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
+                self._wanted.set()
+
+    def _try_pass(self) -> Exception | None:
+        try:
+            self._pass()
+        except Exception as failure:  # Each fsspec package has errors of its own.
+            if not self._failing:
+                logger.warning("Cannot copy to %s, and will keep trying: %s", self.place, failure)
+            self._failing = True
+            return failure
+        if self._failing:
+            logger.info("%s has caught up.", self.place)
+        self._failing = False
+        return None
+
+    def _pass(self) -> None:
+        started, first_byte = time.monotonic(), self.place.bytes_written
+        with ExitStack() as open_files:
+            snapshot = Snapshot(self._folder, open_files)
+            if not (snapshot.groundwork or snapshot.checkpoints or snapshot.outcome):
+                return
+            self.check_is_run()
+            contents = Contents.read(self.place)
+            self._run_ids.add(snapshot.run_id)
+            if contents.belongs_to_another(self._run_ids):
+                raise JaxtrainError("it holds a different run")
+            upload = Upload(snapshot, self.place, contents)
+            self._pass_ends_at_byte = first_byte + upload.size()
+            self._model_bytes = sum(file.checksum.size for file in snapshot.outcome.values())
+            upload.run()
+        self._pass_ends_at_byte = self.place.bytes_written
+        if written := self.place.bytes_written - first_byte:
+            moving = written / self.place.bytes_per_second
+            self._fixed_seconds = max(0.0, time.monotonic() - started - moving)
+
+    def _warn_if_lagging(self, seconds: float) -> None:
+        behind = self._wanted.is_set() and not self._closing.is_set()
+        if behind and seconds > _SLOW_SECONDS and not self._warned_of_lag:
+            self._warned_of_lag = True
+            logger.warning(
+                "%s is slow: a copy took %.0f s. It will skip to the newest checkpoint.",
+                self.place,
+                seconds,
+            )

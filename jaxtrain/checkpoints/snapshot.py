@@ -1,0 +1,90 @@
+"""A view of the run folder that training cannot change under a slow copy.
+
+An open file outlives its name. So the snapshot opens everything at once, and neither pruning nor
+a new `model/` disturbs it.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from jaxtrain.checkpoints.atomic import REPLACING
+from jaxtrain.checkpoints.checksums import Checksum, DamagedError, checksum_of_file, read_chunks
+from jaxtrain.checkpoints.contents import parse_run_id
+from jaxtrain.checkpoints.manifest import Checkpoint, read_manifest, saved_steps
+
+OUTCOME = ("summary.json", "report.html", "model")
+"""These must never be ahead of the checkpoints."""
+GROUNDWORK = ("run.json", "config.yaml", "metrics.jsonl", "tensorboard", "base")
+"""These must never be behind them."""
+
+
+class OpenFile(NamedTuple):
+    file: BinaryIO
+    checksum: Checksum
+
+    def chunks(self) -> Iterator[bytes]:
+        return read_chunks(self.file, self.checksum.size)
+
+
+class Snapshot:
+    """Its files stay open until `stack` closes."""
+
+    def __init__(self, folder: Path, stack: ExitStack) -> None:
+        self._folder, self._stack = folder, stack
+        # The order of these three lines keeps the promises above.
+        self.outcome = self._open_all(OUTCOME)
+        self.checkpoints = self._best_and_newest()
+        self.groundwork = self._open_all(GROUNDWORK)
+
+    @property
+    def newest(self) -> Checkpoint | None:
+        return self.checkpoints[-1][0] if self.checkpoints else None
+
+    @property
+    def run_id(self) -> str | None:
+        record = self.groundwork.get("run.json")
+        return parse_run_id(b"".join(record.chunks())) if record else None
+
+    def _best_and_newest(self) -> list[tuple[Checkpoint, dict[str, OpenFile]]]:
+        while True:
+            steps = saved_steps(self._folder / "checkpoints")
+            found = next(filter(None, map(self._open_checkpoint, steps)), None)
+            if found and found[0].best_step in (None, found[0].step):
+                return [found]
+            if found and (best := self._open_checkpoint(found[0].best_step)):
+                return [best, found]
+            if steps == saved_steps(self._folder / "checkpoints"):  # Damage, and not pruning.
+                return [found] if found else []
+
+    def _open_checkpoint(self, step: int | None) -> tuple[Checkpoint, dict[str, OpenFile]] | None:
+        folder = self._folder / "checkpoints" / str(step)
+        with suppress(DamagedError, FileNotFoundError):
+            checkpoint = read_manifest(folder)
+            files = _with_checksums(self._open({name: folder / name for name in checkpoint.files}))
+            if all(files[name].checksum == c for name, c in checkpoint.files.items()):
+                return checkpoint, files
+        return None
+
+    def _open_all(self, names: tuple[str, ...]) -> dict[str, OpenFile]:
+        return {n: file for name in names for n, file in self._open_entry(name).items()}
+
+    def _open_entry(self, name: str) -> dict[str, OpenFile]:
+        """Opens a file, or all of a folder. Starts again if a file is deleted meanwhile."""
+        top = self._folder / name
+        while True:
+            with REPLACING:
+                paths = [p for p in [top, *top.rglob("*")] if p.is_file() and p.name[0] != "."]
+                try:
+                    files = self._open({p.relative_to(self._folder).as_posix(): p for p in paths})
+                except FileNotFoundError:
+                    continue
+            return _with_checksums(files)
+
+    def _open(self, paths: dict[str, Path]) -> dict[str, BinaryIO]:
+        return {name: self._stack.enter_context(path.open("rb")) for name, path in paths.items()}
+
+
+def _with_checksums(files: dict[str, BinaryIO]) -> dict[str, OpenFile]:
+    return {name: OpenFile(file, checksum_of_file(file)) for name, file in files.items()}
