@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
@@ -38,6 +39,10 @@ class Chunk(ABC):
     @abstractmethod
     def images(self, column: str) -> Iterator[Image]:
         """An `image` column, upright, 8 bits deep, in mode L or RGB."""
+
+    def image(self, column: str, index: int) -> Image:
+        """One row of `images`, counted from this chunk's first. Threads may call it at once."""
+        return next(islice(self.images(column), index, None))
 
     @abstractmethod
     def values(self, column: str) -> list[Any]:

@@ -98,10 +98,12 @@ class Block(Chunk):
         return np.asarray(self.cells[column])
 
     def images(self, column: str) -> Iterator[Image]:
+        return (self.image(column, row) for row in range(len(self)))
+
+    def image(self, column: str, index: int) -> Image:
+        cell, place = self.cells[column][index], self.locate(index)
         find = self.finders.get(column)
-        for row, cell in enumerate(self.cells[column]):
-            place = self.locate(row)
-            yield decode_picture(find(as_text(cell), place) if find else cell, place)
+        return decode_picture(find(as_text(cell), place) if find else cell, place)
 
 
 def as_list(cells: Any) -> list[Any]:

@@ -1,7 +1,6 @@
 """Decoding one picture, whatever its mode, depth and orientation."""
 
 import io
-import warnings
 from typing import Any
 
 import numpy as np
@@ -40,13 +39,12 @@ def decode_picture(cell: Any, place: str) -> Image.Image:
     if not content or not isinstance(content, bytes):
         raise UserError(f"{place}: the image is empty. Remove or replace it.")
     try:
-        with warnings.catch_warnings(action="ignore"):  # about size and odd metadata
-            image = Image.open(io.BytesIO(content), formats=_FORMATS)
-            if image.width * image.height > limits.IMAGE_PIXELS:
-                raise Image.DecompressionBombError
-            image.load()
-            ImageOps.exif_transpose(image, in_place=True)
-            return _plain(image)
+        image = Image.open(io.BytesIO(content), formats=_FORMATS)
+        if image.width * image.height > limits.IMAGE_PIXELS:
+            raise Image.DecompressionBombError
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)
+        return _plain(image)
     except Image.DecompressionBombError:
         problem = f"is over the limit of {limits.IMAGE_PIXELS:,} pixels. Shrink or remove it"
     except Image.UnidentifiedImageError:

@@ -1,0 +1,101 @@
+"""`hf:OWNER/NAME[:CONFIG]@SPLIT`, and folders written by `save_to_disk`."""
+
+import hashlib
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from jaxtrain.data.sources import limits
+from jaxtrain.data.sources.block import Block
+from jaxtrain.data.sources.files import File
+from jaxtrain.data.sources.parquet import from_arrow
+from jaxtrain.data.sources.streamed import StreamedSource
+from jaxtrain.errors import UserError
+
+
+class HuggingFaceSource(StreamedSource):
+    def __init__(self, name: str, dataset: Any) -> None:
+        self.name, self._dataset = name, dataset
+
+    def _tables(self) -> Iterator[Any]:
+        stored = self._dataset.data
+        rows = 1 + limits.CHUNK_BYTES * stored.num_rows // max(stored.nbytes, 1)
+        return self._dataset.with_format("arrow").iter(min(rows, limits.CHUNK_ROWS))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        total = hashlib.sha256(repr(self._dataset.features).encode())
+        for table in self._tables():
+            for batch in table.to_batches():
+                total.update(batch.serialize())
+        return total.hexdigest()
+
+    def blocks(self) -> Iterator[Block]:
+        start = 0
+        for table in self._tables():
+            cells = {
+                name.strip(): _decoded(from_arrow(table[name].combine_chunks()), feature)
+                for name, feature in self._dataset.features.items()
+            }
+            yield Block(cells, f"{self.name}, index", range(start, start + len(table)))
+            start += len(table)
+
+    def locate(self, row: int) -> str:
+        return f"{self.name}, index {row}"
+
+
+def _decoded(cells: Any, feature: Any) -> Any:
+    """Class ids as their names, and images that are stored by path as files."""
+    if names := getattr(feature, "names", None):
+        return ["" if cell is None or cell < 0 else names[cell] for cell in cells]
+    if inner := getattr(feature, "feature", None):
+        return [cell and _decoded(cell, inner) for cell in cells]
+    if type(feature).__name__ == "Image":
+        return [cell and (cell["bytes"] or File(Path(cell["path"]))) for cell in cells]
+    return cells
+
+
+def open_hugging_face(spec: str, key: str) -> HuggingFaceSource:
+    try:
+        import datasets
+    except ImportError:
+        raise UserError(
+            f"{key}: {spec} needs Hugging Face's datasets. "
+            "Run: pip install datasets (the jaxtrain[hf] extra)."
+        ) from None
+    name, at, split = spec.rpartition("@")
+    if not at or "/" in split:
+        name, split = spec, ""
+    default = "train" if key == "data.train" else "test"
+    folder = Path(name).expanduser()
+    try:
+        if (folder / "state.json").exists() or (folder / "dataset_dict.json").exists():
+            saved = datasets.load_from_disk(str(folder))
+            if isinstance(saved, dict):
+                dataset = _rows_of(saved, split or default)
+            else:
+                dataset = _rows_of({"train": saved}, split or "train")
+        else:
+            path, _, config = name.partition(":")
+            dataset = datasets.load_dataset(path, config or None, split=split or default)
+    except Exception as error:  # the library raises many kinds, with good messages
+        raise UserError(
+            f"{key}: cannot load hf:{spec}: {str(error)[:400].rstrip('.')}. The form is "
+            "hf:OWNER/NAME[:CONFIG]@SPLIT; a private or gated set needs HF_TOKEN."
+        ) from None
+    return HuggingFaceSource(f"hf:{spec}", dataset)
+
+
+def _rows_of(splits: dict[str, Any], split: str) -> Any:
+    """A split such as `train[:10%]+test` of a saved set, which `load_from_disk` cannot choose."""
+    import datasets
+
+    sizes = {name: len(rows) for name, rows in splits.items()}
+    parts = datasets.ReadInstruction.from_spec(split).to_absolute(sizes)
+    return datasets.concatenate_datasets(
+        [
+            splits[part.splitname].select(range(sizes[part.splitname])[part.from_ : part.to])
+            for part in parts
+        ]
+    )

@@ -1,0 +1,91 @@
+"""Where a TFDS data set lies on disk, preparing it first if need be. Imports no TFDS."""
+
+import importlib.util
+import json
+import logging
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from jaxtrain.data.sources.files import File, files_in, hash_files
+from jaxtrain.errors import JaxtrainError, UserError
+
+log = logging.getLogger(__name__)
+
+_CHILD_ENVIRONMENT = {
+    "CUDA_VISIBLE_DEVICES": "-1",
+    "JAX_PLATFORMS": "cpu",
+    "TPU_SKIP_MDS_QUERY": "1",
+    "NO_GCE_CHECK": "true",
+    "TF_CPP_MIN_LOG_LEVEL": "3",
+    "TF_ENABLE_ONEDNN_OPTS": "0",
+}
+
+
+def is_path(name: str) -> bool:
+    """Whether `name` is the user's own builder or prepared folder, not one of the catalogue."""
+    return name.startswith((".", "/", "~")) or name.endswith(".py") or Path(name).is_absolute()
+
+
+def prepared_folder(name: str, key: str) -> Path:
+    data_dir = Path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
+    if not is_path(name):
+        return _find(name, data_dir) or _prepare(name, data_dir, key)
+    path = Path(name).expanduser().resolve()
+    if (path / "dataset_info.json").exists():
+        return path
+    script = _builder_script(path, key)
+    # A folder for each state of the builder, so that editing it prepares the data again.
+    files = files_in(path).values() if path.is_dir() else [File(script)]
+    data_dir = data_dir / "jaxtrain" / hash_files(files)[:16]
+    return _newest(data_dir, "**/*") or _prepare(str(script), data_dir, key)
+
+
+def _builder_script(path: Path, key: str) -> Path:
+    # These are the names that `tfds new` gives, now and formerly.
+    for script in (path, *path.glob("*_dataset_builder.py"), path / f"{path.name}.py"):
+        if script.is_file():
+            return script
+    raise UserError(f"{key}: no TFDS builder is at {path}. Name its .py file.")
+
+
+def _find(name: str, data_dir: Path) -> Path | None:
+    name, _, version = name.partition(":")
+    default = data_dir / name / ".config" / "metadata.json"
+    config = json.loads(default.read_text())["default_config_name"] if default.exists() else ""
+    return _newest(data_dir / name / config, version or "*")
+
+
+def _newest(folder: Path, pattern: str) -> Path | None:
+    # TFDS gives a folder a bare version number only once it is complete.
+    found = [info.parent for info in folder.glob(f"{pattern}/dataset_info.json")]
+    whole = [version for version in found if re.fullmatch(r"\d+\.\d+\.\d+", version.name)]
+    return max(whole, key=lambda version: [int(n) for n in version.name.split(".")], default=None)
+
+
+def _prepare(name: str, data_dir: Path, key: str) -> Path:
+    if importlib.util.find_spec("tensorflow") is None:
+        raise UserError(
+            f"{key}: preparing tfds:{name} needs TensorFlow. Run: pip install tensorflow-cpu "
+            "(the jaxtrain[tfds] extra), or set TFDS_DATA_DIR to where it is already prepared."
+        )
+    log.info(f"Preparing tfds:{name} in {data_dir}. This happens once.")
+    with tempfile.TemporaryDirectory() as scratch:
+        answer, script = Path(scratch) / "result.json", Path(__file__).with_name("tfds_prepare.py")
+        # -P keeps this package's modules from shadowing others. TFDS's bars go to stderr.
+        command = [sys.executable, "-P", str(script), name, str(data_dir), str(answer)]
+        status = subprocess.run(command, env=os.environ | _CHILD_ENVIRONMENT, stdout=2).returncode
+        if not answer.exists():
+            raise JaxtrainError(f"Preparing tfds:{name} stopped with status {status}. Run again.")
+        result = json.loads(answer.read_text())
+    if "folder" in result:
+        return Path(result["folder"])
+    if result["error"] == "DatasetNotFoundError":
+        raise UserError(f"{key}: TFDS has no data set {name!r}. Check the name in its catalogue.")
+    raise UserError(
+        f"{key}: TFDS could not prepare {name} ({result['error']}: {result['message'][:400]}). "
+        f"If it cannot be downloaded, set {key} to local files."
+    )

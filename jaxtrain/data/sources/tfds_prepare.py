@@ -1,0 +1,49 @@
+"""Downloads and prepares a TFDS data set: `python tfds_prepare.py NAME DATA_DIR RESULT_FILE`.
+
+This runs as its own process because preparing needs TensorFlow, which would take the accelerator.
+"""
+
+import importlib.util
+import inspect
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+
+def _own_builder(tfds: Any, path: Path) -> Any:
+    sys.path.insert(0, str(path.parent))
+    spec: Any = importlib.util.spec_from_file_location(path.stem, path)
+    module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
+    with tfds.core.registered.skip_registering():  # its name may be one that TFDS has too
+        spec.loader.exec_module(module)
+    for _, value in inspect.getmembers(module, inspect.isclass):
+        ours = value.__module__ == module.__name__ and not inspect.isabstract(value)
+        if ours and issubclass(value, tfds.core.DatasetBuilder):
+            return value
+    raise ValueError(f"{path} defines no tfds.core.DatasetBuilder")
+
+
+def prepare(name: str, data_dir: str) -> str:
+    import tensorflow_datasets as tfds
+
+    # Otherwise TFDS asks Google's bucket about every name, and hangs where it cannot.
+    tfds.core.utils.gcs_utils._is_gcs_disabled = True
+    if name.endswith(".py"):
+        builder = _own_builder(tfds, Path(name))(data_dir=data_dir)
+    else:
+        plain, settings = tfds.core.naming.parse_builder_name_kwargs(name)
+        builder = tfds.core.registered.imported_builder_cls(plain.name)(
+            data_dir=data_dir, **settings
+        )
+    config = tfds.download.DownloadConfig(try_download_gcs=False)
+    builder.download_and_prepare(download_config=config)
+    return str(builder.data_dir)
+
+
+if __name__ == "__main__":
+    try:
+        result = {"folder": prepare(sys.argv[1], sys.argv[2])}
+    except Exception as error:
+        result = {"error": type(error).__name__, "message": str(error)}
+    Path(sys.argv[3]).write_text(json.dumps(result))
