@@ -1,0 +1,99 @@
+"""Safetensors files, read and written one tensor at a time."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from jaxtrain.errors import UserError
+
+_DTYPES: dict[str, np.dtype] = {
+    "F64": np.dtype(np.float64),
+    "F32": np.dtype(np.float32),
+    "F16": np.dtype(np.float16),
+    "BF16": np.dtype(jnp.bfloat16),
+    "I64": np.dtype(np.int64),
+    "I32": np.dtype(np.int32),
+    "U8": np.dtype(np.uint8),
+    "BOOL": np.dtype(np.bool_),
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+
+Reader = Callable[[], np.ndarray]
+
+
+class Tensor(NamedTuple):
+    """An array that is not in memory until it is read."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read: Reader
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "Tensor":
+        """An array that is on a device stays there until it is read."""
+        return cls(tuple(array.shape), np.dtype(array.dtype), lambda: np.asarray(array))
+
+    def rearranged(self, view: Callable[[np.ndarray], np.ndarray]) -> "Tensor":
+        """The same numbers transposed, sliced or reshaped."""
+        hollow = np.broadcast_to(np.zeros((), self.dtype), self.shape)  # Takes no memory.
+        return Tensor(view(hollow).shape, self.dtype, lambda: view(self.read()))
+
+    def astype(self, dtype: np.dtype) -> "Tensor":
+        return Tensor(self.shape, dtype, lambda: self.read().astype(dtype, copy=False))
+
+
+def open_tensors(file: Path) -> dict[str, Tensor]:
+    """Reads the header alone."""
+    try:
+        with safe_open(file, framework="np") as opened:
+            slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
+            header = {name: (s.get_shape(), s.get_dtype()) for name, s in slices.items()}
+    except (SafetensorError, OSError) as error:
+        raise UserError(f"Cannot read {file}: {error}. Copy or download it again.") from error
+    for name, (_, code) in header.items():
+        if code not in _DTYPES:
+            raise UserError(
+                f"{file} stores {name} as {code}. Choose a model that is not quantised."
+            )
+    return {
+        name: Tensor(tuple(shape), _DTYPES[code], partial(_read, file, name))
+        for name, (shape, code) in header.items()
+    }
+
+
+def _read(file: Path, name: str) -> np.ndarray:
+    # Closing the file after each tensor releases the pages that were mapped for it.
+    with safe_open(file, framework="np") as opened:
+        return opened.get_tensor(name)
+
+
+def write_tensors(file: Path, tensors: Mapping[str, Tensor]) -> None:
+    """The library's own writer needs every tensor in memory at once, so this one stands in."""
+    # With the widest types first, every tensor starts at a multiple of its item size.
+    names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))
+    header: dict[str, dict] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name in names:
+        shape, dtype, _ = tensors[name]
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        header[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+
+    unfinished = file.with_name(file.name + ".partial")
+    try:
+        with unfinished.open("wb") as stream:
+            stream.write(len(text).to_bytes(8, "little") + text)
+            for name in names:
+                array = np.ascontiguousarray(tensors[name].read(), tensors[name].dtype)
+                stream.write(array.reshape(-1).view(np.uint8).data)
+        unfinished.replace(file)
+    finally:
+        unfinished.unlink(missing_ok=True)

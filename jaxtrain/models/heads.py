@@ -1,0 +1,93 @@
+"""Heads turn a backbone's features into labels, numbers or tokens."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from jaxtrain.models.layers import ACTIVATIONS, TransformerSpec, linear, norm, uniform
+from jaxtrain.models.parts import Dropout, Network, RowMask, Tokens
+
+OUTPUT_LAYER = "head/classifier"
+"""The path of a `ClassifierHead`'s last linear layer in its network."""
+
+
+class ClassifierHead(nnx.Module):
+    """A linear layer. Given an `activation`, a dense layer comes before it."""
+
+    def __init__(
+        self,
+        width: int,
+        outputs: int,
+        rngs: nnx.Rngs,
+        *,
+        activation: str | None = None,
+        input_dropout: float = 0.0,
+        dropout: float = 0.0,
+        bias: bool = True,
+    ) -> None:
+        self.activation = activation
+        self.input_dropout = Dropout(input_dropout, rngs)
+        self.dense = linear(width, width, True, rngs) if activation else None
+        self.dropout = Dropout(dropout, rngs)
+        self.classifier = linear(width, outputs, bias, rngs)
+
+    def __call__(self, x: Float[Array, "*slots width"]) -> Float[Array, "*slots outputs"]:
+        x = self.input_dropout(x)
+        if self.dense is not None and self.activation:
+            x = ACTIVATIONS[self.activation](self.dense(x))
+        return self.classifier(self.dropout(x))
+
+
+class VocabularyHead(nnx.Module):
+    """What a language model adds to its backbone: nothing at all, if it is tied and causal.
+
+    Given an `activation`, it is a masked language model's: a dense layer, a norm and a bias.
+    """
+
+    def __init__(
+        self,
+        spec: TransformerSpec,
+        vocabulary: int,
+        rngs: nnx.Rngs,
+        *,
+        tied: bool = True,
+        activation: str | None = None,
+    ) -> None:
+        self.activation = activation
+        self.dense = linear(spec.width, spec.width, True, rngs) if activation else None
+        self.norm = norm(spec.width, spec, rngs) if activation else None
+        self.bias = nnx.Param(jnp.zeros(vocabulary)) if activation else None
+        shape = (vocabulary, spec.width)
+        self.embedding = None if tied else nnx.Param(uniform()(rngs.params(), shape, jnp.float32))
+
+    def __call__(self, x: Float[Array, "*slots width"]) -> Float[Array, "*slots width"]:
+        if self.dense is None or self.norm is None or self.activation is None:
+            return x
+        return self.norm(ACTIVATIONS[self.activation](self.dense(x)))
+
+
+class LanguageModel(Network):
+    """A network that scores every token of the vocabulary.
+
+    Its last matrix product is left to the caller, who can then take it a chunk at a time.
+    """
+
+    def before_logits(self, hidden: Float[Array, "*slots width"]) -> Float[Array, "*slots width"]:
+        return self.head(hidden)
+
+    def output_embedding(
+        self,
+    ) -> tuple[Float[Array, "vocabulary width"], Float[Array, " vocabulary"] | None]:
+        own, bias = self.head.embedding, self.head.bias
+        matrix = self.backbone.stem.tokens.embedding if own is None else own
+        return matrix[...], None if bias is None else bias[...]
+
+    def logits(self, hidden: Float[Array, "*slots width"]) -> Float[Array, "*slots vocabulary"]:
+        matrix, bias = self.output_embedding()
+        logits = jnp.einsum("...w,vw->...v", self.before_logits(hidden), matrix)
+        return logits if bias is None else logits + bias
+
+    def __call__(  # type: ignore[override]
+        self, tokens: Tokens, mask: RowMask = None
+    ) -> Float[Array, "rows slots vocabulary"]:
+        return self.logits(self.backbone(tokens, mask))
