@@ -3,8 +3,8 @@
 The backward pass is written out because automatic differentiation would store several arrays the
 size of the scores, and would multiply matrices in float32 when the inputs have 16 bits.
 
-In the einsums b is the row, h the key head, g the query head within its group, q the query, k the
-key and d the head's width.
+In the shapes, b is the row, h the key head, k the key and d the head's width. The query heads that
+share a key head are laid end to end along q, so grouped heads need no copies of the keys.
 """
 
 from functools import partial
@@ -19,9 +19,9 @@ from jaxtrain.hardware.dropout import keep_mask
 LONG = 1024
 """Above this many queries, the backward pass recomputes the scores instead of storing them."""
 
-Queries = Float[Array, "b h g q d"]
+Queries = Float[Array, "b h q d"]
 Keys = Float[Array, "b h k d"]
-Weights = Float[Array, "b h g q k"]
+Weights = Float[Array, "b h q k"]
 
 _einsum = partial(jnp.einsum, preferred_element_type=jnp.float32)
 
@@ -53,10 +53,10 @@ def blockwise_attention(
     dropout_rate: float,
     dropout_key: PRNGKeyArray | None,
 ) -> Float[Array, "rows queries heads size"]:
-    rows, length, _, size = query.shape
+    rows, length, heads, size = query.shape
+    key_heads = key.shape[2]
     # With heads before positions, each product is a plain batch of contiguous matrices.
-    grouped = query.reshape(rows, length, key.shape[2], -1, size).transpose(0, 2, 3, 1, 4)
-    key, value = (x.astype(query.dtype).swapaxes(1, 2) for x in (key, value))
+    query, key, value = (x.astype(query.dtype).swapaxes(1, 2) for x in (query, key, value))
     in_order = causal and query_index is None
     index = jnp.arange(length)[None] if in_order else query_index
     settings = _Settings(scale, 0.0 if dropout_key is None else dropout_rate, length > LONG)
@@ -67,14 +67,15 @@ def blockwise_attention(
         these = slice(start, start + block)
         seen = slice(start + block if in_order else None)  # Later keys are wholly masked.
         masks = _Masks(
-            query_segments[:, these],
+            jnp.tile(query_segments[:, these], heads // key_heads),
             key_segments[:, seen],
-            None if index is None else index[:, these],
+            None if index is None else jnp.tile(index[:, these], heads // key_heads),
             None if dropout_key is None else jax.random.fold_in(dropout_key, start),
         )
-        inputs = grouped[..., these, :], key[:, :, seen], value[:, :, seen]
-        outputs.append(_attend(settings, *inputs, masks))
-    return jnp.concatenate(outputs, axis=3).transpose(0, 3, 1, 2, 4).reshape(query.shape)
+        grouped = query[:, :, these].reshape(rows, key_heads, -1, size)
+        output = _attend(settings, grouped, key[:, :, seen], value[:, :, seen], masks)
+        outputs.append(output.reshape(rows, heads, -1, size))
+    return jnp.concatenate(outputs, axis=2).swapaxes(1, 2)
 
 
 def _weights(settings: _Settings, query: Queries, key: Keys, masks: _Masks) -> Weights:
@@ -82,8 +83,8 @@ def _weights(settings: _Settings, query: Queries, key: Keys, masks: _Masks) -> W
     visible = masks.query_segments[:, :, None] == masks.key_segments[:, None, :]
     if masks.query_index is not None:
         visible &= jnp.arange(key.shape[2]) <= masks.query_index[:, :, None]
-    scores = _einsum("bhgqd,bhkd->bhgqk", query, key) * settings.scale
-    scores = jnp.where(visible[:, None, None], scores, -jnp.inf)
+    scores = _einsum("bhqd,bhkd->bhqk", query, key) * settings.scale
+    scores = jnp.where(visible[:, None], scores, -jnp.inf)
     return jnp.exp(scores - jnp.maximum(scores.max(-1, keepdims=True), -1e30))
 
 
@@ -101,7 +102,7 @@ def _forward(
     total = jnp.maximum(weights.sum(-1, keepdims=True), 1)
     weights = weights.astype(value.dtype)
     # Normalising the output is cheaper than normalising the weights, which are more.
-    output = _einsum("bhgqk,bhkd->bhgqd", _drop(settings, weights, masks), value)
+    output = _einsum("bhqk,bhkd->bhqd", _drop(settings, weights, masks), value)
     output = (output / (total * (1 - settings.dropout_rate))).astype(query.dtype)
     stored = None if settings.recompute else weights
     return output, (query, key, value, masks, stored, total, output)
@@ -120,16 +121,17 @@ def _backward(
     d_output = d_output.astype(jnp.float32) / total
     d_total = -(d_output * output).sum(-1, keepdims=True)
     d_sum = (d_output / (1 - settings.dropout_rate)).astype(dtype)
-    d_kept = _einsum("bhgqd,bhkd->bhgqk", d_sum, value)
-    d_scores = ((kept * d_kept + weights * d_total) * settings.scale).astype(dtype)
-    d_query = _einsum("bhgqk,bhkd->bhgqd", d_scores, key)
-    d_key, d_value = _sum_over_queries(d_scores, query), _sum_over_queries(kept, d_sum)
+    d_kept = _einsum("bhqd,bhkd->bhqk", d_sum, value)
+    d_scores = (kept * d_kept + weights * d_total).astype(dtype)
+    d_query = _einsum("bhqk,bhkd->bhqd", d_scores, key) * settings.scale
+    d_key = _sum_over_queries(d_scores, query) * settings.scale
+    d_value = _sum_over_queries(kept, d_sum)
     return d_query.astype(dtype), d_key.astype(dtype), d_value.astype(dtype), None
 
 
 def _sum_over_queries(weights: Weights, x: Queries) -> Keys:
     # With `x` on the left, it is the small operand that the CPU has to transpose.
-    axes = ((2, 3), (2, 3)), ((0, 1), (0, 1))
+    axes = ((2,), (2,)), ((0, 1), (0, 1))
     return jax.lax.dot_general(x, weights, axes, preferred_element_type=jnp.float32).swapaxes(2, 3)
 
 

@@ -102,14 +102,10 @@ def kernel_flops(compiled: jax.stages.Compiled) -> int:
 
     Like `cost_analysis()`, this counts a call inside a loop once.
     """
-    calls = re.findall(
-        r'op_name="[^"]*product_flops_(\d+)_(fused|split)[^"]*splash_mha_(fwd|dq|dkv)',
-        "\n".join(
-            line for line in (compiled.as_text() or "").splitlines() if "custom-call(" in line
-        ),
-    )
+    # Small operations around a call may carry its name too, but they have no call configuration.
+    call = r'product_flops_(\d+)_(fused|split)[^"]*splash_mha_(fwd|dq|dkv).*custom_call_config'
     total = 0
-    for product, backward, call in calls:
+    for flops, backward, name in re.findall(call, compiled.as_text() or ""):
         products = {"fwd": 2, "dq": 3, "dkv": 5 if backward == "fused" else 4}
-        total += int(product) * products[call]
+        total += int(flops) * products[name]
     return total

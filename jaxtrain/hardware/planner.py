@@ -63,18 +63,18 @@ def choose_layout(
         if first > limit and (first - saving <= limit or saving > limit / 2):
             shardings.reverse()
 
-    # Recomputing adds a third to the arithmetic, so it comes after smaller passes, unless
-    # those would change BatchNorm's statistics.
-    for choices in [sizes[:1], sizes] if has_batch_norm else [sizes]:
-        for remat in remats:
-            for sharding in shardings:
-                layouts = {size: Layout(sharding, size, remat) for size in choices}
-                size = _largest_that_fits(layouts, peak, resident[sharding], limit)
-                if size is None:
-                    continue
-                if has_batch_norm and size < whole:
-                    _warn_of_split_batch(size, rows)
-                return layouts[size], peak(layouts[size])
+    # Recomputing adds a third to the arithmetic, so it comes after smaller passes. But those
+    # change BatchNorm's statistics, so there they come last, and are kept as large as can be.
+    unsplit = sizes[:1] if has_batch_norm else sizes
+    attempts = [(sharding, remat, unsplit) for remat in remats for sharding in shardings]
+    if has_batch_norm:
+        attempts.append((allowed[-1], remats[-1], sizes))
+    for sharding, remat, choices in attempts:
+        layouts = {size: Layout(sharding, size, remat) for size in choices}
+        if size := _largest_that_fits(layouts, peak, resident[sharding], limit):
+            if has_batch_norm and size < whole:
+                _warn_of_split_batch(size, rows)
+            return layouts[size], peak(layouts[size])
 
     leanest = min(
         (Layout(allowed[-1], size, remats[-1]) for size in (sizes[0], sizes[-1])), key=peak
@@ -118,16 +118,23 @@ def microbatch_sizes(rows: int, data_devices: int) -> list[int]:
 def _largest_that_fits(
     choices: dict[int, T], peak: Callable[[T], int], resident: int, limit: int
 ) -> int | None:
-    """Tries the largest size, then wherever a line through the last two figures meets the limit."""
-    size, last_size, last_peak = max(choices), 0, resident
-    while (needed := peak(choices[size])) > limit:
-        smaller = [other for other in choices if other < size]
-        if not smaller:
-            return None
-        per_row = (needed - last_peak) / (size - last_size)
-        likely = [other for other in smaller if needed - per_row * (size - other) <= limit]
-        size, last_size, last_peak = max(likely, default=min(smaller)), size, needed
-    return size
+    """Tries the largest size, then the largest that a line through two figures says will fit."""
+    over = max(choices)
+    if peak(choices[over]) <= limit:
+        return over
+    fits, anchor, at_anchor = 0, 0, resident
+    while between := [size for size in choices if fits < size < over]:
+        per_row = (peak(choices[over]) - at_anchor) / (over - anchor)
+        likely = [size for size in between if at_anchor + per_row * (size - anchor) <= limit]
+        if fits and not likely:
+            break
+        size = max(likely, default=min(between))
+        if peak(choices[size]) <= limit:
+            fits = anchor = size
+        else:
+            anchor, over = fits or over, size
+        at_anchor = peak(choices[anchor])
+    return fits or None
 
 
 def _allowed_shardings(hardware: HardwareConfig, data_devices: int) -> list[Sharding]:
