@@ -42,7 +42,7 @@ def line_chart(lines: Sequence[Line], title: str, x_title: str = "epoch") -> Htm
 
 def figure(lines: Sequence[Line], title: str, x_title: str = "epoch", legend: bool = True) -> Html:
     """A chart under its title and legend."""
-    keys = [swatch(line.colour, line.name) for line in lines] if legend and len(lines) > 1 else []
+    keys = [swatch(line.colour, line.name) for line in lines] if legend else []
     caption = tag("figcaption", tag("b", title), *keys)
     return tag("figure", caption, line_chart(lines, title, x_title))
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxtrain.reporting.metrics_file import Record, is_number, scores
+from jaxtrain.reporting.metrics_file import Record, scores, weighted_mean
 
 COLOURS = ("#2f6fde", "#e8710a", "#12946a", "#c2399b", "#7a5af0", "#0e9fb8", "#a8860b", "#d13b3b")
 SPLITS = ("train", "validation")
@@ -34,15 +34,12 @@ class Curves:
 
     def points(self, split: str, key: str) -> Points:
         """In a long run, each point is the mean of neighbouring records."""
-        records = self._records[split]
+        records = [record for record in self._records[split] if record.get(key) is not None]
         size = max(1, math.ceil(len(records) / MOST_POINTS))
         points = []
         for start in range(0, len(records), size):
             group = records[start : start + size]
-            # An epoch's last record may cover one short step, and should not look like a spike.
-            pairs = [(r[key], r.get("weight") or 1) for r in group if r.get(key) is not None]
-            mean = sum(v * w for v, w in pairs) / sum(w for _, w in pairs) if pairs else None
-            if mean is not None and is_number(mean):
+            if (mean := weighted_mean(group, key)) is not None:
                 points.append((group[-1]["epoch"], mean))
         return points
 

@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import os
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,9 +18,11 @@ Record = Mapping[str, Any]
 
 METRICS_FILE = "metrics.jsonl"
 SYSTEM_FILE = "system.jsonl"
+FLUSH_EVERY_SECONDS = 1.0
 # Keys that place or size a record, and keys that time it. The rest measure the model.
 BOOKKEEPING = frozenset({"step", "epoch", "split", "weight", "examples", "seconds"})
 SPEEDS = ("examples_per_second", "tokens_per_second", "flops_utilisation")
+_ENCODER = json.JSONEncoder(allow_nan=False)
 
 
 class RecordFile:
@@ -27,6 +30,7 @@ class RecordFile:
 
     def __init__(self, path: Path, kept: Iterable[Record]) -> None:
         self._path = path
+        self._next_flush = 0.0
         with self._explained():
             path.parent.mkdir(parents=True, exist_ok=True)
             replace_file(path, "".join(map(to_line, kept)).encode())
@@ -35,10 +39,13 @@ class RecordFile:
     def write(self, records: Iterable[Record]) -> None:
         with self._explained():
             self._file.writelines(map(to_line, records))
-            self._file.flush()
+            if (now := time.monotonic()) >= self._next_flush:
+                self._file.flush()
+                self._next_flush = now + FLUSH_EVERY_SECONDS
 
     def sync(self) -> None:
         with self._explained():
+            self._file.flush()
             os.fsync(self._file.fileno())
 
     def close(self) -> None:
@@ -71,9 +78,9 @@ def replace_file(path: Path, content: bytes) -> None:
 
 def to_line(record: Record) -> str:
     try:
-        return json.dumps(record, allow_nan=False) + "\n"
+        return _ENCODER.encode(record) + "\n"
     except (TypeError, ValueError):  # Rare, so most records are spared the walk.
-        return json.dumps(_strict(record), allow_nan=False) + "\n"
+        return _ENCODER.encode(_strict(record)) + "\n"
 
 
 def _strict(value: Any) -> Any:
@@ -89,7 +96,7 @@ def _strict(value: Any) -> Any:
 def read_records(folder: str | Path, name: str = METRICS_FILE) -> list[dict[str, Any]]:
     """A run's records. A last line that was cut off by a crash is left out."""
     path = Path(folder) / name
-    lines = path.read_bytes().splitlines() if path.exists() else []
+    lines = path.read_bytes().splitlines() if path.is_file() else []
     with contextlib.suppress(ValueError):  # One call parses a whole file twice as fast.
         return json.loads(b"[" + b",".join(lines) + b"]")
     records = []
@@ -150,8 +157,10 @@ def _entry(train: Sequence[Record], last: Record) -> dict[str, Any]:
 
 def weighted_mean(records: Sequence[Record], key: str) -> float | None:
     """None if a record that counts has no finite value, so that a NaN is not averaged away."""
-    pairs = [(record.get(key), record.get("weight", 1)) for record in records]
-    pairs = [(value, weight) for value, weight in pairs if weight]
-    if not pairs or not all(is_number(value) for value, _ in pairs):
-        return None
-    return sum(value * weight for value, weight in pairs) / sum(weight for _, weight in pairs)
+    total = weights = 0.0
+    for record in records:
+        if weight := record.get("weight", 1):
+            value = record.get(key)
+            total += math.nan if value is None else value * weight
+            weights += weight
+    return total / weights if weights and math.isfinite(total) else None

@@ -1,5 +1,7 @@
 """A run, or several, as one HTML page that needs no network and runs no script."""
 
+import functools
+import io
 import os
 from collections.abc import Sequence
 from importlib import resources
@@ -80,7 +82,15 @@ def plot(records: Sequence[Record]) -> "Figure":
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(frameon=False)
+    # A notebook knows how to show a figure only once pyplot has been used.
+    vars(figure)["_repr_png_"] = functools.partial(_png, figure)
     return figure
+
+
+def _png(figure: "Figure") -> bytes:
+    file = io.BytesIO()
+    figure.savefig(file, format="png")
+    return file.getvalue()
 
 
 def _open(folders: Sequence[Path]) -> list[RunFiles]:

@@ -57,7 +57,7 @@ def _parse(path: Path) -> Any:
 
 def _flatten(section: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
     """Dotted keys, as `--set` takes them, without those that are unset."""
-    settings = {}
+    settings: dict[str, str] = {}
     for key, value in section.items():
         if isinstance(value, Mapping):
             settings |= _flatten(value, f"{prefix}{key}.")

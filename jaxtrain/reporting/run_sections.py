@@ -118,7 +118,8 @@ def curves(runs: Runs, keys: Sequence[str]) -> Html | None:
     for key in keys:
         lines = runs[0].curves.lines(key) if len(runs) == 1 else _overlaid(runs, key)
         if lines:
-            figures.append(figure(lines, capitalised(metric_name(key)), legend=len(runs) == 1))
+            legend = len(runs) == 1 and key != "learning_rate"
+            figures.append(figure(lines, capitalised(metric_name(key)), legend=legend))
     return tag("div", *figures, class_="grid") if figures else None
 
 

@@ -21,7 +21,7 @@ _KEY = "WANDB_API_KEY"
 
 
 def api_key() -> str | None:
-    """The key in the environment or in Colab's secrets, which answer only on the kernel's thread."""
+    """From the environment or Colab's secrets, which answer only on the kernel's thread."""
     if os.environ.get(_KEY) or "google.colab" not in sys.modules:
         return os.environ.get(_KEY)
     try:
