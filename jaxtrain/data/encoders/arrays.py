@@ -1,0 +1,101 @@
+"""Inputs that are already numbers."""
+
+import math
+from typing import ClassVar, Literal
+
+import numpy as np
+
+from jaxtrain.data.dataset import Ragged
+from jaxtrain.data.encoders.base import (
+    Columns,
+    InputEncoder,
+    InputKind,
+    Tally,
+    cells,
+    finite_float32,
+)
+from jaxtrain.data.encoders.quantities import exact_cast
+from jaxtrain.data.source import Source
+from jaxtrain.data.splits import Rows, read
+from jaxtrain.errors import UserError
+
+
+class ArrayInput(InputEncoder):
+    """Passes arrays on, unscaled."""
+
+    kind: Literal["array"] = "array"
+    channels_first: bool = False
+
+    def find_columns(self, source: Source) -> list[str]:
+        return ["inputs"] if source.layout == "arrays" else super().find_columns(source)
+
+    def encode(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
+        values = cells(rows, columns)
+        if self.channels_first and values.ndim == 4:
+            values = np.moveaxis(values, 1, -1)
+        values = reshaped(values, self.shape, rows)
+        if self.dtype == "float32":
+            return {"inputs": finite_float32(values, rows, "the input")}
+        return {"inputs": exact_cast(values, self.dtype, rows)}
+
+
+def reshaped(values: np.ndarray, shape: tuple[int, ...], rows: Rows) -> np.ndarray:
+    """Rows in `shape`, if that only flattens them, unflattens them or adds an axis of 1."""
+    given, wanted = ([size for size in sizes if size != 1] for sizes in (values.shape[1:], shape))
+    one_is_flat = min(len(given), len(wanted)) == 1
+    if given != wanted and not (one_is_flat and math.prod(given) == math.prod(wanted)):
+        raise UserError(
+            f"{rows.source.name}: each input has the shape {list(values.shape[1:])}, but the "
+            f"model reads {list(shape)}. Give rows of that shape, or check data.shape."
+        )
+    return values.reshape(len(values), *shape)
+
+
+class IdInput(InputEncoder):
+    """Token ids that the user made. 0 is padding; the last id stands for any that train lacks."""
+
+    input_kind: ClassVar[InputKind] = "tokens"
+    kind: Literal["ids"] = "ids"
+    dtype: str = "int32"
+    vocabulary_size: int
+
+    @classmethod
+    def fit(cls, train: Source, column: str, max_length: int, limit: int | None) -> "IdInput":
+        largest = max(int(_ids(r, column).values.max(initial=0)) for r in read(train, [column]))
+        size = min(largest + 2, limit or largest + 2)
+        return cls(columns=[column], shape=(max_length,), vocabulary_size=size)
+
+    def encode(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
+        ids = _ids(rows, columns[0])
+        owner = np.repeat(np.arange(len(ids)), ids.lengths())[ids.values != 0]
+        values = np.minimum(ids.values[ids.values != 0], self.vocabulary_size - 1)
+        lengths = np.bincount(owner, minlength=len(ids))
+        tally.truncated += int((lengths > self.shape[0]).sum())
+        place = np.arange(len(values)) - (np.cumsum(lengths) - lengths)[owner]
+        kept = place < self.shape[0]
+        offsets = np.concatenate([[0], np.cumsum(lengths.clip(1, self.shape[0]))])
+        # A row with no ids keeps one token: the unknown one.
+        tokens = np.full(offsets[-1], self.vocabulary_size - 1, np.int32)
+        tokens[(offsets[owner] + place)[kept]] = values[kept]
+        return {"inputs": Ragged(tokens, offsets)}
+
+
+def _ids(rows: Rows, column: str) -> Ragged:
+    if rows.source.columns[column] == "array":
+        table = rows.arrays(column)
+        values, lengths = table.reshape(-1), np.full(len(table), table[0].size)
+        fits = table.ndim == 2
+    else:
+        listed = [row or [] for row in rows.values(column)]
+        values = np.array([item for row in listed for item in row])
+        lengths, fits = np.array([len(row) for row in listed]), True
+    if not fits or values.dtype.kind not in "iuf" or not _are_ids(values):
+        raise UserError(
+            f"{rows.source.name}: this model reads text, or rows of whole-number word ids, and "
+            f"{column!r} holds neither. For other numbers, set model.name: mlp."
+        )
+    return Ragged(values.astype(np.int32), np.concatenate([[0], np.cumsum(lengths)]))
+
+
+def _are_ids(values: np.ndarray) -> bool:
+    return bool(((values >= 0) & (values < 2**31 - 2) & (values == np.round(values))).all())

@@ -1,0 +1,103 @@
+"""Pictures from files, arrays or pixel columns, brought to one size as uint8."""
+
+import math
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from PIL import Image
+
+from jaxtrain.data.encoders.arrays import reshaped
+from jaxtrain.data.encoders.base import Columns, InputEncoder, InputKind, Tally, cells
+from jaxtrain.data.encoders.quantities import exact_cast
+from jaxtrain.data.source import Source
+from jaxtrain.data.splits import Rows, read, spread
+from jaxtrain.errors import UserError
+
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_LARGEST_KEPT, _SHRUNK = 256, 128
+
+
+class ImageInput(InputEncoder):
+    input_kind: ClassVar[InputKind] = "image"
+    kind: Literal["image"] = "image"
+    dtype: str = "uint8"
+    stored_shape: tuple[int, ...] | None = None
+    """The shape of the pictures in flat rows, if it is not `shape`."""
+    channels_first: bool = False
+    resize: tuple[int, int] | int | None
+    """A height and width, or a shortest edge. The centre is then cropped to `shape`."""
+    resample: int = Image.Resampling.BILINEAR.value
+    mean: list[float]
+    std: list[float]
+
+    @classmethod
+    def plain(cls, columns: list[str], shape: tuple[int, ...], **reading: Any) -> "ImageInput":
+        """Stretches pictures to `shape`, for a model that sees pixels from 0 to 1."""
+        channels = shape[2] if len(shape) == 3 else 1
+        scale = {"mean": [0.0] * channels, "std": [255.0] * channels}
+        return cls(columns=columns, shape=shape, resize=(shape[0], shape[1]), **scale, **reading)
+
+    def find_columns(self, source: Source) -> list[str]:
+        pictures = [name for name, kind in source.columns.items() if kind in ("image", "array")]
+        if pictures and source.find(self.columns[0]) not in pictures:
+            return pictures[:1]
+        return super().find_columns(source)
+
+    def encode(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
+        if rows.source.columns[columns[0]] == "image":
+            return {"inputs": self._fit_all(lambda i: rows.image(columns[0], i), rows)}
+        pixels = exact_cast(cells(rows, columns), "uint8", rows)
+        if self.channels_first and pixels.ndim == 4:
+            pixels = np.moveaxis(pixels, 1, -1)
+        if pixels.ndim == 2:
+            pixels = reshaped(pixels, self.stored_shape or self.shape, rows)
+        pixels = pixels[..., 0] if pixels.ndim == 4 and pixels.shape[3] == 1 else pixels
+        same_size = pixels.shape[1:3] == self.shape[:2] and self.resize in (None, self.shape[:2])
+        is_picture = pixels.ndim == 3 or (pixels.ndim == 4 and pixels.shape[3] in _MODES)
+        if (same_size and pixels[0].size == math.prod(self.shape)) or not is_picture:
+            return {"inputs": reshaped(pixels, self.shape, rows)}
+        return {"inputs": self._fit_all(lambda i: Image.fromarray(pixels[i]), rows)}
+
+    def _fit_all(self, picture: Callable[[int], Image.Image], rows: Rows) -> np.ndarray:
+        if len(self.mean) not in _MODES:
+            raise UserError("Pictures have 1, 3 or 4 channels. Correct the end of data.shape.")
+        pixels = np.empty((len(rows), *self.shape), np.uint8)
+
+        def fill(indices: np.ndarray) -> None:
+            for index in indices.tolist():
+                pixels[index] = self._fit(picture(index)).reshape(self.shape)
+
+        # Pillow lets other threads run while it decodes and resizes. A fork would not be safe.
+        workers = min(os.cpu_count() or 1, 16)
+        with ThreadPoolExecutor(workers) as pool:
+            list(pool.map(fill, np.array_split(np.arange(len(rows)), workers)))
+        return pixels
+
+    def _fit(self, image: Image.Image) -> np.ndarray:
+        image = image.convert(_MODES[len(self.mean)])
+        if isinstance(self.resize, int):
+            short = min(image.size)
+            width, height = (int(self.resize * side / short) for side in image.size)
+            image = image.resize((width, height), self.resample)
+        elif self.resize:
+            image = image.resize((self.resize[1], self.resize[0]), self.resample)
+        height, width = self.shape[:2]
+        left, top = (image.width - width) // 2, (image.height - height) // 2
+        return np.asarray(image.crop((left, top, left + width, top + height)))
+
+
+def natural_shape(train: Source, column: str) -> tuple[int, int, int]:
+    """The size of small, uniform pictures; else a square that trains quickly from scratch."""
+    seen = [
+        (image.height, image.width, len(image.getbands()))
+        for rows in read(spread(train, 32), [column])
+        for image in rows.images(column)
+    ]
+    heights, widths, channels = np.array(seen).T
+    if len({shape[:2] for shape in seen}) == 1 and max(seen[0][:2]) <= _LARGEST_KEPT:
+        return seen[0][0], seen[0][1], int(channels.max())
+    side = min(int(np.median(np.minimum(heights, widths))), _SHRUNK)
+    return side, side, int(channels.max())

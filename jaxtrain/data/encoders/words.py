@@ -1,0 +1,94 @@
+"""Text as ids from a word vocabulary that is learned from train."""
+
+import re
+import string
+import unicodedata
+from collections import Counter
+from functools import cached_property
+from itertools import repeat
+from typing import ClassVar, Literal
+
+from jaxtrain.data.dataset import Ragged
+from jaxtrain.data.encoders.base import Columns, InputEncoder, InputKind, Tally
+from jaxtrain.data.source import Source
+from jaxtrain.data.splits import Rows, read
+from jaxtrain.errors import UserError
+
+PADDING, UNKNOWN = 0, 1
+_MOST_COUNTED = 500_000
+_LINE_BREAK = re.compile(r"<br\s*/?>")
+# Thai, Lao, Burmese, Khmer, kana and Han put no spaces between words: a character is a word.
+_UNSPACED = re.compile("([\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff])")
+_APOSTROPHES = "'\u2019"
+
+
+class _Punctuation(dict[int, int | None]):
+    """A table for `str.translate` that blanks punctuation in any script, and drops apostrophes."""
+
+    def __missing__(self, code: int) -> int | None:
+        character = chr(code)
+        is_mark = character in string.punctuation or unicodedata.category(character)[0] == "P"
+        self[code] = None if character in _APOSTROPHES else ord(" ") if is_mark else code
+        return self[code]
+
+
+_PUNCTUATION = _Punctuation()
+
+
+def split_words(text: str) -> list[str]:
+    text = _LINE_BREAK.sub(" ", text.lower())
+    if not text.isascii():
+        text = _UNSPACED.sub(r" \1 ", unicodedata.normalize("NFC", text))
+    return text.translate(_PUNCTUATION).split()
+
+
+class WordInput(InputEncoder):
+    input_kind: ClassVar[InputKind] = "tokens"
+    kind: Literal["words"] = "words"
+    dtype: str = "int32"
+    words: list[str]
+    """The most frequent first. Their ids follow those of padding and the unknown word."""
+
+    @classmethod
+    def fit(cls, train: Source, columns: list[str], max_length: int, size: int) -> "WordInput":
+        counts: Counter[str] = Counter()
+        for rows in read(train, columns):
+            for text in joined_texts(rows, columns):
+                counts.update(split_words(text))
+            if len(counts) > 2 * (kept := max(_MOST_COUNTED, size)):
+                counts = Counter(dict(counts.most_common(kept)))
+        words = sorted(counts, key=lambda word: (-counts[word], word))[: size - 2]
+        return cls(columns=columns, shape=(max_length,), words=words)
+
+    @property
+    def vocabulary_size(self) -> int:
+        return len(self.words) + 2
+
+    @cached_property
+    def ids(self) -> dict[str, int]:
+        return {word: index for index, word in enumerate(self.words, start=2)}
+
+    def encode(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
+        encoded, find = [], self.ids.get
+        for text in joined_texts(rows, columns):
+            words = split_words(text)
+            tally.truncated += len(words) > self.shape[0]
+            encoded.append(list(map(find, words[: self.shape[0]], repeat(UNKNOWN))) or [UNKNOWN])
+        return {"inputs": Ragged.of(encoded)}
+
+
+def texts(rows: Rows, column: str) -> list[str]:
+    """A column of texts. A list of words counts as one."""
+    kind = rows.source.columns[column]
+    if kind == "list":
+        return [" ".join(map(str, words or [])) for words in rows.values(column)]
+    if kind not in ("text", "number"):
+        raise UserError(
+            f"{rows.source.name}: this model reads text, but {column!r} holds {kind} cells. "
+            "Check data.inputs and the task."
+        )
+    return rows.texts(column)
+
+
+def joined_texts(rows: Rows, columns: list[str]) -> list[str]:
+    return [" ".join(parts) for parts in zip(*(texts(rows, c) for c in columns), strict=True)]

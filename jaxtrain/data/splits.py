@@ -1,0 +1,144 @@
+"""Seeded, stratified choices of rows, and views of a source that hold only those rows."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from PIL.Image import Image
+
+from jaxtrain.data.source import Chunk, ColumnKind, Source
+from jaxtrain.errors import UserError
+
+
+def choose_rows(
+    strata: np.ndarray, limit: int | None, share: float | None, seed: int
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """The sorted rows of train and of validation. `strata` holds each row's class."""
+    rng = np.random.default_rng(seed)
+    rows = np.arange(len(strata))
+    if limit is not None and limit < len(rows):
+        # Two of each class, so that the split below can put one on each side.
+        rows = rows[_sample(strata, limit, rng, at_least=2 if share else 1, leave=0)]
+    if not share:
+        return rows, None
+    if len(rows) < 2:
+        raise UserError(
+            "data.train gives one example, too few to set a share aside. Remove data.validation, "
+            "or, for plain text, lower data.max_length."
+        )
+    size = min(max(round(share * len(rows)), 1), len(rows) - 1)
+    held_out = _sample(strata[rows], size, rng, at_least=1, leave=1)
+    if not held_out.any():
+        raise UserError("No class has two rows, so none can be spared. Remove data.validation.")
+    return rows[~held_out], rows[held_out]
+
+
+def _sample(
+    strata: np.ndarray, size: int, rng: np.random.Generator, at_least: int, leave: int
+) -> np.ndarray:
+    """A mask of `size` rows, with each class in proportion and `leave` rows of it untouched."""
+    order = rng.permutation(len(strata))
+    order = order[np.argsort(strata[order], kind="stable")]
+    counts = np.unique(strata, return_counts=True)[1]
+    class_size = np.repeat(counts, counts)
+    rank = np.arange(len(order)) - np.repeat(np.cumsum(counts) - counts, counts)
+    # Each class is spread evenly over a queue, so any head of the queue is in proportion.
+    # Its first rows jump the queue, so that a rare class is not left out.
+    place = (rank + 0.5) / class_size - np.maximum(at_least - rank, 0)
+    allowed = np.flatnonzero(rank < class_size - leave)
+    mask = np.zeros(len(strata), bool)
+    mask[order[allowed[np.argsort(place[allowed], kind="stable")[:size]]]] = True
+    return mask
+
+
+class Rows(Chunk):
+    """Some rows of a chunk, which can say where each came from."""
+
+    def __init__(
+        self,
+        source: Source,
+        start: int,
+        chunk: Chunk,
+        picked: np.ndarray,
+        cells: dict[tuple[str, str], Any],
+    ) -> None:
+        """`cells` remembers the chunk's columns, for all the views that share it."""
+        self.source, self.start = source, start
+        self._chunk, self._picked, self._cells = chunk, picked, cells
+
+    def __len__(self) -> int:
+        return len(self._picked)
+
+    def locate(self, index: int | np.integer) -> str:
+        return self.source.locate(self.start + int(index))
+
+    def texts(self, column: str) -> list[str]:
+        return self._pick("texts", column)
+
+    def numbers(self, column: str) -> np.ndarray:
+        return self._pick("numbers", column)
+
+    def arrays(self, column: str) -> np.ndarray:
+        return self._pick("arrays", column)
+
+    def values(self, column: str) -> list[Any]:
+        return self._pick("values", column)
+
+    def image(self, column: str, index: int) -> Image:
+        return self._chunk.image(column, int(self._picked[index]))
+
+    def images(self, column: str) -> Iterator[Image]:
+        return (self.image(column, index) for index in range(len(self)))
+
+    def _pick(self, view: str, column: str) -> Any:
+        if (view, column) not in self._cells:
+            self._cells[view, column] = getattr(self._chunk, view)(column)
+        cells = self._cells[view, column]
+        if isinstance(cells, np.ndarray):
+            return cells[self._picked]
+        return [cells[index] for index in self._picked.tolist()]
+
+
+def read(source: Source, columns: Sequence[str], at_once: int = 8192) -> Iterator[Rows]:
+    """Every row in order, at most `at_once` at a time."""
+    for chunk in source.chunks(list(dict.fromkeys(columns))):
+        cells: dict[tuple[str, str], Any] = {}
+        for first in range(0, len(chunk), at_once):
+            picked = np.arange(first, min(first + at_once, len(chunk)))
+            yield Rows(source, chunk.start + first, chunk, picked, cells)
+
+
+class Subset(Source):
+    """The given rows of a source, which must be sorted."""
+
+    def __init__(self, source: Source, rows: np.ndarray) -> None:
+        self.source, self.rows = source, rows
+        self.name, self.layout, self.paths = source.name, source.layout, source.paths
+
+    @property
+    def fingerprint(self) -> str:
+        """That of the whole source; the config says which rows are chosen."""
+        return self.source.fingerprint
+
+    @property
+    def columns(self) -> Mapping[str, ColumnKind]:
+        return self.source.columns
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def locate(self, row: int) -> str:
+        return self.source.locate(int(self.rows[row]))
+
+    def chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
+        for chunk in self.source.chunks(columns):
+            first, end = np.searchsorted(self.rows, [chunk.start, chunk.start + len(chunk)])
+            if first < end:
+                yield Rows(self, int(first), chunk, self.rows[first:end] - chunk.start, {})
+            if end == len(self.rows):
+                return
+
+
+def spread(source: Source, size: int) -> Subset:
+    """Up to `size` rows, evenly spaced, so that a sorted file is fairly sampled."""
+    return Subset(source, np.unique(np.linspace(0, len(source) - 1, size).astype(int)))
