@@ -8,6 +8,7 @@ from pathlib import Path
 
 from jaxtrain.checkpoints.contents import BOOKKEEPING, Contents
 from jaxtrain.checkpoints.folder import CLUTTER, read_run_id
+from jaxtrain.checkpoints.manifest import saved_steps
 from jaxtrain.checkpoints.place import Place
 from jaxtrain.checkpoints.snapshot import Snapshot
 from jaxtrain.checkpoints.upload import Upload
@@ -17,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.25, 60.0
 _FINAL_PAUSES_SECONDS = (0.0, 0.25, 1.0)
-_SLOW_SECONDS = 5.0
+_SLOW_SECONDS, _WORTH_ANNOUNCING_SECONDS = 2.0, 5.0
 
 
 class Mirror:
@@ -61,9 +62,13 @@ class Mirror:
         """Makes the last pass."""
         self._closing.set()
         self._wanted.set()
-        if self.seconds_to_finish(0) > _SLOW_SECONDS:
+        if self.seconds_to_finish(0) > _WORTH_ANNOUNCING_SECONDS:
             logger.info("Finishing the copy to %s.", self.place)
-        self._thread.join()
+        try:
+            self._thread.join()
+        except KeyboardInterrupt:
+            self.place.abandoned = True  # In a notebook the thread would outlive the lock.
+            raise
         for pause in _FINAL_PAUSES_SECONDS:
             time.sleep(pause)
             if (failure := self._try_pass()) is None:
@@ -80,10 +85,8 @@ class Mirror:
             self._wanted.clear()
             if self._closing.is_set():
                 return
-            started = time.monotonic()
             if self._try_pass() is None:
                 pause = _FIRST_RETRY_SECONDS
-                self._warn_if_lagging(time.monotonic() - started)
             else:
                 self._closing.wait(pause)
                 pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
@@ -119,12 +122,13 @@ class Mirror:
             upload.run()
         self._pass_ends_at_byte = self.place.bytes_written
         if written := self.place.bytes_written - first_byte:
-            moving = written / self.place.bytes_per_second
-            self._fixed_seconds = max(0.0, time.monotonic() - started - moving)
+            seconds = time.monotonic() - started
+            self._fixed_seconds = max(0.0, seconds - written / self.place.bytes_per_second)
+            if snapshot.newest and seconds > _SLOW_SECONDS and not self._warned_of_lag:
+                self._warn_if_behind(snapshot.newest.step, seconds)
 
-    def _warn_if_lagging(self, seconds: float) -> None:
-        behind = self._wanted.is_set() and not self._closing.is_set()
-        if behind and seconds > _SLOW_SECONDS and not self._warned_of_lag:
+    def _warn_if_behind(self, copied: int, seconds: float) -> None:
+        if any(step > copied for step in saved_steps(self._folder / "checkpoints")):
             self._warned_of_lag = True
             logger.warning(
                 "%s is slow: a copy took %.0f s. It will skip to the newest checkpoint.",

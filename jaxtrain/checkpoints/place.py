@@ -34,7 +34,9 @@ class Place:
         self.sizes: dict[str, int] = {}
         """Every file, as of the last `scan` and our own changes since."""
         self.bytes_written = 0
-        self.bytes_per_second = _CAUTIOUS_BYTES_PER_SECOND
+        self.abandoned = False
+        """Set from another thread to stop a copy."""
+        self._timed_bytes, self._timed_seconds = 0, 0.0
         self._folders: set[str] = set()
         self._verified: dict[str, Checksum] = {}
         self._has_existed = False
@@ -45,6 +47,12 @@ class Place:
 
     def __str__(self) -> str:
         return re.sub(r"(?<=://)[^/]*@", "", self.location)  # A URL may hold a password.
+
+    @property
+    def bytes_per_second(self) -> float:
+        if not self._timed_bytes:
+            return _CAUTIOUS_BYTES_PER_SECOND
+        return self._timed_bytes / self._timed_seconds
 
     def top_names(self) -> set[str]:
         """The files and folders at the top. Raises if the place cannot be reached."""
@@ -102,6 +110,7 @@ class Place:
         started = time.monotonic()
         with self._fs.open(self._full(name), "wb") as file:
             for chunk in checked(chunks, checksum, name):
+                self._stop_if_abandoned()
                 file.write(chunk)
                 self.bytes_written += len(chunk)
             if self.path:
@@ -110,7 +119,8 @@ class Place:
             raise OSError(f"{name} was cut short")
         self.sizes[name], self._verified[name] = checksum.size, checksum
         if checksum.size >= 2**18:  # Smaller files measure only the latency.
-            self.bytes_per_second = checksum.size / (time.monotonic() - started)
+            self._timed_seconds += time.monotonic() - started
+            self._timed_bytes += checksum.size
 
     def write_bytes(self, name: str, data: bytes) -> None:
         self.write(name, [data], checksum_of([data]))
@@ -150,7 +160,12 @@ class Place:
         self.remove_empty_folders()
         self._verified.clear()
 
+    def _stop_if_abandoned(self) -> None:
+        if self.abandoned:
+            raise InterruptedError("the copy was interrupted")
+
     def _full(self, name: str) -> str:
+        self._stop_if_abandoned()
         return f"{self._root}/{name}" if name else self._root
 
     def _list(self, folder: str) -> Iterator[tuple[str, dict]]:

@@ -173,7 +173,8 @@ def _reconcile(locked: LockedFolder, mirror: Mirror) -> None:
             # The user knows only the folder on Drive, and may have deleted or replaced it.
             deleted = not place.sizes and (folder / MARKER).read_text() == _ALL_ON_DRIVE
             if different or deleted:
-                locked.move_aside()
+                aside = locked.move_aside()
+                logger.info("%s no longer holds the run staged here, now in %s.", place, aside)
         elif different:
             raise UserError(
                 f"checkpoint.mirror: {place} holds a different run from {folder}. Name another "

@@ -9,8 +9,9 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 from urllib.parse import quote
 
@@ -50,8 +51,10 @@ class CheckpointStore:
         self._keep = keep
         self._on_saved = on_saved
         self._is_main = jax.process_index() == 0
-        self._checkpointer = _checkpointer()
-        self._committer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._resources = ExitStack()
+        self._orbax_folder = _without_wildcards(self.folder, self._resources)
+        self._checkpointer = self._resources.enter_context(_checkpointer())
+        self._committer = self._resources.enter_context(ThreadPoolExecutor(1, "checkpoint"))
         self._pending: Future[None] | None = None
         self._saves = 0
         self._whole: dict[int, Checkpoint] = {}
@@ -111,7 +114,8 @@ class CheckpointStore:
         stored = {name: leaf for name, leaf in _by_name(arrays).items() if leaf.size}
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            self._checkpointer.save(unfinished, args=ocp.args.PyTreeSave(stored))
+            request = ocp.args.PyTreeSave(stored)
+            self._checkpointer.save(self._orbax_folder / unfinished.name, args=request)
         except OSError as error:
             raise self._failure(step, error) from error
         self._pending = self._committer.submit(
@@ -126,16 +130,13 @@ class CheckpointStore:
             pending.result()
 
     def close(self) -> None:
-        try:
+        with self._resources:
             self.wait()
-        finally:
-            self._committer.shutdown()
-            self._checkpointer.close()
 
     def _read(self, step: int, like: dict[str, Any]) -> dict[str, jax.Array]:
         placement = ocp.checkpoint_utils.construct_restore_args(like)
         request = ocp.args.PyTreeRestore(like, restore_args=placement, partial_restore=True)
-        arrays = self._checkpointer.restore(self.folder / str(step), args=request)
+        arrays = self._checkpointer.restore(self._orbax_folder / str(step), args=request)
         for name in like:
             if not isinstance(arrays.get(name), jax.Array):
                 raise ValueError(f"it has no array {name}")
@@ -165,6 +166,8 @@ class CheckpointStore:
             for path in sorted(unfinished.rglob("*"))
             if (checksum := checksum_of_path(path))
         }
+        if "manifest.ocdbt" not in files:
+            raise DamagedError("Orbax wrote no list of arrays")
         checkpoint = Checkpoint(step, progress, best_step, self._keep, files)
         (unfinished / MANIFEST).write_bytes(checkpoint.to_bytes())
         atomic.commit_folder(unfinished, self.folder / str(step))
@@ -201,7 +204,22 @@ def _checkpointer() -> ocp.AsyncCheckpointer:
         type_handler_registry=ocp.type_handlers.create_type_handler_registry((jax.Array, arrays)),
     )
     options = ocp.options.AsyncOptions(_TIMEOUT_SECONDS, create_directories_asynchronously=False)
-    return ocp.AsyncCheckpointer(handler, async_options=options)
+    # The non-blocking metadata store would raise its first failure at every later save.
+    metadata = ocp.metadata.metadata_store(enable_write=True, blocking_write=True)
+    return ocp.AsyncCheckpointer(handler, async_options=options, checkpoint_metadata_store=metadata)
+
+
+def _without_wildcards(folder: Path, stack: ExitStack) -> Path:
+    """The folder, or a link to it that lasts until `stack` closes.
+
+    Orbax reads its own path as a glob pattern. Under `run [1]` it would fail to find what it had
+    just written, and commit a checkpoint with no arrays.
+    """
+    if not set(str(folder)) & set("*?[\\"):
+        return folder
+    link = Path(stack.enter_context(TemporaryDirectory(prefix="jaxtrain-"))) / "checkpoints"
+    link.symlink_to(folder)
+    return link
 
 
 def _by_name(tree: Any) -> dict[str, Any]:
