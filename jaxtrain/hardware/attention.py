@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxtrain.hardware.blockwise import blockwise_attention
 from jaxtrain.hardware.distributed import agree
-from jaxtrain.hardware.kernels import fused_attention, kernel_takes
+from jaxtrain.hardware.kernels import Inputs, fused_attention, kernel_takes
 from jaxtrain.hardware.precision import native_precisions
 from jaxtrain.hardware.sharding import active_mesh, make_mesh
 
@@ -46,23 +46,13 @@ def attention(
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     dropout_key = dropout_key if dropout_rate else None
     query_index = query_index if causal else None
+    key, value = key.astype(query.dtype), value.astype(query.dtype)
+    inputs = Inputs(query, key, value, query_segments, key_segments)
     kernel, mesh = _active_kernel.value, active_mesh.value
     # Neither fused kernel has dropout or scattered queries, so those calls stay with XLA.
     if dropout_key is None and query_index is None and kernel_takes(kernel, mesh, query, key):
-        segments = query_segments, key_segments
-        return fused_attention(kernel, mesh, query, key, value, segments, causal, scale)
-    return blockwise_attention(
-        query,
-        key,
-        value,
-        query_segments=query_segments,
-        key_segments=key_segments,
-        causal=causal,
-        query_index=query_index,
-        scale=scale,
-        dropout_rate=dropout_rate,
-        dropout_key=dropout_key,
-    )
+        return fused_attention(kernel, mesh, inputs, causal, scale)
+    return blockwise_attention(inputs, causal, scale, query_index, dropout_rate, dropout_key)
 
 
 @contextmanager
@@ -113,7 +103,7 @@ def _probe(kernel: Kernel, device: jax.Device, precision: str) -> list[np.ndarra
     random = np.random.default_rng(0)
     shapes = [(2, 128, heads, 64) for heads in (2, 2, 1, 1)]
     arrays = [random.normal(size=shape).astype(jnp.dtype(precision)) for shape in shapes]
-    segments = np.int32([[1] * 50 + [2] * 70 + [0] * 8, [1] * 128])
+    segments = np.array([[1] * 50 + [2] * 70 + [0] * 8, [1] * 128], np.int32)
 
     def attend(query: Array, key: Array, value: Array) -> Array:
         ids = jnp.asarray(segments)

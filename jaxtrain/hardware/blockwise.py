@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxtrain.hardware.dropout import keep_mask
+from jaxtrain.hardware.kernels import Heads, Inputs
 
 LONG = 1024
 """Above this many queries, the backward pass recomputes the scores instead of storing them."""
@@ -41,22 +42,18 @@ class _Settings(NamedTuple):
 
 
 def blockwise_attention(
-    query: Float[Array, "rows queries heads size"],
-    key: Float[Array, "rows keys key_heads size"],
-    value: Float[Array, "rows keys key_heads size"],
-    *,
-    query_segments: Int[Array, "rows queries"],
-    key_segments: Int[Array, "rows keys"],
+    inputs: Inputs,
     causal: bool,
-    query_index: Int[Array, "rows queries"] | None,
     scale: float,
+    query_index: Int[Array, "rows queries"] | None,
     dropout_rate: float,
     dropout_key: PRNGKeyArray | None,
-) -> Float[Array, "rows queries heads size"]:
+) -> Heads:
+    query, key, value, query_segments, key_segments = inputs
     rows, length, heads, size = query.shape
     key_heads = key.shape[2]
     # With heads before positions, each product is a plain batch of contiguous matrices.
-    query, key, value = (x.astype(query.dtype).swapaxes(1, 2) for x in (query, key, value))
+    query, key, value = (x.swapaxes(1, 2) for x in (query, key, value))
     in_order = causal and query_index is None
     index = jnp.arange(length)[None] if in_order else query_index
     settings = _Settings(scale, 0.0 if dropout_key is None else dropout_rate, length > LONG)

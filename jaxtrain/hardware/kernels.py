@@ -1,7 +1,9 @@
 """The fused attention kernels: Splash on TPUs and cuDNN on GPUs."""
 
 import re
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +12,17 @@ from jaxtyping import Array, Float, Int
 
 from jaxtrain.hardware.sharding import DATA, MODEL
 
-Heads = Float[Array, "rows length _heads size"]
-Segments = tuple[Int[Array, "rows length"], Int[Array, "rows length"]]
-"""Of the queries, and of the keys."""
+Heads = Float[Array, "rows _length _heads size"]
+
+
+class Inputs(NamedTuple):
+    """What every kernel is given. The three arrays of heads have one dtype."""
+
+    query: Heads
+    key: Heads
+    value: Heads
+    query_segments: Int[Array, "rows queries"]
+    key_segments: Int[Array, "rows keys"]
 
 
 def kernel_takes(kernel: str, mesh: Mesh, query: Heads, key: Heads) -> bool:
@@ -25,50 +35,33 @@ def kernel_takes(kernel: str, mesh: Mesh, query: Heads, key: Heads) -> bool:
     return query.dtype.itemsize == 2 and size % 8 == 0 and size <= 128 and length % 2 == 0
 
 
-def fused_attention(
-    kernel: str,
-    mesh: Mesh,
-    query: Heads,
-    key: Heads,
-    value: Heads,
-    segments: Segments,
-    causal: bool,
-    scale: float,
-) -> Heads:
+def fused_attention(kernel: str, mesh: Mesh, inputs: Inputs, causal: bool, scale: float) -> Heads:
     """The compiler cannot split a kernel, so each device runs it on its own rows and heads."""
     on_cpu = mesh.devices.flat[0].platform == "cpu"
-    local = partial(_splash, interpret=on_cpu) if kernel == "splash" else _cudnn
-    heads = PartitionSpec(DATA, None, None if key.shape[2] % mesh.shape[MODEL] else MODEL)
+    local: Callable = partial(_splash, interpret=on_cpu) if kernel == "splash" else _cudnn
+    rows = PartitionSpec(DATA)
+    heads = rows if inputs.key.shape[2] % mesh.shape[MODEL] else PartitionSpec(DATA, None, MODEL)
     return jax.shard_map(
-        partial(local, causal=causal, scale=scale),
+        lambda *arrays: local(Inputs(*arrays), causal, scale),
         mesh=mesh,
-        in_specs=(heads, heads, heads, PartitionSpec(DATA)),
+        in_specs=(heads, heads, heads, rows, rows),
         out_specs=heads,
         check_vma=False,
-    )(query, key.astype(query.dtype), value.astype(query.dtype), segments)
+    )(*inputs)
 
 
-def _cudnn(
-    query: Heads, key: Heads, value: Heads, segments: Segments, *, causal: bool, scale: float
-) -> Heads:
-    mask = segments[0][:, None, :, None] == segments[1][:, None, None, :]
+def _cudnn(inputs: Inputs, causal: bool, scale: float) -> Heads:
+    query, key, value, query_segments, key_segments = inputs
+    mask = query_segments[:, None, :, None] == key_segments[:, None, None, :]
     return jax.nn.dot_product_attention(
         query, key, value, mask=mask, scale=scale, is_causal=causal, implementation="cudnn"
     )
 
 
-def _splash(
-    query: Heads,
-    key: Heads,
-    value: Heads,
-    segments: Segments,
-    *,
-    causal: bool,
-    scale: float,
-    interpret: bool,
-) -> Heads:
+def _splash(inputs: Inputs, causal: bool, scale: float, interpret: bool = False) -> Heads:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
+    query, key, value, *segments = inputs
     rows, length, heads, size = query.shape
     # Large blocks keep the matrix unit busy, but only whole blocks can be skipped.
     sizes = (256, 128) if causal and length <= 512 else (512, 256, 128)
@@ -91,10 +84,10 @@ def _splash(
     )
     visited = blocks * (blocks + 1) // 2 if causal else blocks**2
     product = 2 * rows * heads * visited * block**2 * size
-    inputs = [x.swapaxes(1, 2) for x in (query * scale, key, value)]
+    by_head = [x.swapaxes(1, 2) for x in (query * scale, key, value)]
     # The scope's name follows each call into the compiled program, where `kernel_flops` reads it.
     with jax.named_scope(f"product_flops_{product}_{'fused' if fused else 'split'}"):
-        return jax.vmap(kernel)(*inputs, splash.SegmentIds(*segments)).swapaxes(1, 2)
+        return jax.vmap(kernel)(*by_head, splash.SegmentIds(*segments)).swapaxes(1, 2)
 
 
 def kernel_flops(compiled: jax.stages.Compiled) -> int:

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import export
 
 from jaxtrain.hardware import attention as module
 from jaxtrain.hardware.attention import (
@@ -177,7 +178,7 @@ def test_cudnn_is_handed_every_mask(monkeypatch):
 def test_the_xla_path_lowers_for_cuda_with_16_bit_products():
     inputs, segments = batch(1, 16, dtype=np.float16)
     gradient = jax.grad(lambda *x: ours(segments, True)(*x).sum(), (0, 1, 2))
-    text = jax.export.export(jax.jit(gradient), platforms=["cuda"])(*inputs).mlir_module()
+    text = export.export(jax.jit(gradient), platforms=["cuda"])(*inputs).mlir_module()
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     assert len(products) == 6
     assert all(line.split("->")[0].count("xf16>") == 2 for line in products)
@@ -203,9 +204,9 @@ def test_the_check_passes_splash_and_catches_a_kernel_that_ignores_segments(monk
     device = jax.devices()[0]
     assert kernel_fault("splash", device, "bfloat16") is None
 
-    def without_segments(kernel, mesh, query, key, value, *_):
+    def without_segments(kernel, mesh, inputs, *_):
         with using_kernel("xla", mesh):
-            return ours(np.ones(query.shape[:2], np.int32), True)(query, key, value)
+            return ours(jnp.ones_like(inputs.key_segments), True)(*inputs[:3])
 
     monkeypatch.setattr(module, "fused_attention", without_segments)
     assert "differ" in kernel_fault("splash", device, "bfloat16")

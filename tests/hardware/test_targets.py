@@ -60,7 +60,7 @@ def compile_all():
         "v5e-1": compile_attention("v5e-1", "splash", 1, 1024),
         "v5e-8": compile_attention("v5e-8", "splash", 4, 512, tensor_parallel=2),
         "v6e-1": compile_attention("v6e-1", "splash", 1, 1152),
-        "xla": compile_attention("v5e-1", "xla", 4, 2048),
+        "xla": compile_attention("v5e-1", "xla", 2, 2048),
         "tried": rows_that_fit_v5e(),
     }
 
@@ -96,8 +96,8 @@ def test_splash_compiles_and_its_arithmetic_is_counted(compiled, name, flops):
 @pytest.mark.tpu_compiler
 def test_the_xla_path_never_holds_all_scores_on_a_tpu(compiled):
     assert compiled["xla"]["kernel_flops"] == 0
-    assert compiled["xla"]["peak"] < 4 * 8 * 2048**2 * 4 / 2
-    assert 1 <= compiled["xla"]["flops"] / (7 * product(4 * 8, 4, 512)) < 1.1
+    assert compiled["xla"]["peak"] < 2 * 8 * 2048**2 * 4 / 2
+    assert 1 <= compiled["xla"]["flops"] / (7 * product(2 * 8, 4, 512)) < 1.1
 
 
 @pytest.mark.tpu_compiler
