@@ -85,8 +85,8 @@ class Sample:
     ) -> dict[str, Any]:
         """The sample's columns, holding predictions. `names` are the classes or the targets."""
         columns: dict[str, Any] = dict(self.cells)
-        is_vector = probabilities is None and np.asarray(values[0]).dtype.kind == "f"
-        is_vector = is_vector and np.ndim(values[0]) == 1
+        first = np.asarray(values[0])
+        is_vector = first.dtype.kind == "f" and first.ndim == 1 and first.size > 0
         chosen = self.outputs_for(names, one_column_fits=not is_vector)
         if chosen is None and probabilities is not None and self._wants_probability(names):
             named = _match(self.outputs[0], names)

@@ -114,5 +114,5 @@ class TextFile:
 def too_long(place: str) -> UserError:
     return UserError(
         f"{place} is over the limit of {limits.FIELD_CHARACTERS:,} characters for one line or "
-        "record. Look for a quote that is never closed, or split it."
+        "cell. Look for a quote that is never closed, or split it."
     )

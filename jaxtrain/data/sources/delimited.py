@@ -20,6 +20,7 @@ from jaxtrain.errors import UserError
 _SEPARATORS = ",\t;|"
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)
 _PROPERLY_QUOTED = re.compile(r'[^"]*|"[^"]*(?:""[^"]*)*"')
+_SAMPLE_CHARACTERS = 1_000_000
 _WORTH_ARROW = 100_000  # cells in a block
 
 
@@ -38,12 +39,16 @@ class Delimited:
 
     @cached_property
     def _top(self) -> list[str]:
-        lines = next(
-            in_batches(islice(self._lines(), (self.options.header or 1) - 1, None), len), []
-        )
+        """The first lines, from the header on if its line is given."""
+        lines, size = [], 0
+        for line in islice(self._lines(), (self.options.header or 1) - 1, None):
+            lines.append(line)
+            size += len(line)
+            if len(lines) == 5 * SAMPLE_ROWS or size > _SAMPLE_CHARACTERS:
+                break
         if not any(line.strip() for line in lines):
             raise UserError(f"{self.text} has no rows of data.")
-        return lines[: 5 * SAMPLE_ROWS]
+        return lines
 
     @cached_property
     def separator(self) -> str:
@@ -62,7 +67,7 @@ class Delimited:
             if best == [",", ";"] and not re.search(r"\D,|,\D", self._top[-1]):
                 return ";"
             raise UserError(
-                f"{self.text} splits evenly at both {best[0]!r} and {best[1]!r}. Set data.separator."
+                f"{self.text} splits at both {best[0]!r} and {best[1]!r}. Set data.separator."
             )
         return "\t" if "\t" in best else best[0]
 
@@ -163,7 +168,7 @@ class Delimited:
             return cells
         if any(map(str.strip, cells[len(names) :])) or not unnamed.issuperset(names[len(cells) :]):
             raise UserError(
-                f"{self.where} {line} has {len(cells)} cells, not {len(names)}, when split at "
+                f"{self.where} {line} has {len(cells)} cell(s), not {len(names)}, when split at "
                 f"{self.separator!r}. Correct the line, and put quotes round any cell that holds "
                 f"{self.separator!r}; or set data.separator or data.header."
             )
@@ -184,7 +189,9 @@ class Delimited:
         try:
             table = arrow_csv.read_csv(
                 io.BytesIO(content),
-                arrow_csv.ReadOptions(False, len(content) + 1, column_names=names),
+                arrow_csv.ReadOptions(
+                    block_size=len(content) + 1, column_names=names, use_threads=False
+                ),
                 arrow_csv.ParseOptions(delimiter=separator),
                 arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, "string")),
             )

@@ -135,7 +135,7 @@ def matching_paths(location: str, key: str) -> list[Path]:
     if os.path.exists(path):  # noqa: PTH110 (pathlib's raises if the name is too long)
         return [path]
     matches = map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    paths = [match for match in matches if not is_junk(match.name)]
+    paths = [m for m in matches if not any(is_junk(p) and p not in path.parts for p in m.parts)]
     if paths:
         return paths
     beside = sorted(glob.glob("*", root_dir=path.parent))  # noqa: PTH207

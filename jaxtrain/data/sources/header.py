@@ -56,6 +56,7 @@ def named_header(line: int, cells: Sequence[str]) -> Header:
     names: dict[str, bool] = {}
     for column, cell in enumerate(cells, 1):
         name = cell.strip().lstrip("\ufeff")
+
         blank = re.fullmatch(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__", name)  # pandas' names
         name = f"column_{column}" if blank else name
         while name in names:

@@ -1,10 +1,10 @@
 """Image files, labelled by the folder that each is in."""
 
 import logging
-import os
 import unicodedata
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from itertools import takewhile
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -59,7 +59,8 @@ class ImageFolder(StreamedSource):
 def _labels(paths: list[tuple[str, ...]], name: str, key: str) -> list[str]:
     """The first folder in which the paths differ. Folders above it only wrap the data."""
     folders = [path[:-1] for path in paths]
-    shared = len(os.path.commonprefix(folders))
+    levels = zip(*folders, strict=False)
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
     if all(len(folder) == shared for folder in folders):
         return []
     loose = ["/".join(path) for path in paths if len(path) == shared + 1]

@@ -9,7 +9,7 @@ from typing import IO, Any
 from jaxtrain.config.reading import ReadOptions
 from jaxtrain.data.sources import limits
 from jaxtrain.data.sources.block import Block, in_batches
-from jaxtrain.data.sources.decoding import TextFile, too_long
+from jaxtrain.data.sources.decoding import TextFile
 from jaxtrain.data.sources.files import File
 from jaxtrain.data.sources.header import Header
 from jaxtrain.errors import UserError
@@ -121,9 +121,13 @@ class _Scanner:
         self._at = to
 
     def _read_more(self) -> bool:
-        if len(self._text) - self._at > limits.FIELD_CHARACTERS:
-            raise too_long(f"{self._name}, line {self._line}")
-        more = self._stream.read(1 << 20)
+        unread = len(self._text) - self._at
+        if unread > limits.JSON_CHARACTERS:
+            raise UserError(
+                f"{self._name}, line {self._line} starts a record that is over the limit of "
+                f"{limits.JSON_CHARACTERS:,} characters. Save the rows as JSON Lines."
+            )
+        more = self._stream.read(max(1 << 20, unread))  # doubling keeps the retries linear
         self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)
 

@@ -2,7 +2,9 @@
 
 IMAGE_PIXELS = 150_000_000
 FIELD_CHARACTERS = 16_000_000
-"""The longest cell, line or JSON record."""
+"""The longest cell or line."""
+JSON_CHARACTERS = 256_000_000
+"""The longest JSON record. A file that is one object, not a list, is one record."""
 EXPANSION = 500
 """How many times its own size an archive may unpack to, once that passes `SMALL_ARCHIVE`."""
 SMALL_ARCHIVE = 256_000_000

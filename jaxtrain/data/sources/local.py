@@ -21,6 +21,7 @@ _PAPERWORK = re.compile(r"(readme|licen[cs]e|source|citation)\b", re.IGNORECASE)
 _SPLIT_WORD = re.compile(r"(?<![a-z])(train|test|val|dev|submission)", re.IGNORECASE)
 _ADVICE = {
     ".xls": "Save it as .xlsx or CSV.",
+    ".npz": "Name one .npz file itself, not a folder, zip or glob of them.",
     ".ods": "Save it as .xlsx or CSV.",
     **dict.fromkeys((".tar", ".tgz", ".7z", ".rar", ".bz2", ".xz", ".zst"), "Unpack it first."),
     **dict.fromkeys(
@@ -116,6 +117,8 @@ def _open_files(
     if images and (not tables or (in_classes and not _names_a_split(tables))):
         return ImageFolder(name, files, key)
     parts = tables or by_form["conll"] or by_form["text"]
+    if not parts and chosen and options.separator:
+        parts = dict(files)
     if not parts:
         raise _unknown_format(name, files, key)
     if not chosen and len({tuple(_SPLIT_WORD.findall(inner)) for inner in parts}) > 1:

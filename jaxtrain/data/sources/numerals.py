@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 _MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "-", "\\n"}
+_USUALLY_MISSING = _MISSING | {word.upper() for word in _MISSING} | {"None"}
 
 
 def _pattern(decimal: str, groups: str) -> re.Pattern[str]:
@@ -39,11 +40,14 @@ def is_number(text: str) -> bool:
 
 def plain_numbers(cells: Any) -> np.ndarray | None:
     """The fast way: a whole column of strings at once, or None if any needs a closer look."""
-    try:
-        if hasattr(cells, "to_pylist"):
+    if hasattr(cells, "to_pylist"):
+        try:
             return np.array(cells.cast("float64"))
+        except ValueError:
+            cells = cells.to_pylist()
+    try:
         if "_" in "".join(cells):  # Python would read 1_0 as 10
             return None
-        return np.array([cell or "nan" for cell in cells], np.float64)
+        return np.array(["nan" if c in _USUALLY_MISSING else c for c in cells], np.float64)
     except (ValueError, TypeError):
         return None

@@ -1,6 +1,7 @@
 """Decoding one picture, whatever its mode, depth and orientation."""
 
 import io
+import struct
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,7 @@ def decode_picture(cell: Any, place: str) -> Image.Image:
         problem = f"is over the limit of {limits.IMAGE_PIXELS:,} pixels. Shrink or remove it"
     except Image.UnidentifiedImageError:
         problem = f"is damaged, or is not one of {', '.join(_FORMATS)}. Remove or replace it"
-    except (OSError, SyntaxError, ValueError) as error:
+    except (OSError, SyntaxError, ValueError, TypeError, EOFError, struct.error) as error:
         problem = f"cannot be read ({error}). Remove or replace it"
     raise UserError(f"{place}: the image {problem}.")
 

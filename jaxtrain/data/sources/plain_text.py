@@ -102,7 +102,7 @@ def _sentences(text: TextFile) -> Iterator[tuple[int, list[list[str]]]]:
             if len(cells) != width:
                 raise UserError(
                     f"{text}, line {number} has {len(cells)} columns, but earlier lines have "
-                    f"{width}. Give each word a line with its tag, and end a sentence with an empty line."
+                    f"{width}. Give each word its tag, and end a sentence with an empty line."
                 )
         if words:
             yield words[0][0], [cells for _, cells in words]

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -40,29 +41,30 @@ class Tally:
         if isinstance(cells, np.ndarray) and cells.dtype.kind in "biuf" and cells.ndim > 1:
             self.counts["list"] += len(cells)
             self.shapes.add(cells.shape[1:])
-        elif isinstance(cells, np.ndarray) and cells.dtype.kind in "iuf":
-            self.counts["number"] += len(cells)
-        elif self._plain(cells):
+        elif self._all_numbers(cells):
             self.counts["number"] += len(cells)
         else:
+            sort_text = cache(self._sort_text)  # categories repeat
             for row, cell in enumerate(as_list(cells)):
-                sort = self._sort(cell)
+                sort = sort_text(cell) if isinstance(cell, str) else self._sort(cell)
                 self.counts[sort] += 1
                 if sort not in self.first:
                     self.first[sort] = (block.locate(row), as_text(cell)[:60])
 
-    def _plain(self, cells: Any) -> bool:
+    def _all_numbers(self, cells: Any) -> bool:
+        if isinstance(cells, np.ndarray) and cells.dtype.kind in "biuf":
+            return cells.dtype.kind != "b"
         numbers = plain_numbers(cells)
         if numbers is None or np.isnan(numbers).all():
             return False
         if "." not in self.marks and _has_point(cells):
             for text in as_list(cells):
-                self._sort(text)
+                self._sort_text(text)
+                if "." in self.marks:
+                    break
         return True
 
     def _sort(self, cell: Any) -> str:
-        if isinstance(cell, str):
-            return self._sort_text(cell)
         if cell is None or (isinstance(cell, float) and math.isnan(cell)):
             return "empty"
         if isinstance(cell, NUMBER_TYPES) and not isinstance(cell, bool):
@@ -145,10 +147,10 @@ def decimal_marks(tallies: Mapping[str, Tally], usual: str | None) -> dict[str, 
             marks[name] = "." if seen["."] else ","
         elif not seen:
             marks[name] = "."
-        elif len(proven) == 1:
+        elif len(proven) == 1 and usual in (None, *proven):
             marks[name] = next(iter(proven))
         else:
-            marks[name] = None if seen["1,234"] else usual
+            marks[name] = None if seen["1,234"] or "," in proven else usual
     return marks
 
 

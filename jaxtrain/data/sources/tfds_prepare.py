@@ -15,7 +15,7 @@ def _own_builder(tfds: Any, path: Path) -> Any:
     sys.path.insert(0, str(path.parent))
     spec: Any = importlib.util.spec_from_file_location(path.stem, path)
     module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
-    with tfds.core.registered.skip_registering():  # its name may be one that TFDS has too
+    with tfds.core.registered.skip_registration():  # its name may be one that TFDS has too
         spec.loader.exec_module(module)
     for _, value in inspect.getmembers(module, inspect.isclass):
         ours = value.__module__ == module.__name__ and not inspect.isabstract(value)
@@ -27,7 +27,7 @@ def _own_builder(tfds: Any, path: Path) -> Any:
 def prepare(name: str, data_dir: str) -> str:
     import tensorflow_datasets as tfds
 
-    # Otherwise TFDS asks Google's bucket about every name, and hangs where it cannot.
+    # Some versions ask Google's bucket about every name, and hang where they cannot reach it.
     tfds.core.utils.gcs_utils._is_gcs_disabled = True
     if name.endswith(".py"):
         builder = _own_builder(tfds, Path(name))(data_dir=data_dir)
