@@ -41,8 +41,8 @@ class PreparedData:
 
 def prepare(config: Config, needs: ModelNeeds, given: Mapping[str, object] = {}) -> PreparedData:
     """Encodes every split. `given` holds Python objects that stand in for the config's splits."""
-    wanted = {name: given.get(name) for name in SPLITS}
-    wanted = {name: getattr(config.data, name) if v is None else v for name, v in wanted.items()}
+    wanted: dict[str, Any] = {name: getattr(config.data, name) for name in SPLITS}
+    wanted |= {name: value for name, value in given.items() if value is not None}
     share = wanted.pop("validation") if isinstance(wanted["validation"], float) else None
     sources = {
         name: open_source(value, config.data, key=f"data.{name}")

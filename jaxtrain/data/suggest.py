@@ -24,6 +24,7 @@ from jaxtrain.data.encoders.labels import list_labels
 from jaxtrain.data.encoders.table import is_id_name, profile
 from jaxtrain.data.source import Source
 from jaxtrain.data.sources import open_source
+from jaxtrain.data.sources.pictures import SUFFIXES
 from jaxtrain.data.splits import read, spread
 from jaxtrain.errors import UserError
 
@@ -63,8 +64,13 @@ class Draft:
 def suggest_config(data: str, target: str | None, output: str) -> str:
     """A config for `data` that trains well as it stands, and says what is worth changing."""
     source, draft = open_source(data, ReadOptions(), key="DATA"), Draft()
+    images = _folder_of_ids(source)
+    if images:
+        source = open_source(data, ReadOptions(images=images), key="DATA")
     draft.set("output", output, "the run folder; run the same command again to continue")
     draft.set("data.train", data)
+    if images:
+        draft.set("data.images", images, "where the table's ids name pictures")
     share = 0.1 if len(source) >= 2000 else 0.2
     draft.set("data.validation", share, "a share of train, or another file")
     if source.layout == "text" or (target is None and language_columns(source)):
@@ -80,6 +86,22 @@ def suggest_config(data: str, target: str | None, output: str) -> str:
         "# On Colab, keep the run on Drive: checkpoint: {mirror: /content/drive/MyDrive/RUN}",
     ]
     return "\n".join([*head, *draft.lines(), ""])
+
+
+def _folder_of_ids(source: Source) -> str | None:
+    """A folder beside a table that holds a picture named after its first row, as on Kaggle."""
+    columns = list(source.columns)
+    if source.layout != "table" or not source.paths or of_kind(source, columns, "image"):
+        return None
+    table, scalars = source.paths[0], of_kind(source, columns, "number", "text")[:5]
+    row = next(read(source, scalars, at_once=1))
+    names = [row.texts(column)[0].strip() for column in scalars]
+    names = [name for name in names if re.fullmatch(r"[\w.-]{1,50}", name)]
+    for folder in (table.name.partition(".")[0] + end for end in ("", "_images")):
+        for place in (table.parent / folder, table.parent / "images"):
+            if any((place / (name + suffix)).is_file() for name in names for suffix in SUFFIXES):
+                return str(place)
+    return None
 
 
 def _language_model(draft: Draft, source: Source) -> None:

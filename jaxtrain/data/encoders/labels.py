@@ -1,14 +1,18 @@
 """The user's labels: listing them, and knowing one again in another split or format."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 import numpy as np
 
 from jaxtrain.data.splits import Rows
+from jaxtrain.errors import UserError
 
-Label = str | int | float | bool
+# bool comes first, or pydantic would save True as 1.
+Label = bool | int | float | str
 
 _NUMBER = re.compile(r"[+-]?(0|[1-9][0-9]{0,17})(\.[0-9]+)?")
 _TRUTH = {"true": True, "false": False}
@@ -23,6 +27,11 @@ def meaning(text: str) -> Label:
     return int(text.partition(".")[0])
 
 
+def tidy(text: str) -> str:
+    """Without stray space, and with accents in one form: macOS names folders in another."""
+    return unicodedata.normalize("NFC", text.strip())
+
+
 def distinct(rows: Rows, column: str) -> tuple[list[str], np.ndarray]:
     """The different cells of a column, as text, and which of them each row holds."""
     numeric = rows.source.columns[column] == "number"
@@ -33,11 +42,12 @@ def distinct(rows: Rows, column: str) -> tuple[list[str], np.ndarray]:
         ], which
     index: dict[str, int] = {}
     which = np.array([index.setdefault(text, len(index)) for text in rows.texts(column)])
-    texts = [text.strip() for text in index]
+    texts = [tidy(text) for text in index]
     if numeric and any("," in text for text in texts):
         # Only the source knows whether its commas are decimal marks.
-        numbers = rows.numbers(column)[np.unique(which, return_index=True)[1]]
-        texts = [str(n) if "," in text else text for text, n in zip(texts, numbers, strict=True)]
+        with suppress(UserError):  # a word among them makes them all text
+            numbers = rows.numbers(column)[np.unique(which, return_index=True)[1]]
+            texts = [str(n) if "," in t else t for t, n in zip(texts, numbers, strict=True)]
     return texts, which
 
 
