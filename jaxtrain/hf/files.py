@@ -148,7 +148,7 @@ def _explained(name: str, revision: str | None) -> Iterator[None]:
         ) from error
     except errors.RevisionNotFoundError as error:
         raise UserError(
-            f"model.revision: {name} has no branch, tag or commit {revision!r}. Correct or remove it."
+            f"model.revision: {name} has no branch, tag or commit {revision!r}. Correct it."
         ) from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise UserError(

@@ -230,6 +230,6 @@ def _family(name: str, config: Settings) -> Family:
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in FAMILIES:
         raise UserError(
-            f"model.pretrained: {name} has model_type {kind!r}. The supported ones are: {supported}."
+            f"model.pretrained: {name} has model_type {kind!r}. Choose one of: {supported}."
         )
     return FAMILIES[kind]

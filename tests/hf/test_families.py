@@ -1,9 +1,7 @@
 """Every family and head against transformers: logits, gradients and the round trip."""
 
-import jax
 import numpy as np
 import pytest
-from flax import nnx
 from safetensors.numpy import load_file
 
 from jaxtrain.hf.families import FAMILIES
@@ -49,14 +47,11 @@ def test_every_family_and_head_is_covered():
 
 
 def logits_and_gradients(model, inputs, cotangent):
-    graph, parameters, rest = nnx.split(model, nnx.Param, ...)
-
-    def loss(parameters):
-        logits = nnx.merge(graph, parameters, rest)(inputs).reshape(cotangent.shape)
+    def loss(model):
+        logits = model(inputs).reshape(cotangent.shape)
         return (logits * cotangent).sum(), logits
 
-    gradients, logits = jax.jit(jax.grad(loss, has_aux=True))(parameters)
-    return logits, {path: np.asarray(g[...]) for path, g in tiny.flat(gradients).items()}
+    return tiny.gradients(model, loss)
 
 
 def assert_round_trip(tmp_path, family, task, ours, theirs):
@@ -96,8 +91,12 @@ def test_logits_gradients_and_round_trip(tmp_path, family, task, settings):
     save_model(base, tmp_path / "gradients", gradients, task)
     saved = load_file(tmp_path / "gradients" / "model.safetensors")
     saved = {base.family.module_name(name): array for name, array in saved.items()}
-    for name, parameter in theirs.named_parameters():
-        np.testing.assert_allclose(saved[name], parameter.grad, atol=1e-4, rtol=0, err_msg=name)
+    parameters = dict(theirs.named_parameters(remove_duplicate=False))
+    compared = saved.keys() & parameters.keys()
+    assert len(compared) == len(list(theirs.parameters()))
+    for name in compared:
+        wanted = parameters[name].grad
+        np.testing.assert_allclose(saved[name], wanted, atol=1e-4, rtol=0, err_msg=name)
 
     assert_round_trip(tmp_path, family, task, ours, theirs)
 
@@ -109,7 +108,7 @@ def test_settings_that_change_the_mathematics(tmp_path, family, task, settings):
     if family in tiny.VISION:
         tiny.write_preprocessor(tmp_path / "base", family)
     ours = tiny.load(tmp_path / "base", task)
-    tiny.assert_same_logits(ours, theirs, family, task)
+    tiny.assert_same_logits(ours, [theirs], family, task)
     assert_round_trip(tmp_path, family, task, ours, theirs)
 
 

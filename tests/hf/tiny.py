@@ -3,6 +3,7 @@
 Only `tiny_model` and `tiny_folder` need PyTorch.
 """
 
+import functools
 import json
 import string
 
@@ -199,9 +200,35 @@ def load(source, task, outputs=3, keep_head=True):
     )
 
 
-@nnx.jit
+@functools.cache
+def _quick_options():
+    options = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
+    older_emitters = {**options, "xla_cpu_use_fusion_emitters": False}
+    try:
+        jax.jit(abs).lower(1.0).compile(older_emitters)
+    except jax.errors.JaxRuntimeError:  # This jaxlib does not have them.
+        return options
+    return older_emitters
+
+
+def quick_jit(function):
+    """`jax.jit` that compiles about four times sooner, for programs that run once."""
+    return jax.jit(function, compiler_options=_quick_options())
+
+
 def forward(model, inputs):
-    return model(inputs)
+    graph, state = nnx.split(model)
+    return quick_jit(lambda state, inputs: nnx.merge(graph, state)(inputs))(state, inputs)
+
+
+def gradients(model, loss):
+    """`loss(model)` gives a number and something else. Returns that, and gradients by path."""
+    graph, parameters, rest = nnx.split(model, nnx.Param, ...)
+    differentiate = jax.grad(
+        lambda p, rest: loss(nnx.merge(graph, p, rest, copy=True)), has_aux=True
+    )
+    found, extra = quick_jit(differentiate)(parameters, rest)
+    return extra, {path: np.asarray(variable[...]) for path, variable in flat(found).items()}
 
 
 def padded(texts, length, pad=0):
@@ -231,10 +258,19 @@ def sample_inputs(family, task, pad=0):
     return tokens, theirs, tokens.segments[..., None]
 
 
-def assert_same_logits(ours, theirs, family, task, tolerance=1e-4):
-    inputs, arguments, real = sample_inputs(
-        family, task, theirs.config.to_dict().get("pad_token_id") or 0
-    )
-    expected = theirs(**arguments).logits.detach().float().numpy()
-    actual = np.asarray(forward(ours, inputs)).reshape(expected.shape)
-    np.testing.assert_allclose(actual * real, expected * real, atol=tolerance, rtol=0)
+def assert_same_logits(ours, references, family, task):
+    pad = getattr(references[0].config, "pad_token_id", None) or 0
+    inputs, arguments, real = sample_inputs(family, task, pad)
+    logits = np.asarray(forward(ours, inputs))
+    for theirs in references:
+        expected = theirs(**arguments).logits.detach().numpy()
+        actual = logits.reshape(expected.shape)
+        np.testing.assert_allclose(actual * real, expected * real, atol=1e-4, rtol=0)
+
+
+def configured(folder, family, **settings):
+    """A model with a config.json and nothing else, which needs no PyTorch."""
+    folder.mkdir(exist_ok=True)
+    config = {"model_type": family, **SETTINGS[family], **settings}
+    (folder / "config.json").write_text(json.dumps(config))
+    return Pretrained.open(folder)
