@@ -184,11 +184,11 @@ def _does_not_fit(need: str, limit: int, hardware: HardwareConfig) -> UserError:
 
 def peak_bytes(compiled: jax.stages.Compiled) -> int:
     """One device's memory while the program runs, without buffers that it is not passed."""
-    # The compiler's own peak leaves out temporaries on the CPU.
     memory: Any = compiled.memory_analysis()
     outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
     program = memory.temp_size_in_bytes + memory.generated_code_size_in_bytes
-    return memory.argument_size_in_bytes + outputs + program
+    # The compiler's own peak leaves out temporaries on the CPU, but on a TPU it can be the larger.
+    return max(memory.argument_size_in_bytes + outputs + program, memory.peak_memory_in_bytes)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -70,7 +70,8 @@ def state_shardings(abstract_tree: PyTree, mesh: Mesh, fsdp: bool) -> PyTree:
         if fsdp and mesh.shape[DATA] > 1 and (len(shape) > 1 or math.prod(shape) > _SHORT_VECTOR):
             free = [i for i, n in enumerate(shape) if not names[i] and n % mesh.shape[DATA] == 0]
             if free:
-                names[max(free, key=lambda i: shape[i])] = DATA
+                # Splitting a block's inner width would tempt the compiler to gather the batch.
+                names[max(free, key=lambda i: (i != axis, shape[i]))] = DATA
         while names and names[-1] is None:  # Spelt as jit spells its outputs, so its cache hits.
             names.pop()
         return NamedSharding(mesh, PartitionSpec(*names))

@@ -78,14 +78,17 @@ def test_the_rule_takes_any_tree():
     assert state_shardings(np.zeros(3), mesh, fsdp=True).is_fully_replicated
 
 
-def test_keep_rows_makes_fsdp_gather_weights_and_never_the_batch():
-    mesh, weights, rows = make_mesh(jax.devices()), mlp(64, 256, 128, 16), 24
+def test_keep_rows_around_a_block_makes_fsdp_gather_weights_and_never_the_batch():
+    mesh, rows = make_mesh(jax.devices()), 24
+    shapes = {"up/kernel": (64, 256), "gate/kernel": (64, 256), "down/kernel": (256, 64)}
+    weights = {name: np.ones(shape, np.float32) for name, shape in shapes.items()}
     rules = state_shardings(weights, mesh, fsdp=True)
 
     def loss(weights, x):
-        for i in range(3):
-            x = sharding.keep_rows(jnp.tanh(x @ weights[f"layers/{i}/kernel"]))
-        return x.sum()
+        for _ in range(2):
+            hidden = jnp.tanh(x @ weights["gate/kernel"]) * (x @ weights["up/kernel"])
+            x = sharding.keep_rows(x + hidden @ weights["down/kernel"])
+        return (x**2).sum()
 
     step = jax.jit(
         jax.grad(loss), in_shardings=(rules, sharding.batch_sharding(mesh)), out_shardings=rules
