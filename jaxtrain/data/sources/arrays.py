@@ -83,6 +83,8 @@ class ArraySource(StreamedSource):
 def _kind(cells: np.ndarray) -> ColumnKind:
     if cells.ndim > 1:
         return "array" if cells.dtype.kind in "biuf" else "list"
+    if cells.dtype == object and any(isinstance(cell, list | tuple) for cell in cells):
+        return "list"
     return "number" if cells.dtype.kind in "iuf" else "text"
 
 

@@ -66,8 +66,11 @@ class Block(Chunk):
         known = {"True": 1.0, "TRUE": 1.0, "true": 1.0, "False": 0.0, "FALSE": 0.0, "false": 0.0}
         numbers = np.empty(len(self))
         for row, cell in enumerate(self.values(column)):
-            if isinstance(cell, NUMBER_TYPES):
+            if isinstance(cell, float | np.number):
                 numbers[row] = cell
+                continue
+            if isinstance(cell, int | Decimal):
+                numbers[row] = float(Decimal(cell))  # too large a one becomes infinite
                 continue
             text = as_text(cell)
             if text not in known:

@@ -47,7 +47,8 @@ class Delimited:
             if len(lines) == 5 * SAMPLE_ROWS or size > _SAMPLE_CHARACTERS:
                 break
         if not any(line.strip() for line in lines):
-            raise UserError(f"{self.text} has no rows of data.")
+            hint = " Check data.header." if self.options.header else ""
+            raise UserError(f"{self.text} has no rows of data.{hint}")
         return lines
 
     @cached_property
@@ -74,11 +75,11 @@ class Delimited:
     def _evenness(self, separator: str) -> float:
         """The share of rows that split into one same number of cells, if that is over one."""
         csv.field_size_limit(max(csv.field_size_limit(), limits.FIELD_CHARACTERS))
-        best = 0.0
-        for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE)[: 1 + (separator == "\t")]:
-            spaced = separator != "\t"
+        best, is_tab = 0.0, separator == "\t"
+        for quoted in (True, False) if is_tab else (True,):
+            quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
             rows = csv.reader(
-                self._top, delimiter=separator, quoting=quoting, skipinitialspace=spaced
+                self._top, delimiter=separator, quoting=quoting, skipinitialspace=not is_tab
             )
             widths = [len(row) for row in islice(rows, SAMPLE_ROWS) if "".join(row).strip()]
             counts = Counter(width for width in widths if width > 1)
@@ -131,6 +132,7 @@ class Delimited:
                 ) from None
             if cells is None:
                 return
+            # In a table of one column, `""` is a missing value and not an empty row.
             if any(map(str.strip, cells)) or cells == [""]:
                 yield line, cells
 

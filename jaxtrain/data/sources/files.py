@@ -148,5 +148,5 @@ def hash_files(files: Iterable[File], *details: object) -> str:
     total = hashlib.sha256(repr(details).encode())
     for file in files:
         with file.open(unpack=False) as stream:
-            total.update(hashlib.file_digest(stream, "sha256").digest())  # type: ignore[arg-type]
+            total.update(hashlib.file_digest(stream, "sha256").digest())  # type: ignore[call-overload]
     return total.hexdigest()

@@ -48,7 +48,11 @@ def find_header(top: Sequence[Record], given: int | Literal[False] | None, where
             "data.header to the number of the line that has them."
         )
     if index:
-        log.info(f"{where} {lines[index]} has the column names; what is above it is skipped.")
+        names = ", ".join(filter(None, rows[index][:4]))[:60]
+        log.warning(
+            f"{where} {lines[index]} is taken for the column names ({names}), and what is above "
+            "it is skipped. If that is wrong, set data.header."
+        )
     return named_header(lines[index], rows[index])
 
 
@@ -69,20 +73,21 @@ def named_header(line: int, cells: Sequence[str]) -> Header:
 def _is_title(row: list[str], below: list[list[str]]) -> bool:
     if not below:
         return False
-    following = below[0]
     used = {c for other in below[len(below) // 2 :] for c, cell in enumerate(other) if cell}
     filled = {c for c, cell in enumerate(row) if cell}
-    names_follow = not any(map(is_number, following))
     if row[0].startswith(("# ", "//")):
-        return names_follow or len(filled) < len(used)
+        return not any(map(is_number, below[0])) or len(filled) < len(used)
+    if row[0].endswith(":") and len(filled) <= 2:  # such as `Source:,lab`
+        return True
     if used - filled <= {0}:  # an index column has no name
         return False
     if len(filled) == 1:
         return True
-    # A row of group names, with gaps, above a full row of names.
-    numbers_below = any(is_number(cell) for other in below[1:4] for cell in other)
-    complete = all(following[c] for c in used - {0})
-    return names_follow and complete and (numbers_below or len(filled) <= len(used) / 2)
+    # Gaps alone may be unnamed columns, so a full row of names must come later.
+    full = [all(other[c] and not is_number(other[c]) for c in used - {0}) for other in below]
+    if len(filled) <= len(used) / 2:
+        return any(full[:10])
+    return full[0] and any(is_number(cell) for other in below[1:4] for cell in other)
 
 
 def _looks_like_data(row: list[str], below: list[list[str]]) -> bool:
@@ -96,7 +101,8 @@ def _looks_like_data(row: list[str], below: list[list[str]]) -> bool:
     if numbers:
         # pandas numbers its columns 0, 1, 2, and a column may be named for a year.
         whole = [int(cell) for cell in numbers if cell.isascii() and cell.isdigit()]
-        counted = len(whole) == len(numbers) > 2 and all(b == a + 1 for a, b in pairwise(whole))
-        return not counted
+        rising = len(whole) == len(numbers) and all(b == a + 1 for a, b in pairwise(whole))
+        years = len(whole) > 1 and 1900 < whole[0] < 2100
+        return not (rising and (len(whole) > 2 or years or row[:2] == ["", "0"]))
     # A label such as `spam` comes again further down; a column's name does not.
     return any(cells.count(name) > 1 for name, cells in zip(row, columns, strict=True))

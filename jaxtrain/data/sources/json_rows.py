@@ -55,7 +55,7 @@ def _record(value: Any, place: str) -> dict[str, Any]:
         raise UserError(
             f'{place} is not an object. Write each row like {{"text": "a", "label": 1}}.'
         )
-    row = {}
+    row: dict[str, Any] = {}
     for key, cell in value.items():
         if isinstance(cell, dict) and cell:
             row |= {f"{key.strip()}.{name}": inner for name, inner in _record(cell, place).items()}
@@ -68,7 +68,9 @@ def _rows_inside(value: Any, name: str) -> list[Any] | None:
     """The rows of a file that is one object, or None if that object is itself the only row."""
     if not isinstance(value, dict) or not value or "messages" in value:
         return None
-    if {"columns", "data"} <= value.keys():  # pandas' orient="split"
+    if all(
+        isinstance(value.get(key), list) for key in ("columns", "data")
+    ):  # pandas' orient="split"
         names = [str(column) for column in value["columns"]]
         if all(isinstance(row, list) and len(row) == len(names) for row in value["data"]):
             return [dict(zip(names, row, strict=True)) for row in value["data"]]

@@ -69,7 +69,7 @@ def _within_zip(location: str, key: str) -> dict[str, File]:
 
 
 def _files_at(paths: list[Path]) -> dict[str, File]:
-    files = {}
+    files: dict[str, File] = {}
     for path in paths:
         if path.is_dir() or path.suffix.lower() == ".zip":
             files |= {f"{path.as_posix()}/{name}": file for name, file in files_in(path).items()}

@@ -70,7 +70,10 @@ def open_object(data: Any, name: str) -> Source:
     x = _column(x, name)
     if isinstance(x, np.ndarray):
         if isinstance(labels.get("label"), list):
-            return ArraySource(name, x, np.fromiter(labels["label"], object))
+            cells = labels["label"]
+            if all(isinstance(cell, list) and len(cell) == 1 for cell in cells):
+                cells = [cell[0] for cell in cells]
+            return ArraySource(name, x, np.fromiter(cells, object))
         return ArraySource(name, x, labels.get("label"))
     return ColumnSource(name, _named(x, name) | labels)
 
@@ -87,6 +90,8 @@ def _named(rows: list[Any], name: str) -> dict[str, Any]:
         return {str(key): _column([row.get(key) for row in rows], name) for key in keys}
     if isinstance(first, str | bytes | Image):
         return {"image" if isinstance(first, Image) else "text": rows}
+    if isinstance(first, tuple) and len(first) == 2:
+        raise UserError(f"{name}: pass (inputs, labels), not a list of pairs.")
     if isinstance(first, list | tuple) and isinstance(first[0], str | Mapping):
         return {"tokens" if isinstance(first[0], str) else "messages": rows}
     raise UserError(

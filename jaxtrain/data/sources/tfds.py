@@ -1,5 +1,6 @@
 """`tfds:NAME@SPLIT`, read without TensorFlow."""
 
+import logging
 import struct
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -42,6 +43,8 @@ class TfdsSource(StreamedSource):
     def _builder(self) -> Any:
         import tensorflow_datasets as tfds
 
+        # TFDS advises installing OpenCV, which gains little when images are decoded only once.
+        logging.getLogger("absl").addFilter(lambda record: "OpenCV" not in str(record.msg))
         return tfds.builder_from_directory(self._folder)
 
     @cached_property
@@ -59,7 +62,7 @@ class TfdsSource(StreamedSource):
     def _names(self) -> dict[str, str]:
         """The column for each feature that is read. A supervised set gives its input and label."""
         info = self._builder.info
-        keys = info.supervised_keys or ()
+        keys = list(info.supervised_keys or ())
         if len(keys) != 2 or not all(isinstance(key, str) for key in keys) or keys[0] == keys[1]:
             return {name: name for name in info.features}
         feature = info.features[keys[0]]
@@ -141,7 +144,7 @@ def _columns(name: str, values: list[Any], feature: Any) -> dict[str, list[Any]]
     if not isinstance(values[0], Mapping):
         labels = getattr(feature, "names", None)
         return {name: [_plain(value, labels) for value in values]}
-    columns = {}
+    columns: dict[str, list[Any]] = {}
     for key in values[0]:
         columns |= _columns(f"{name}.{key}", [value[key] for value in values], feature[key])
     return columns

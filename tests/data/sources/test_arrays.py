@@ -32,7 +32,9 @@ def test_digits_are_scikit_learns():
     assert column(source, "label", "numbers") == list(digits.target)
 
 
-@pytest.mark.parametrize("y", [Y, Y[:, None], Y.tolist(), Y.astype(float), list("31213")])
+@pytest.mark.parametrize(
+    "y", [Y, Y[:, None], Y.tolist(), Y.astype(float), list("31213"), [[c] for c in "31213"]]
+)
 def test_arrays_and_labels(y):
     source = opened((X.tolist(), y))
     assert source.layout == "arrays"
@@ -71,6 +73,7 @@ def test_data_frame():
         ([[1, 2], [3]], "one shape"),
         ({"a": [1], "b": [1, 2]}, "differ in length"),
         ([], "no rows"),
+        ([("good", 1)], "not a list of pairs"),
         (iter([1]), "cannot read"),
     ],
 )

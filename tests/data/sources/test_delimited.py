@@ -40,6 +40,7 @@ VARIANTS = {
     "title": "Masses\n\n" + CLEAN,
     "padded title": "Masses,,\n,,\n" + CLEAN,
     "comments": "# Exported: May, 2020, by us\n# Source: lab\n" + CLEAN,
+    "details": "Source:,lab\nDate:,2020\n\n" + CLEAN,
     "group names": "Details,Values,\n" + CLEAN,
     "empty rows": CLEAN.replace("b\n", "b\n\n  \n") + ",,\n",
     "trailing separator": CLEAN.replace("\n", ",\n"),
@@ -75,6 +76,11 @@ def test_what_the_csv_module_writes_is_read_back(tmp_path, monkeypatch, seed):
     writer.writerows([names, *zip(*(typed[name] for name in names), strict=True)])
     content = text.getvalue().encode(rng.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"]))
     assert contents(opened(written(tmp_path, "a.csv", content))) == expected
+
+
+@pytest.mark.parametrize("header", ["name,2019,2020", "0,1,2", "a,,c"])
+def test_unusual_names_are_still_a_header(tmp_path, header):
+    assert len(opened(written(tmp_path, "a.csv", f"{header}\nx,1.5,2\ny,3,4\n"))) == 2
 
 
 def test_unbalanced_quotes_in_a_tsv_keep_every_row(tmp_path):

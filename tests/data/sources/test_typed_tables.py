@@ -70,6 +70,12 @@ def test_damaged_files(tmp_path, name, content, message):
         len(opened(written(tmp_path, name, content)))
 
 
+def test_json_oddities(tmp_path):
+    assert len(opened(written(tmp_path, "a.json", '{"columns": 3, "data": 4}'))) == 1
+    with pytest.raises(UserError, match="infinite"):
+        contents(opened(written(tmp_path, "a.json", json.dumps({"a": 10**400}))))
+
+
 def test_parquet(tmp_path):
     table = pa.table(TABLE | {"__index_level_0__": [5, 6, 7]})
     pq.write_table(table, tmp_path / "a.parquet", row_group_size=2)
