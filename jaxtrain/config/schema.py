@@ -1,6 +1,7 @@
 """Every config key, with its type, default and meaning."""
 
 import os
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -62,6 +63,8 @@ class DataConfig(ReadOptions):
     @field_validator("validation", mode="before")
     @classmethod
     def _number_is_a_share(cls, value: Any) -> Any:
+        if isinstance(value, str) and re.fullmatch(r"\s*\d*[.,]\d+\s*", value):
+            value = float(value.replace(",", "."))
         if isinstance(value, int | float) and not 0 <= value < 1:
             raise ValueError("a share of train is between 0 and 1, such as 0.2")
         return None if value == 0 else value
@@ -119,7 +122,7 @@ class TrainingConfig(Section):
     per_device_batch_size: PositiveInt | None = None
     """Turned into a global batch size at the first start."""
     evaluate_every: Literal["epoch"] | PositiveInt = "epoch"
-    """`epoch`, or a number of steps. The last step is always evaluated."""
+    """`epoch`, or a number of steps."""
     monitor: str = "loss"
     """The validation metric to follow. Losses and errors are minimised, the rest maximised."""
     restore_best: bool = True
@@ -128,10 +131,16 @@ class TrainingConfig(Section):
     """Stop when `monitor` no longer improves."""
     plateau: PlateauConfig | None = None
     """Lower the learning rate when `monitor` no longer improves."""
-    class_weights: Literal["balanced"] | dict[str, NonNegativeFloat] | None = None
+    class_weights: Literal["balanced"] | dict[str, PositiveFloat] | None = None
     """`balanced`, or a weight for each label. Applies to the training loss."""
     label_smoothing: Rate = 0.0
     """The share of each target spread over all classes. Applies to the training loss."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.batch_size and self.per_device_batch_size:
+            raise ValueError("give batch_size or per_device_batch_size, not both")
+        return self
 
 
 class DistributedConfig(Section):

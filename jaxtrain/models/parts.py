@@ -8,6 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxtrain.hardware.dropout import dropout
+from jaxtrain.hardware.sharding import keep_rows
 
 RowMask = Bool[Array, " rows"] | None
 """Which rows are real. Filler rows complete a short batch, and BatchNorm must not count them."""
@@ -84,9 +85,10 @@ class Blocks(nnx.Module):
         self.remat = False  # Set from the memory plan.
 
     def call(self, block: Any, *args: Any) -> Any:
-        if self.remat:
-            return nnx.remat(lambda module, *inputs: module(*inputs))(block, *args)
-        return block(*args)
+        def run(module: Any, x: Array, *context: Any) -> Any:
+            return keep_rows(module(keep_rows(x), *context))
+
+        return (nnx.remat(run) if self.remat else run)(block, *args)
 
     def __call__(self, x: Float[Array, "rows ..."], *context: Any) -> Float[Array, "rows ..."]:
         for block in self.layers:

@@ -1,0 +1,3 @@
+from jaxtrain.cli.main import main
+
+main()

@@ -1,0 +1,37 @@
+"""The entry point: runs a command, and turns its failure into a message and an exit status."""
+
+import signal
+import sys
+from collections.abc import Sequence
+from types import FrameType
+
+from jaxtrain.cli.arguments import build_parser
+from jaxtrain.errors import JaxtrainError, UserError
+
+
+def run(arguments: Sequence[str]) -> int:
+    """The exit status of a command line."""
+    options = build_parser().parse_args(arguments)
+    try:
+        from jaxtrain.cli import commands
+
+        return commands.dispatch(options)
+    except (JaxtrainError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs a command in a process that is jaxtrain's alone."""
+    from jaxtrain.hf.tokenizer import never_import_pytorch
+
+    never_import_pytorch()
+    signal.signal(signal.SIGTERM, _exit_on_signal)
+    sys.exit(run(sys.argv[1:] if arguments is None else arguments))
+
+
+def _exit_on_signal(number: int, frame: FrameType | None) -> None:
+    """Outside the training loop there is nothing to save, but a mirror may have to finish."""
+    sys.exit(128 + number)

@@ -1,0 +1,136 @@
+"""From a file, a dict and `--set` overrides to a checked Config."""
+
+import os
+import typing
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from jaxtrain.config.schema import Config
+from jaxtrain.config.section import Section
+from jaxtrain.config.yaml_text import parse_yaml, read_yaml
+from jaxtrain.errors import UserError, did_you_mean
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
+
+_REPLACES = {
+    "training.batch_size": "per_device_batch_size",
+    "training.per_device_batch_size": "batch_size",
+}
+_EXAMPLES = {
+    "output": "output: runs/first",
+    "model": "model: {name: mlp}",
+    "data": "data: {train: my_file.csv}",
+    "data.train": "train: my_file.csv",
+}
+
+
+def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Config:
+    """Reads `source`, sets each dotted key in `overrides`, and checks the result."""
+    tree = read_tree(source)
+    for key, value in (overrides or {}).items():
+        tree = _with_value(tree, key.split("."), value, _REPLACES.get(key))
+    try:
+        return Config.model_validate(tree)
+    except ValidationError as error:
+        raise UserError(_explain(error, _place(source))) from None
+
+
+def read_tree(source: ConfigSource) -> Mapping[str, Any]:
+    """The keys that `source` gives, unchecked."""
+    if isinstance(source, Config):
+        return source.model_dump(exclude_unset=True)
+    tree = read_yaml(Path(source).expanduser()) if isinstance(source, str | os.PathLike) else source
+    if not isinstance(tree, Mapping):
+        raise UserError(
+            f"{_place(source)} must hold keys and values, such as `output: runs/first`."
+        )
+    return tree
+
+
+def _place(source: ConfigSource) -> str:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else "The config"
+
+
+def parse_overrides(settings: Sequence[str]) -> dict[str, Any]:
+    """`KEY=VALUE` strings, where VALUE is YAML."""
+    overrides: dict[str, Any] = {}
+    for setting in settings:
+        key, equals, value = setting.partition("=")
+        key = key.strip()
+        if not equals or not all(key.split(".")):
+            raise UserError(f"--set {setting}: write KEY=VALUE, such as training.epochs=5.")
+        overrides.pop(key, None)  # The last one given applies last.
+        is_glob = value.startswith("*")  # YAML would read it as an alias.
+        overrides[key] = value if is_glob else parse_yaml(value, f"--set {key}")
+    return overrides
+
+
+def sections(
+    section: type[Section] = Config, prefix: str = ""
+) -> Iterator[tuple[str, type[Section]]]:
+    """Every section of the schema, with the prefix of its keys."""
+    yield prefix, section
+    for name, field in section.model_fields.items():
+        for kind in (field.annotation, *typing.get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, Section):
+                yield from sections(kind, f"{prefix}{name}.")
+
+
+def _with_value(tree: Any, path: list[str], value: Any, replaces: str | None) -> dict[str, Any]:
+    branch = dict(tree) if isinstance(tree, Mapping) else {}
+    if len(path) > 1:
+        return branch | {path[0]: _with_value(branch.get(path[0]), path[1:], value, replaces)}
+    if replaces and value is not None:
+        branch.pop(replaces, None)
+    return branch | {path[0]: value}
+
+
+def _explain(error: ValidationError, place: str) -> str:
+    keys = [prefix + name for prefix, section in sections() for name in section.model_fields]
+    by_key: dict[str, list[Any]] = {}
+    for problem in error.errors():
+        parts = [str(part) for part in problem["loc"]]
+        if problem["type"] != "extra_forbidden":
+            # pydantic adds the member of a union, or the index in a list, to the path.
+            while parts and ".".join(parts) not in keys:
+                parts.pop()
+        by_key.setdefault(".".join(parts), []).append(problem)
+    lines = [_explain_key(key, problems, keys) for key, problems in by_key.items()]
+    if len(lines) == 1:
+        return f"{place}: {lines[0]}"
+    return "\n  ".join([f"{place} has {len(lines)} problems:", *lines[:10]])
+
+
+def _explain_key(key: str, problems: list[Any], keys: list[str]) -> str:
+    kind, value = problems[0]["type"], problems[0]["input"]
+    if kind == "extra_forbidden":
+        return f"unknown key {key}. {_nearest_key(key, keys)}"
+    if kind == "missing" and len(problems[0]["loc"]) == key.count(".") + 1:
+        example = f", such as `{_EXAMPLES[key]}`" if key in _EXAMPLES else ""
+        return f"{key} is missing. Add it{example}."
+    shown = f"{value!r:.60}"
+    if kind == "model_type":
+        inner = [k.removeprefix(f"{key}.") for k in keys if k.rpartition(".")[0] == key]
+        return f"{key} is {shown}, but it takes keys of its own: {', '.join(inner)}."
+    ours = [p["msg"].removeprefix("Value error, ") for p in problems if p["type"] == "value_error"]
+    if ours and isinstance(value, Mapping):
+        return f"{key}: {ours[0]}." if key else f"{ours[0]}."
+    wanted = dict.fromkeys(
+        p["msg"].removeprefix("Input should be ").split(", unable")[0]
+        for p in problems
+        if p["type"] != "value_error"
+    )
+    advice = [f"it should be {' or '.join(wanted)}"] if wanted else []
+    return f"{key} is {shown}: {'; or '.join(advice + ours[:1])}."
+
+
+def _nearest_key(key: str, keys: list[str]) -> str:
+    section, _, name = key.rpartition(".")
+    elsewhere = [k for k in keys if k.rpartition(".")[2] == name or k == name]
+    if elsewhere:
+        return f"It belongs at {' or '.join(elsewhere)}, indented under its section."
+    siblings = [k.rpartition(".")[2] for k in keys if k.rpartition(".")[0] == section]
+    return did_you_mean(name, siblings)

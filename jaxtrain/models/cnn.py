@@ -1,0 +1,83 @@
+"""Plain convolutional networks: a small one, and VGG16."""
+
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from jaxtrain.models.mlp import DenseLayers, linear
+from jaxtrain.models.parts import BatchNorm, Blocks, Network, RowMask
+
+VGG16_STAGES = [[64] * 2, [128] * 2, [256] * 3, [512] * 3, [512] * 3]
+
+
+def halve(x: Float[Array, "rows height width channels"]) -> Float[Array, "rows h w channels"]:
+    """2x2 max pooling. A side that is down to one pixel stays so."""
+    rows, height, width, channels = x.shape
+    tall, wide = min(height, 2), min(width, 2)
+    x = x[:, : height - height % tall, : width - width % wide]
+    # Windows that do not overlap are a reshape, whose gradient is cheaper than reduce_window's.
+    windows = x.reshape(rows, height // tall, tall, width // wide, wide, channels)
+    return jnp.max(windows, axis=(2, 4))
+
+
+class ConvBlock(nnx.Module):
+    """A 3x3 convolution, optional BatchNorm, optional pooling, and ReLU."""
+
+    def __init__(self, inputs: int, outputs: int, norm: bool, pool: bool, rngs: nnx.Rngs) -> None:
+        he = nnx.initializers.he_uniform()
+        self.conv = nnx.Conv(inputs, outputs, (3, 3), use_bias=not norm, kernel_init=he, rngs=rngs)
+        self.norm = BatchNorm(outputs, rngs) if norm else None
+        self.pool = pool
+
+    def __call__(
+        self, x: Float[Array, "rows height width inputs"], mask: RowMask
+    ) -> Float[Array, "rows h w outputs"]:
+        x = self.conv(x)
+        if self.norm is not None:
+            x = self.norm(x, mask)
+        # ReLU and max commute, and after pooling there is a quarter as much to do.
+        return nnx.relu(halve(x) if self.pool else x)
+
+
+class ConvBackbone(nnx.Module):
+    """Stages of convolutions, each of which ends by halving the picture; then dense layers."""
+
+    def __init__(
+        self,
+        input_shape: tuple[int, ...],
+        stages: Sequence[Sequence[int]],
+        hidden: Sequence[int],
+        dropout: float,
+        batch_norm: bool,
+        rngs: nnx.Rngs,
+    ) -> None:
+        *sides, channels = input_shape
+        blocks = []
+        for stage in stages:
+            for count, outputs in enumerate(stage, start=1):
+                blocks.append(ConvBlock(channels, outputs, batch_norm, count == len(stage), rngs))
+                channels = outputs
+            sides = [max(side // 2, 1) for side in sides]
+        self.convolutions = Blocks(blocks)
+        self.dense = DenseLayers(math.prod(sides) * channels, hidden, dropout, rngs)
+
+    def __call__(
+        self, images: Float[Array, "rows height width channels"], mask: RowMask = None
+    ) -> Float[Array, "rows features"]:
+        return self.dense(self.convolutions(images, mask))
+
+
+def cnn(
+    input_shape: tuple[int, ...],
+    outputs: int,
+    stages: Sequence[Sequence[int]],
+    hidden: Sequence[int],
+    dropout: float,
+    batch_norm: bool,
+    rngs: nnx.Rngs,
+) -> Network:
+    backbone = ConvBackbone(input_shape, stages, hidden, dropout, batch_norm, rngs)
+    return Network(backbone, linear(backbone.dense.width, outputs, rngs))

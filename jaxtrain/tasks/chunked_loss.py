@@ -1,0 +1,107 @@
+"""Cross-entropy over a vocabulary, without ever holding every token's logits.
+
+Scored tokens are moved to the front and taken a chunk at a time, and the loop ends with the last
+of them. JAX cannot differentiate a loop whose length is a run-time value, so each chunk computes
+its gradient on the spot, which also saves computing its logits a second time.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+
+class Vocabulary(NamedTuple):
+    matrix: Float[Array, "vocabulary width"]
+    bias: Float[Array, " vocabulary"] | None
+
+
+class Scored(NamedTuple):
+    """Tokens in groups, one for each device that shares the rows, so none changes device."""
+
+    hidden: Float[Array, "groups tokens width"]
+    targets: Int[Array, "groups tokens"]
+    weights: Float[Array, "groups tokens"]
+
+
+def chunk_size(tokens_per_group: int) -> int:
+    """Large enough for a fast product, small enough that the last chunk wastes little."""
+    return min(tokens_per_group, 128 if tokens_per_group <= 4096 else 512)
+
+
+def chunked_cross_entropy(
+    hidden: Float[Array, "rows length width"],
+    vocabulary: Vocabulary,
+    targets: Int[Array, "rows length"],
+    weights: Float[Array, "rows length"],
+    groups: int = 1,
+) -> Float[Array, ""]:
+    """The weighted sum of the losses. The product is in `hidden`'s dtype, the rest in float32."""
+    weights, targets = weights.reshape(groups, -1), targets.reshape(groups, -1)
+    size = chunk_size(weights.shape[1])
+    front = jnp.argsort(weights == 0, axis=1, stable=True)
+
+    def to_front(x: Array) -> Array:
+        moved = jax.vmap(lambda group, order: group.at[order].get(unique_indices=True))(x, front)
+        return jnp.pad(moved, [(0, 0), (0, -x.shape[1] % size)] + [(0, 0)] * (x.ndim - 2))
+
+    parts = hidden.reshape(groups, -1, hidden.shape[-1]), targets, weights
+    return _total(size, Scored(*map(to_front, parts)), vocabulary)
+
+
+def _chunk_loss(hidden: Array, vocabulary: Vocabulary, chunk: Scored) -> Float[Array, ""]:
+    matrix = vocabulary.matrix.astype(hidden.dtype)
+    logits = jnp.einsum("gtw,vw->gtv", hidden, matrix, preferred_element_type=jnp.float32)
+    if vocabulary.bias is not None:
+        logits += vocabulary.bias
+    is_target = chunk.targets[..., None] == jnp.arange(len(matrix))
+    losses = jax.nn.logsumexp(logits, axis=-1) - jnp.where(is_target, logits, 0).sum(axis=-1)
+    return (losses * chunk.weights).sum()
+
+
+def _over_chunks(size: int, scored: Scored, body: Callable[..., Any], carry: Any) -> Any:
+    def one(index: Int[Array, ""], carry: Any) -> Any:
+        chunk = Scored(*(jax.lax.dynamic_slice_in_dim(x, index * size, size, 1) for x in scored))
+        return body(index * size, chunk, carry)
+
+    most = (scored.weights != 0).sum(axis=1).max()
+    return jax.lax.fori_loop(0, (most + size - 1) // size, one, carry)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _total(size: int, scored: Scored, vocabulary: Vocabulary) -> Float[Array, ""]:
+    def add(start: Array, chunk: Scored, total: Array) -> Array:
+        return total + _chunk_loss(chunk.hidden, vocabulary, chunk)
+
+    return _over_chunks(size, scored, add, jnp.float32(0))
+
+
+def _total_and_gradients(size: int, scored: Any, vocabulary: Any) -> tuple[Array, Any]:
+    # A frozen matrix needs no gradient, and that gradient is a third of the work.
+    trains = any(part is not None and part.perturbed for part in vocabulary)
+    scored, vocabulary = jax.custom_derivatives.custom_vjp_primal_tree_values((scored, vocabulary))
+
+    def add(start: Array, chunk: Scored, carry: Any) -> Any:
+        total, to_hidden, to_vocabulary = carry
+        loss, gradients = jax.value_and_grad(_chunk_loss, (0, 1) if trains else (0,))(
+            chunk.hidden, vocabulary, chunk
+        )
+        to_hidden = jax.lax.dynamic_update_slice_in_dim(to_hidden, gradients[0], start, 1)
+        if trains:
+            to_vocabulary = jax.tree.map(jnp.add, to_vocabulary, gradients[1])
+        return total + loss, to_hidden, to_vocabulary
+
+    zeros = jax.tree.map(jnp.zeros_like, (scored.hidden, vocabulary if trains else None))
+    total, *gradients = _over_chunks(size, scored, add, (jnp.float32(0), *zeros))
+    return total, gradients
+
+
+def _scaled_gradients(size: int, gradients: Any, factor: Float[Array, ""]) -> tuple[Any, Any]:
+    to_hidden, to_vocabulary = jax.tree.map(lambda g: (g * factor).astype(g.dtype), gradients)
+    return Scored(to_hidden, None, None), to_vocabulary  # type: ignore[arg-type]
+
+
+_total.defvjp(_total_and_gradients, _scaled_gradients, symbolic_zeros=True)

@@ -1,0 +1,78 @@
+"""Turns the state's running sums into records, and hands them to the reporter and callbacks."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from jaxtrain.errors import JaxtrainError
+from jaxtrain.training.progress import Progress
+from jaxtrain.training.stopwatch import Stopwatch
+
+Record = dict[str, Any]
+Callback = Callable[[Record], Any]
+
+
+class DivergedError(JaxtrainError):
+    def __init__(self, step: int, precision: str) -> None:
+        other = ", or hardware.precision: float32" if precision == "float16" else ""
+        super().__init__(
+            f"Training diverged: the loss or the weights were not finite by step {step}. Earlier "
+            "checkpoints are untouched. Try a lower optimizer.learning_rate, optimizer.clip_norm: "
+            f"1.0 or optimizer.warmup: 0.1{other}, with --restart; and look for extreme values in "
+            "the data."
+        )
+
+
+@dataclass
+class Journal:
+    progress: Progress
+    stopwatch: Stopwatch
+    steps_per_epoch: int
+    work_between: Callable[[int, int], dict[str, float]]
+    """What some steps got through, by the name of its rate, such as `examples_per_second`."""
+    write: Callable[[Record], None]
+    callbacks: Sequence[Callback] = ()
+    stop_requested: bool = False
+    _mark: tuple[int, float] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._mark = self.progress.step, self.stopwatch.training_seconds()
+
+    def train_record(self, step: int, sums: dict[str, np.ndarray], rate: float) -> None:
+        pairs = {name: pair.tolist() for name, pair in sums.items()}
+        means = {
+            name: total / weight if weight else None for name, (total, weight) in pairs.items()
+        }
+        (first, then), now = self._mark, self.stopwatch.training_seconds()
+        speeds = {
+            name: amount / (now - then) for name, amount in self.work_between(first, step).items()
+        }
+        self._mark = step, now
+        # The float32 nearest to 0.001 should read as 0.001.
+        self.progress.learning_rate = float(str(np.float32(rate)))
+        figures = {"loss": means.pop("loss"), **means, "weight": pairs["loss"][1]}
+        self._record(step, "train", figures | speeds | {"seconds": now})
+
+    def validation_record(self, metrics: dict[str, Any]) -> None:
+        self._record(self.progress.step, "validation", metrics)
+
+    def _record(self, step: int, split: str, figures: dict[str, Any]) -> None:
+        place = {"step": step, "epoch": step / self.steps_per_epoch, "split": split}
+        record = place | finite_or_none(figures) | {"learning_rate": self.progress.learning_rate}
+        self.write(record)
+        self.progress.records += 1
+        for callback in self.callbacks:
+            answer = callback(dict(record))
+            # Not any true value: `lambda record: file.write(...)` returns a count.
+            self.stop_requested |= answer is True or answer is np.True_ or str(answer) == "stop"
+
+
+def finite_or_none(figures: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN."""
+    return {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in figures.items()
+    }

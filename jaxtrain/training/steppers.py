@@ -1,0 +1,124 @@
+"""Two ways to send steps to the devices: one at a time, or many to a dispatch."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxtrain.hardware.sharding import place, place_rows
+from jaxtrain.training.in_flight import InFlight
+from jaxtrain.training.prefetch import prefetched
+from jaxtrain.training.programs import Programs
+from jaxtrain.training.pure_model import Weights
+from jaxtrain.training.state import TrainState
+from jaxtrain.training.step import Gathered
+
+HostBatch = dict[str, np.ndarray]
+
+_SECONDS_PER_DISPATCH = 0.25
+
+
+class Stepper(ABC):
+    _uploads: Generator[Any, None, None]
+
+    def __init__(self, programs: Programs, frozen: Weights) -> None:
+        self.programs, self.frozen = programs, frozen
+        self.in_flight = InFlight()
+
+    @abstractmethod
+    def advance(self, state: TrainState, step: int, stop: int) -> tuple[TrainState, int]:
+        """Sends at least one step, and none past `stop`. Returns the state and step after them."""
+
+    def close(self) -> None:
+        self._uploads.close()
+
+    def _next_upload(self) -> Any:
+        with self.programs.compiler.stopwatch.phase("data_wait"):
+            return next(self._uploads)
+
+
+class SingleSteps(Stepper):
+    def __init__(
+        self,
+        programs: Programs,
+        frozen: Weights,
+        microbatches: Callable[[int], tuple[Sequence[HostBatch], float]],
+        steps: range,
+        accumulates: bool,
+    ) -> None:
+        """Unless it `accumulates`, a step of one pass is one program, which is faster."""
+        super().__init__(programs, frozen)
+        self._accumulates = accumulates
+        self._gathered: Gathered | None = None
+
+        def upload(step: int) -> tuple[Any, jax.Array | None]:
+            passes, weight = microbatches(step)
+            if not weight:
+                return [], None
+            placed = place_rows(list(passes), programs.compiler.mesh)
+            return placed, place(np.array(weight, np.float32), programs.everywhere)
+
+        self._uploads = prefetched(map(upload, steps))
+
+    def advance(self, state: TrainState, step: int, stop: int) -> tuple[TrainState, int]:
+        programs, (passes, weight) = self.programs, self._next_upload()
+        if not passes:
+            program, arguments = programs.skip, ()
+        elif len(passes) == 1 and not self._accumulates:
+            program, arguments = programs.whole(passes[0]), (self.frozen, passes[0])
+        else:
+            return self._in_passes(state, passes, weight), step + 1
+        sent = time.monotonic()
+        state, marker = program(state, *arguments)
+        self.in_flight.add(marker, 1, sent)
+        return state, step + 1
+
+    def _in_passes(self, state: TrainState, passes: list[Any], weight: jax.Array) -> TrainState:
+        accumulators = [self.programs.accumulate(batch) for batch in passes]
+        apply = self.programs.apply
+        gathered = self._gathered or self.programs.begin(state)
+        sent = time.monotonic()
+        for accumulate, batch in zip(accumulators, passes, strict=True):
+            gathered = accumulate(gathered, state, self.frozen, batch, weight)
+        (state, marker), gathered = apply(state, gathered)
+        self._gathered = gathered if self._accumulates else None
+        self.in_flight.add(marker, 1, sent)
+        return state
+
+
+class ManySteps(Stepper):
+    """For models so small that a dispatch would cost as much as a step.
+
+    The batches of `stack` steps are uploaded together, and a loop on the device walks them.
+    """
+
+    def __init__(
+        self,
+        programs: Programs,
+        frozen: Weights,
+        stacked: Callable[[int, int], HostBatch],
+        steps: range,
+        stack: int,
+    ) -> None:
+        super().__init__(programs, frozen)
+        self._stack = stack
+        self._first = steps.start - stack
+        self._batches: dict[str, jax.Array] = {}
+        mesh = programs.compiler.mesh
+        uploads = (place_rows(stacked(first, stack), mesh, axis=1) for first in steps[::stack])
+        self._uploads = prefetched(uploads)
+
+    def advance(self, state: TrainState, step: int, stop: int) -> tuple[TrainState, int]:
+        if step == self._first + self._stack:
+            self._first, self._batches = step, self._next_upload()
+        affordable = max(int(_SECONDS_PER_DISPATCH / self.in_flight.seconds_per_step), 1)
+        stop = min(stop, step + affordable, self._first + self._stack)
+        span = place(np.array([step, stop], np.int32) - self._first, self.programs.everywhere)
+        program = self.programs.many(self._batches)
+        sent = time.monotonic()
+        state, marker = program(state, self.frozen, self._batches, span)
+        self.in_flight.add(marker, stop - step, sent)
+        return state, stop

@@ -1,0 +1,44 @@
+"""Where a run's time goes."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+PHASES = ("compile", "train", "data_wait", "evaluate", "checkpoint")
+
+
+class Stopwatch:
+    """Gives each moment to one phase: the innermost that is running."""
+
+    def __init__(self, started: float | None = None) -> None:
+        self._seconds: Counter[str] = Counter()
+        self._phase = "other"
+        self._since = time.monotonic() if started is None else started
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        outer = self._switch(name)
+        try:
+            yield
+        finally:
+            self._switch(outer)
+
+    def add(self, earlier: Mapping[str, float]) -> None:
+        """Counts what earlier commands spent on this run."""
+        self._seconds.update({name: earlier[name] for name in PHASES})
+        self._seconds.update(other=earlier["total"] - sum(earlier[name] for name in PHASES))
+
+    def seconds(self) -> dict[str, float]:
+        self._switch(self._phase)
+        return {"total": self._seconds.total()} | {name: self._seconds[name] for name in PHASES}
+
+    def training_seconds(self) -> float:
+        self._switch(self._phase)
+        return self._seconds["train"] + self._seconds["data_wait"]
+
+    def _switch(self, phase: str) -> str:
+        now, previous = time.monotonic(), self._phase
+        self._seconds.update({previous: now - self._since})
+        self._phase, self._since = phase, now
+        return previous
