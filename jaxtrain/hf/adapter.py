@@ -209,7 +209,7 @@ def _head_tensors(
     head = base.family.head(base.settings, task)
     if not any(path.startswith("head/") for path in weights):
         return {}, []
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for row in base.family.rows(base.settings, task):
         names = [row.theirs, *row.copies] if row in head.rows else row.copies
         tensors |= {name: base.checkpoint.save_row(row, weights) for name in names}

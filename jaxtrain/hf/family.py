@@ -119,6 +119,8 @@ class Family:
     """By task. Regression uses the head of classification."""
     max_positions: Callable[[Settings], int] | None = None
     """None for a model that reads images."""
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """Second names for settings. In transformers they win over the family's own."""
     fixed: Settings = field(default_factory=dict)
     """Settings that change the mathematics, each with the one value that is implemented."""
     check: Callable[[Settings], object] = lambda settings: None

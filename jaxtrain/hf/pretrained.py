@@ -53,7 +53,13 @@ class Pretrained:
         for key, value in {**_FIXED_IN_EVERY_FAMILY, **model.family.fixed}.items():
             if config.get(key) not in (None, value):
                 raise not_implemented(key, config[key], repr(value))
-        model.family.check(model.settings)
+        try:
+            model.family.check(model.settings)
+        except (KeyError, TypeError, ZeroDivisionError) as error:
+            raise UserError(
+                f"model.pretrained: a setting in the {CONFIG} of {located.name} is missing or "
+                f"wrong ({error!r}). Correct it, or download the model again."
+            ) from error
         return model
 
     @property
@@ -71,7 +77,9 @@ class Pretrained:
 
     @property
     def settings(self) -> Settings:
-        return {**self.family.defaults, **self.config}
+        aliases = self.family.aliases
+        renamed = {aliases[key]: value for key, value in self.config.items() if key in aliases}
+        return {**self.family.defaults, **self.config, **renamed}
 
     @property
     def reads_images(self) -> bool:
@@ -134,7 +142,7 @@ class Pretrained:
                 f"model.pretrained: {self.name} has no {TOKENIZER}. "
                 "Save the model's tokenizer beside it with save_pretrained."
             )
-        return load_tokenizer(self.files.folder)
+        return load_tokenizer(self.files)
 
     def max_length(self, wanted: int | None) -> int:
         """`data.max_length` if the model can read that many tokens, or else its default."""

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtrain.hf import files
 from jaxtrain.hf.pretrained import Pretrained
 from jaxtrain.hf.tensors import Tensor, write_tensors
+from jaxtrain.hf.tokenizer import is_mislabelled
 
 _OF_THE_OLD_HEAD = {"id2label", "label2id", "num_labels", "_num_labels", "problem_type"}
 _OF_THE_OLD_FILES = {"_name_or_path", "torch_dtype", "finetuning_task"}
@@ -70,6 +71,8 @@ def write_preprocessor(base: Pretrained, folder: Path) -> None:
     # An adapter's folder has no config.json for AutoTokenizer to tell the class from.
     named = {"tokenizer_class": base.config.get("tokenizer_class") or base.family.preprocessor}
     stored = base.files.optional_json(files.TOKENIZER_CONFIG)
+    if is_mislabelled(base.files):
+        stored["tokenizer_class"] = "TokenizersBackend"
     files.write_json(folder / files.TOKENIZER_CONFIG, named | stored)
 
 

@@ -107,29 +107,25 @@ class ResNet(nnx.Module):
 
 
 def resnet18(input_shape: Sequence[int], outputs: int, rngs: nnx.Rngs) -> Network:
-    spec = ResNetSpec(
-        channels=_channels(input_shape),
-        widths=(64, 128, 256, 512),
-        depths=(2, 2, 2, 2),
-        bottleneck=False,
-    )
-    return Network(ResNet(spec, rngs), ClassifierHead(spec.widths[-1], outputs, rngs))
+    return _classifier(input_shape, outputs, rngs, depths=(2, 2, 2, 2), bottleneck=False)
 
 
 def resnet50(input_shape: Sequence[int], outputs: int, rngs: nnx.Rngs) -> Network:
-    spec = ResNetSpec(
-        channels=_channels(input_shape),
-        widths=(256, 512, 1024, 2048),
-        depths=(3, 4, 6, 3),
-        bottleneck=True,
-    )
-    return Network(ResNet(spec, rngs), ClassifierHead(spec.widths[-1], outputs, rngs))
+    return _classifier(input_shape, outputs, rngs, depths=(3, 4, 6, 3), bottleneck=True)
 
 
-def _channels(input_shape: Sequence[int]) -> int:
+def _classifier(
+    input_shape: Sequence[int],
+    outputs: int,
+    rngs: nnx.Rngs,
+    depths: tuple[int, ...],
+    bottleneck: bool,
+) -> Network:
     if len(input_shape) != 3:
         raise UserError(
             f"A ResNet reads images, but each example has shape {tuple(input_shape)}. For a table "
             "of pixels, set data.shape, such as [28, 28, 1]. Otherwise choose another model.name."
         )
-    return input_shape[-1]
+    widths = (256, 512, 1024, 2048) if bottleneck else (64, 128, 256, 512)
+    spec = ResNetSpec(channels=input_shape[-1], widths=widths, depths=depths, bottleneck=bottleneck)
+    return Network(ResNet(spec, rngs), ClassifierHead(widths[-1], outputs, rngs))

@@ -46,10 +46,10 @@ class TextTransformer(Transformer):
         self, tokens: Tokens, mask: RowMask = None, caches: list[KeyValueCache] | None = None
     ) -> Float[Array, "rows slots width"]:
         """With `caches`, the tokens continue the text held there, and are added to it."""
-        layouts = [
-            Layout(tokens.segments, tokens.positions, tokens.reads, cache)
-            for cache in caches or [None] * self.spec.layers
-        ]
+        layout = Layout(tokens.segments, tokens.positions, tokens.reads)
+        layouts = [layout] * self.spec.layers
+        if caches is not None:
+            layouts = [layout._replace(cache=cache) for cache in caches]
         return self.transform(self.stem(tokens), layouts)
 
 

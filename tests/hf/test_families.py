@@ -124,3 +124,14 @@ def test_defaults_are_those_of_transformers(name):
     assert len(shared) >= 7
     for key in shared:
         np.testing.assert_equal(ours[key], theirs[key], err_msg=key)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(("family", "key"), [("gpt2", "n_head"), ("distilbert", "n_heads")])
+def test_a_settings_second_name_wins_as_in_transformers(tmp_path, family, key):
+    from transformers import AutoConfig
+
+    ours = tiny.configured(tmp_path, family, num_attention_heads=2)
+    theirs = AutoConfig.from_pretrained(tmp_path)
+    assert ours.settings[key] == getattr(theirs, key) == 2
+    assert ours.family.aliases == theirs.attribute_map

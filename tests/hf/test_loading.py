@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 from jaxtrain.errors import UserError
 from jaxtrain.hf.families import FAMILIES
 from jaxtrain.hf.pretrained import Pretrained
-from jaxtrain.hf.saving import copy_base, save_model
+from jaxtrain.hf.saving import copy_base, save_model, write_preprocessor
 from jaxtrain.hf.tensors import Tensor, open_tensors, write_tensors
 from tests.hf import tiny
 
@@ -171,6 +171,7 @@ def test_the_pipeline_gives_our_labels_and_scores(tmp_path, task, multi_label, s
         ("qwen3", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ("resnet", {"hidden_act": "gelu"}, "hidden_act"),
         ("bert", {"auto_map": {"AutoModel": "own.Model"}}, "remote code.*convert"),
+        ("qwen2", {"rope_scaling": {"type": "linear"}}, "missing or wrong.*factor"),
         ("bert", {"model_type": "t5"}, ", ".join(FAMILIES)),
     ],
 )
@@ -250,3 +251,17 @@ print(json.dumps([chat, loaded(chat).input_ids[-1], base.end_ids]))
     )
     assert result.stderr == ""
     assert json.loads(result.stdout) == ["user: hi<|endoftext|>", 0, [0]]
+
+
+@pytest.mark.core
+def test_a_byte_level_tokenizer_that_claims_to_be_llamas_keeps_its_spaces(tmp_path):
+    from transformers import AutoTokenizer
+
+    base = tiny.configured(tmp_path / "base", "llama")
+    tiny.write_preprocessor(base.files.folder, "llama")
+    file = base.files.folder / "tokenizer_config.json"
+    file.write_text(file.read_text().replace("GPT2Tokenizer", "LlamaTokenizerFast"))
+    write_preprocessor(base, tmp_path)
+    expected = tiny.tiny_tokenizer("llama")("a b").input_ids
+    assert base.tokenizer()("a b").input_ids == expected
+    assert AutoTokenizer.from_pretrained(tmp_path)("a b").input_ids == expected

@@ -92,6 +92,11 @@ DISTILBERT = Family(
         "seq_classif_dropout": 0.2,
         "tie_word_embeddings": True,
     },
+    aliases={
+        "hidden_size": "dim",
+        "num_attention_heads": "n_heads",
+        "num_hidden_layers": "n_layers",
+    },
     fixed={"is_causal": False},
     check=spec,
     backbone=backbone,

@@ -82,6 +82,12 @@ GPT2 = Family(
         "hidden_dropout": 0.1,
         "tie_word_embeddings": True,
     },
+    aliases={
+        "hidden_size": "n_embd",
+        "max_position_embeddings": "n_positions",
+        "num_attention_heads": "n_head",
+        "num_hidden_layers": "n_layer",
+    },
     fixed={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "is_causal": True},
     check=spec,
     backbone=backbone,
