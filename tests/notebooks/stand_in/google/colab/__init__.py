@@ -1,0 +1,1 @@
+"""As much of `google.colab` as the notebooks use."""

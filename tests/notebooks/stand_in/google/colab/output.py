@@ -1,0 +1,1 @@
+"""JAX imports this when it finds itself on Colab."""
