@@ -123,7 +123,7 @@ def test_files_of_the_project_exist(page):
 def test_nothing_says_to_install_jaxtrain_by_name():
     """It is not on PyPI, where that name could be anyone's."""
     files = [*PAGES, *ROOT.glob("notebooks/*.ipynb")]
-    by_name = re.compile(r"""pip install\s+(-\S+\s+)*[\\"']*jaxtrain(?![\w/.-])""")
+    by_name = re.compile(r"""pip install\s+(-\S+\s+)*[\\"']*jaxtrain(?![\w/.-]|\S* ?@)""")
     assert not [file for file in files if by_name.search(pages.text(file))]
 
 
