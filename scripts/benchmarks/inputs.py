@@ -1,0 +1,41 @@
+"""The models and tables that the benchmarks read."""
+
+import csv
+import gzip
+from collections.abc import Iterable
+from pathlib import Path
+
+ENCODER = "distilbert/distilbert-base-uncased"
+DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+IMDB, SST2, SST2_DEV = "imdb/train.csv.gz", "sst2/train.tsv", "sst2/dev.tsv"
+GSM8K = "gsm8k/train_chat.jsonl"
+DATA_HELP = f"a folder that holds {IMDB}, {SST2}, {SST2_DEV} and {GSM8K}"
+
+
+def read_rows(path: Path) -> list[list[str]]:
+    """The (text, label) rows of a table with a header."""
+    opener = gzip.open if path.suffix == ".gz" else open
+    dialect = {"delimiter": "\t", "quoting": csv.QUOTE_NONE} if path.suffix == ".tsv" else {}
+    with opener(path, "rt", encoding="utf-8", newline="") as file:
+        return list(csv.reader(file, **dialect))[1:]
+
+
+def write_rows(path: Path, rows: Iterable[list[str]]) -> str:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["text", "label"])
+        writer.writerows(rows)
+    return str(path)
+
+
+def fetch(model: str) -> int:
+    """Downloads a model and reads it once, so that no clock runs meanwhile. Returns its bytes."""
+    from jaxtrain.hf.pretrained import Pretrained
+
+    files = Pretrained.open(model).files
+    files.tokenizer_files()
+    for path in files.weight_files():
+        with path.open("rb") as file:
+            while file.read(2**24):
+                pass
+    return sum(path.stat().st_size for path in files.weight_files())
