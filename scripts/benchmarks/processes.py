@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,7 +35,8 @@ def run(command: Sequence[Any], folder: Path, watch: Callable[[int], None] | Non
         "KERAS_HOME": str(folder / "keras"),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
     }
-    environment.pop("JAX_COMPILATION_CACHE_DIR", None)
+    for name in ("JAX_COMPILATION_CACHE_DIR", "PYTHONDONTWRITEBYTECODE"):
+        environment.pop(name, None)
     with log.open("w") as output:
         arguments = [sys.executable, *map(str, command)]
         process = subprocess.Popen(arguments, env=environment, stdout=output, stderr=output)
@@ -54,6 +56,13 @@ def call(
     answer = folder / "answer.json"
     run([__file__, function, json.dumps(arguments), answer], folder, watch)
     return json.loads(answer.read_text())
+
+
+def import_all(modules: list[str]) -> None:
+    """pip writes bytecode and uv does not. Whoever lacked it would start many seconds late."""
+    for module in modules:
+        with suppress(ImportError):
+            importlib.import_module(module)
 
 
 def since_start(moment: float) -> float:

@@ -13,6 +13,7 @@ import json
 import os
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -27,6 +28,20 @@ from tables import job_table
 
 from jaxtrain.config.defaults import resolve
 from jaxtrain.config.load import load_config
+
+_IMPORTS = [
+    "jaxtrain.cli.commands",
+    "jaxtrain.run.command",
+    "matplotlib.figure",
+    "with_keras",
+    "torch._dynamo",
+]
+_TRANSFORMER_IMPORTS = [
+    "transformers.trainer",
+    "transformers.models.distilbert.modeling_distilbert",
+    "transformers.models.llama.modeling_llama",
+    "peft",
+]
 
 
 def parse_options() -> argparse.Namespace:
@@ -62,6 +77,9 @@ def survey(options: argparse.Namespace) -> dict[str, Any]:
     if set(options.jobs) - {"lora", "mlp", "lstm", "cnn"}:
         models.add(options.encoder)
     with TemporaryDirectory() as scratch:
+        modules = [*_IMPORTS, *(_TRANSFORMER_IMPORTS if models else ())]
+        with suppress(ProcessError):  # The contestant that needs a broken library will say so.
+            call("processes:import_all", Path(scratch), modules)
         machine = call("machine:survey", Path(scratch), sorted(models))
     print(
         f"{machine['devices']} x {machine['kind']}, {os.cpu_count()} cores, {machine['precision']}."
