@@ -9,7 +9,7 @@ class JaxtrainError(Exception):
 
 
 class UserError(JaxtrainError, ValueError):
-    """A bad config or bad data. The message names the cause, the place and the fix. Exit status 2."""
+    """A bad config or bad data. The message names the cause, place and fix. Exit status 2."""
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -21,7 +21,7 @@ BOOKKEEPING = ".mirror"
 SPARES = f"{BOOKKEEPING}/spare"
 RECORDS = ("run.json", "config.yaml", "metrics.jsonl", "summary.json")
 """The files that a run cannot continue without."""
-FILES = (*RECORDS, "report.html")
+FILES = (*RECORDS, "report.html", "mistakes.json", "system.jsonl")
 FOLDERS = ("tensorboard", "base", "model")
 
 

@@ -14,9 +14,9 @@ from jaxtrain.checkpoints.checksums import Checksum, DamagedError, checksum_of_f
 from jaxtrain.checkpoints.contents import parse_run_id
 from jaxtrain.checkpoints.manifest import Checkpoint, read_manifest, saved_steps
 
-OUTCOME = ("summary.json", "report.html", "model")
+OUTCOME = ("summary.json", "report.html", "mistakes.json", "model")
 """These must never be ahead of the checkpoints."""
-GROUNDWORK = ("run.json", "config.yaml", "metrics.jsonl", "tensorboard", "base")
+GROUNDWORK = ("run.json", "config.yaml", "metrics.jsonl", "system.jsonl", "tensorboard", "base")
 """These must never be behind them."""
 
 

@@ -1,4 +1,4 @@
-"""One function for each command. Each imports what it needs, so that mistakes are reported at once."""
+"""A function for each command. Each imports what it needs, so mistakes are reported at once."""
 
 import json
 import logging

@@ -15,7 +15,7 @@ _FREE = (
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in tree.items():
         if isinstance(value, Mapping) and value and key != "class_weights":
             flat |= flatten(value, f"{prefix}{key}.")

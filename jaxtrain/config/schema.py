@@ -37,7 +37,8 @@ Size = Annotated[str, AfterValidator(lambda text: parse_size(text) and text)]
 
 class DataConfig(ReadOptions):
     train: Location
-    """A file, folder or glob, `tfds:NAME@SPLIT`, `hf:OWNER/NAME[:CONFIG]@SPLIT` or `sklearn:digits`."""
+    """A file, folder or glob, `tfds:NAME@SPLIT`, `hf:OWNER/NAME[:CONFIG]@SPLIT` or
+    `sklearn:digits`."""
     validation: Share | Location | None = None
     """A source, or a seeded, stratified share of train."""
     test: Location | None = None
@@ -50,12 +51,12 @@ class DataConfig(ReadOptions):
     categorical: Names | None = None
     """Input columns to encode as categories although they hold numbers."""
     shape: Annotated[list[PositiveInt], Field(min_length=2, max_length=3)] | None = None
-    """Height, width and channels. Reads pixel columns as images, or sets the size of image files."""
+    """Height, width and channels. Reads pixel columns as images, or resizes image files."""
     max_length: Annotated[int, Field(ge=2)] | None = None
     """Tokens kept of each text. Default: the smaller of the model's limit and 1,024."""
     limit: PositiveInt | None = None
     """A seeded, stratified sample of train, taken before the split."""
-    augment: list[Literal["flip", "crop"]] = []
+    augment: list[Literal["flip", "crop"]] = Field(default=[])
     """Seeded changes to training images."""
     mask_probability: Share = 0.15
     """The share of tokens that `masked_lm` hides."""

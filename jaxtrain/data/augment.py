@@ -33,7 +33,7 @@ def augment_images(images: np.ndarray, kinds: Collection[str], draws: np.ndarray
 
 @dataclass(frozen=True)
 class TokenMasking:
-    """BERT's recipe: of the chosen tokens, 80% become the mask, 10% a random token, and 10% stay."""
+    """BERT's recipe: of the chosen tokens, 80% are masked, 10% replaced at random, 10% kept."""
 
     probability: float
     mask_id: int

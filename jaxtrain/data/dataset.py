@@ -48,12 +48,12 @@ Column = np.ndarray | Ragged
 class Dataset:
     """A split: chosen rows of some columns, which may be memory-mapped and shared with others.
 
-    | Column | Holds |
-    |---|---|
-    | `inputs` | `[n, ...]` numbers or `[n, height, width, channels]` uint8 pixels; or ragged token ids, at least one a row |
-    | `token_types` | ragged: which text of a pair each token is from; only if the model reads it |
-    | `word_starts` | ragged: 1 at a word's first token; only for token classification |
-    | `targets` | `[n]` int32 class ids; `[n, k]` float32 for multi-label and (scaled) regression; or ragged, aligned with `inputs`: a tag id, or the token itself where a causal model is scored on it, else `IGNORE` |
+    - `inputs`: `[n, ...]` numbers or uint8 pixels; or ragged token ids, at least one a row.
+    - `token_types`: ragged; which text of a pair each token is from, if the model reads that.
+    - `word_starts`: ragged; 1 at a word's first token, for token classification.
+    - `targets`: `[n]` class ids, or `[n, k]` floats for multi-label and (scaled) regression; or
+      ragged and aligned with `inputs`: a tag id, or the token itself where a causal model is
+      scored on it, else `IGNORE`.
 
     `targets` is absent for unlabelled data and masked language models.
     """

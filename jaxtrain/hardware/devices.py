@@ -18,6 +18,7 @@ from jaxtrain.config.units import parse_size
 from jaxtrain.errors import UserError
 from jaxtrain.hardware.chips import find_chip
 from jaxtrain.hardware.distributed import from_main, host_count, join_hosts
+from jaxtrain.hardware.host_memory import share_one_heap
 from jaxtrain.hardware.nvml import visible_gpus
 from jaxtrain.hardware.precision import native_precisions
 
@@ -38,6 +39,7 @@ def start_backend(hardware: HardwareConfig) -> list[jax.Device]:
     too_late = backends_are_initialized()
     if not too_late:
         _set_gpu_flags(hardware.deterministic)
+        share_one_heap()
     join_hosts(hardware.distributed)
     _use_compilation_cache()
     devices = _find_devices(hardware.platform)

@@ -83,7 +83,7 @@ def tpu_devices(target: Target | str) -> list[jax.Device]:
         )
     except RuntimeError as error:
         raise JaxtrainError(
-            f'The TPU compiler did not start ({error}). Run `pip install "jaxtrain[tpu-plan]"`.'
+            f"The TPU compiler did not start ({error}). Run `pip install libtpu`."
         ) from error
     return list(topology.devices)
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
@@ -15,12 +14,8 @@ VGG16_STAGES = [[64] * 2, [128] * 2, [256] * 3, [512] * 3, [512] * 3]
 
 def halve(x: Float[Array, "rows height width channels"]) -> Float[Array, "rows h w channels"]:
     """2x2 max pooling. A side that is down to one pixel stays so."""
-    rows, height, width, channels = x.shape
-    tall, wide = min(height, 2), min(width, 2)
-    x = x[:, : height - height % tall, : width - width % wide]
-    # Windows that do not overlap are a reshape, whose gradient is cheaper than reduce_window's.
-    windows = x.reshape(rows, height // tall, tall, width // wide, wide, channels)
-    return jnp.max(windows, axis=(2, 4))
+    window = min(x.shape[1], 2), min(x.shape[2], 2)
+    return nnx.max_pool(x, window, strides=window)
 
 
 class ConvBlock(nnx.Module):

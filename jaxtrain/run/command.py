@@ -10,6 +10,7 @@ from jaxtrain.checkpoints.store import CheckpointStore
 from jaxtrain.errors import JaxtrainError
 from jaxtrain.hardware.devices import describe, start_backend, unused_gpu
 from jaxtrain.hardware.distributed import barrier, is_main
+from jaxtrain.hardware.host_memory import reusing_memory
 from jaxtrain.hardware.planner import is_out_of_memory, out_of_memory_advice
 from jaxtrain.run.overview import job_lines, plan_lines
 from jaxtrain.run.request import Request
@@ -26,6 +27,7 @@ class Outcome(NamedTuple):
     signal: int | None
 
 
+@reusing_memory()
 def train_request(request: Request) -> Outcome:
     config, stopwatch = request.config, Stopwatch(request.started)
     devices = start_backend(config.hardware)

@@ -96,7 +96,8 @@ def _plan_for_target(config: Config, name: str, compiler: str) -> dict[str, Any]
         result["estimated_seconds_per_step"] = seconds
         total = seconds * rig.job.calendar.total
         result["lines"].append(
-            f"The compiler's estimate, at best: {1000 * seconds:.3g} ms for the largest step, {total:,.0f} s in all."
+            f"The compiler's estimate, at best: {1000 * seconds:.3g} ms for the largest step, "
+            f"{total:,.0f} s in all."
         )
     return result
 

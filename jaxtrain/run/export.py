@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import export
 
 from jaxtrain.checkpoints.atomic import replacing_file, replacing_folder
 from jaxtrain.errors import UserError
@@ -61,11 +62,11 @@ def export_stablehlo(saved: SavedModel, out: Path) -> None:
             outputs = task.feeder.outputs(module, batch)
         return outputs[:, 0] if per_text else outputs
 
-    (rows,) = jax.export.symbolic_shape("batch")
+    (rows,) = export.symbolic_shape("batch")
     like = jax.ShapeDtypeStruct((rows, *saved.encoder.input_shape), saved.encoder.input_dtype)
     arguments = [like] * (2 + workload.blueprint.needs().token_types if reads_at else 1)
     with matmul_precision("float32"):
-        exported = jax.export.export(jax.jit(model), platforms=("cpu", "cuda", "tpu"))(*arguments)
+        exported = export.export(jax.jit(model), platforms=("cpu", "cuda", "tpu"))(*arguments)
     with replacing_file(out.absolute()) as unfinished:
         unfinished.write_bytes(exported.serialize())
 

@@ -47,7 +47,6 @@ def new_job(request: Request, device_count: int, run_id: str | None = None) -> J
         config=config,
         given=given_settings(request.config),
         data=data.fingerprints,
-        base=workload.blueprint.base_identity(),
         revision=workload.blueprint.revision,
         code=_code_hashes(workload, factory, request.loss),
         total_steps=calendar.total,
@@ -78,9 +77,8 @@ def continued_job(request: Request, device_count: int, first: RunRecord, folder:
     workload, data, order, calendar = _assemble(request, config, blueprint)
     changes = _data_changes(first.data, data.fingerprints)
     if not changes and calendar.total < first.total_steps:
-        changes = [
-            f"training.epochs or steps: {first.total_steps} steps -> {calendar.total}; a run can only grow"
-        ]
+        lengths = f"{first.total_steps} steps -> {calendar.total}"
+        changes = [f"training.epochs or steps: {lengths}; a run can only grow"]
     if changes:
         raise refusal(config.output, changes)
     code = _code_hashes(workload, factory, request.loss)

@@ -63,7 +63,8 @@ class NativeBlueprint(Blueprint):
         if task not in _PER_EXAMPLE_TASKS and (task, settings.name) != ("causal_lm", "gpt"):
             instead = "model.name: gpt or " if task == "causal_lm" else ""
             raise UserError(
-                f"{settings.name or 'Your own model'} cannot do task: {task}. Use {instead}model.pretrained."
+                f"{settings.name or 'Your own model'} cannot do task: {task}. "
+                f"Use {instead}model.pretrained."
             )
         self.task, self.settings, self._factory, self._start = task, settings, factory, start
         self.reads_at = "last" if settings.name in ("lstm", "gpt") else None
@@ -97,8 +98,9 @@ class NativeBlueprint(Blueprint):
             saved, built = (side[path].shape if path in side else None for side in (stored, shapes))
             if saved != built:
                 raise UserError(
-                    f"{self._start / WEIGHTS} does not fit the model: {path} is {saved or 'absent'} "
-                    f"in the file and {built or 'absent'} in the model. Build it as it was trained."
+                    f"{self._start / WEIGHTS} does not fit the model: {path} is "
+                    f"{saved or 'absent'} in the file and {built or 'absent'} in the model. "
+                    "Build it as it was trained."
                 )
         return {path: tensor.read for path, tensor in stored.items()}
 

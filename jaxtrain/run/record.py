@@ -37,7 +37,8 @@ class RunRecord(BaseModel):
     """The keys that the user wrote."""
     data: dict[str, str]
     """Each split's fingerprint."""
-    base: str | None
+    base: str | None = None
+    """Identifies the starting weights."""
     revision: str | None
     code: dict[str, str]
     """Hashes of the user's own model and loss."""

@@ -126,7 +126,7 @@ class Rig:
         accumulator = self.programs.gathered if self.planner.accumulates(self.plan) else None
         return bytes_per_device((self.programs.state.optimizer, accumulator))
 
-    def _load(self, also: Mapping[str, jax.ShapeDtypeStruct]) -> Weights:
+    def _load(self, also: Mapping[str, Any]) -> Weights:
         weights = self.job.workload.load_weights(self.programs.frozen | dict(also))
         self.frozen = {path: weights[path] for path in self.programs.frozen}
         return weights

@@ -13,6 +13,7 @@ import numpy as np
 from jaxtrain.data.dataset import Dataset
 from jaxtrain.data.prepare import prepare
 from jaxtrain.data.sources import open_source
+from jaxtrain.data.sources.tfds import runs_code
 from jaxtrain.errors import UserError
 from jaxtrain.reporting import report
 from jaxtrain.reporting.metrics_file import history, read_records
@@ -50,12 +51,12 @@ class Run:
 
     @property
     def history(self) -> dict[str, list[Any]]:
-        """`loss`, `val_loss` and the rest, with an entry for each evaluation or else each epoch."""
+        """`loss`, `val_loss` and the rest, with an entry per evaluation, or else per epoch."""
         return history(read_records(self.folder))
 
     @cached_property
     def model(self) -> Any:
-        """The NNX module, in inference mode. It takes inputs that are already encoded and scaled."""
+        """The NNX module, in inference mode. Its inputs must be encoded and scaled already."""
         return self._saved.module()
 
     def plot(self) -> Figure:
@@ -63,7 +64,7 @@ class Run:
         return report.plot(read_records(self.folder))
 
     def evaluate(self, data: Any = None) -> dict[str, Any]:
-        """The metrics on `data`; by default on the run's test split, else validation, else train."""
+        """The metrics on `data`; by default on the test split, else validation, else train."""
         dataset = self._own_split() if data is None else self._encode(data)
         return self._saved.evaluate(dataset)
 
@@ -140,6 +141,8 @@ class Run:
         named = splits.test or splits.validation or splits.train
         if (named if isinstance(named, str) else splits.train) == FROM_PYTHON:
             raise UserError(f"This run's data was given in Python, and is not stored. {give}")
+        if runs_code(named if isinstance(named, str) else splits.train):
+            raise UserError(f"A run folder never chooses code to run, such as a builder. {give}")
         if isinstance(named, str):
             return self._encode(named)
         needs = dataclasses.replace(

@@ -14,6 +14,7 @@ from jaxtrain.data.predictions import Predictions
 from jaxtrain.data.source import Source
 from jaxtrain.errors import UserError
 from jaxtrain.hardware.devices import start_backend
+from jaxtrain.hardware.host_memory import reusing_memory
 from jaxtrain.hardware.precision import matmul_precision, native_precisions
 from jaxtrain.models.generation import generate
 from jaxtrain.run.machine import Machine
@@ -59,11 +60,13 @@ class SavedModel:
             self.weights, Mode(precision=self.machine.compiler.precision)
         )
 
+    @reusing_memory()
     def evaluate(self, dataset: Dataset) -> Metrics:
         batches = self.workload.batches(dataset, self.machine.compiler.mesh)
         outputs = self.task.collect(self._scorer(self.task.outputs)(self.weights, batches))
         return metrics_of(self.task, outputs, batches)
 
+    @reusing_memory()
     def predict(self, source: Source, *, features: bool = False) -> Predictions:
         task, encoder = self.task, self.encoder
         if self.config.task.endswith("_lm"):

@@ -23,7 +23,7 @@ class Scorer:
         function: Callable[..., Any],
         resident_bytes: int = 0,
     ) -> None:
-        """`resident_bytes` is what else each device holds meanwhile, such as the optimiser's state."""
+        """`resident_bytes` is what else each device holds, such as the optimiser's state."""
         self._forward = Forward(model, machine.compiler, function)
         self._compiler, self._limit = machine.compiler, machine.memory_limit - resident_bytes
 

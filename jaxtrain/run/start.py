@@ -54,12 +54,13 @@ def find_job(
             return None
     if checkpoint is None:
         raise UserError(
-            f"{job.config.output} has trained, but its checkpoints are gone, so it cannot continue. "
-            "Use --restart, or start a new run from its weights with model.pretrained."
+            f"{job.config.output} has trained, but its checkpoints are gone, so it cannot "
+            "continue. Use --restart, or start a new run from its weights with model.pretrained."
         )
     if job.calendar.total > first.total_steps:
         logger.info(
-            "The run grows from %d to %d steps. Any decay follows the new length, and warm-up keeps its %d steps.",
+            "The run grows from %d to %d steps. Any decay follows the new length, "
+            "and warm-up keeps its %d steps.",
             *(first.total_steps, job.calendar.total, first.warmup_steps),
         )
     return job
@@ -97,6 +98,8 @@ def set_up(
 def open_folder(job: Job, folder: Path, *, is_new: bool) -> None:
     """Writes what identifies the run. Until now, a mistake has left the folder untouched."""
     if is_main():
+        if is_new:
+            job.record.base = job.workload.blueprint.base_identity()
         job.record.write(folder)
         if is_new:
             for stale in (folder / BASE, folder / "model"):

@@ -13,7 +13,7 @@ Status = Literal["running", "finished", "early_stopped", "paused", "interrupted"
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
-    """Empty if there is none that can be read: the checkpoints, not this, say where a run stands."""
+    """Empty if none can be read: the checkpoints, not this, say where a run stands."""
     try:
         summary = json.loads((folder / SUMMARY).read_bytes())
     except (OSError, ValueError):

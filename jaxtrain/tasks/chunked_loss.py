@@ -52,14 +52,24 @@ def chunked_cross_entropy(
     return _total(size, Scored(*map(to_front, parts)), vocabulary)
 
 
-def _chunk_loss(hidden: Array, vocabulary: Vocabulary, chunk: Scored) -> Float[Array, ""]:
-    matrix = vocabulary.matrix.astype(hidden.dtype)
-    logits = jnp.einsum("gtw,vw->gtv", hidden, matrix, preferred_element_type=jnp.float32)
+def _chunk_loss(
+    chunk: Scored, vocabulary: Vocabulary
+) -> tuple[Float[Array, ""], Float[Array, "groups tokens vocabulary"]]:
+    """The loss, and its gradient with respect to the logits."""
+    logits = _product("gtw,vw->gtv", chunk.hidden, vocabulary.matrix, chunk.hidden.dtype)
     if vocabulary.bias is not None:
         logits += vocabulary.bias
-    is_target = chunk.targets[..., None] == jnp.arange(len(matrix))
-    losses = jax.nn.logsumexp(logits, axis=-1) - jnp.where(is_target, logits, 0).sum(axis=-1)
-    return (losses * chunk.weights).sum()
+    is_target = chunk.targets[..., None] == jnp.arange(logits.shape[-1])
+    normaliser = jax.nn.logsumexp(logits, axis=-1)
+    losses = normaliser - jnp.where(is_target, logits, 0).sum(axis=-1)
+    slopes = jnp.exp(logits - normaliser[..., None]) - is_target
+    return (losses * chunk.weights).sum(), slopes * chunk.weights[..., None]
+
+
+def _product(axes: str, left: Array, right: Array, dtype: Any) -> Array:
+    """Automatic differentiation would run the backward products in float32."""
+    operands = left.astype(dtype), right.astype(dtype)
+    return jnp.einsum(axes, *operands, preferred_element_type=jnp.float32)
 
 
 def _over_chunks(size: int, scored: Scored, body: Callable[..., Any], carry: Any) -> Any:
@@ -74,7 +84,7 @@ def _over_chunks(size: int, scored: Scored, body: Callable[..., Any], carry: Any
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _total(size: int, scored: Scored, vocabulary: Vocabulary) -> Float[Array, ""]:
     def add(start: Array, chunk: Scored, total: Array) -> Array:
-        return total + _chunk_loss(chunk.hidden, vocabulary, chunk)
+        return total + _chunk_loss(chunk, vocabulary)[0]
 
     return _over_chunks(size, scored, add, jnp.float32(0))
 
@@ -86,12 +96,17 @@ def _total_and_gradients(size: int, scored: Any, vocabulary: Any) -> tuple[Array
 
     def add(start: Array, chunk: Scored, carry: Any) -> Any:
         total, to_hidden, to_vocabulary = carry
-        loss, gradients = jax.value_and_grad(_chunk_loss, (0, 1) if trains else (0,))(
-            chunk.hidden, vocabulary, chunk
-        )
-        to_hidden = jax.lax.dynamic_update_slice_in_dim(to_hidden, gradients[0], start, 1)
+        (loss, slopes), dtype = _chunk_loss(chunk, vocabulary), chunk.hidden.dtype
+        to_chunk = _product("gtv,vw->gtw", slopes, vocabulary.matrix, dtype).astype(dtype)
+        to_hidden = jax.lax.dynamic_update_slice_in_dim(to_hidden, to_chunk, start, 1)
         if trains:
-            to_vocabulary = jax.tree.map(jnp.add, to_vocabulary, gradients[1])
+            to_matrix = _product("gtv,gtw->vw", slopes, chunk.hidden, dtype)
+            to_bias = None if vocabulary.bias is None else slopes.sum(axis=(0, 1))
+            to_vocabulary = jax.tree.map(
+                lambda old, new: old + new.astype(old.dtype),
+                to_vocabulary,
+                Vocabulary(to_matrix, to_bias),
+            )
         return total + loss, to_hidden, to_vocabulary
 
     zeros = jax.tree.map(jnp.zeros_like, (scored.hidden, vocabulary if trains else None))

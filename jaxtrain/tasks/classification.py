@@ -61,7 +61,7 @@ class Classification(Task):
         }
         if classes == 2:
             metrics["roc_auc"] = roc_auc(truth[:, None], logits[:, 1:] - logits[:, :1])
-        metrics |= class_metrics(self.labels, *counts)
+        metrics |= class_metrics(self.labels, counts)
         if classes <= MOST_CLASSES_IN_A_MATRIX:
             metrics["confusion_matrix"] = confusion_matrix(truth, guesses, classes)
         return metrics
@@ -85,7 +85,9 @@ class MultiLabelClassification(Classification):
         return expit(logits.astype(np.float64))
 
     def predictions(self, logits: np.ndarray) -> list[Any]:
-        return [[self.labels[index] for index in np.flatnonzero(row > 0)] for row in logits]
+        return [
+            [self.labels[index] for index in np.flatnonzero(row > 0).tolist()] for row in logits
+        ]
 
     def _score(self, logits: np.ndarray, truth: np.ndarray) -> Metrics:
         present, guesses = truth > 0.5, logits > 0
@@ -94,4 +96,4 @@ class MultiLabelClassification(Classification):
             "loss": float(np.mean(np.logaddexp(0, logits, dtype=np.float64) - logits * truth)),
             "accuracy": float((present == guesses).all(axis=1).mean()),
             "roc_auc": roc_auc(present, logits),
-        } | class_metrics(self.labels, *counts, count_unseen=True)
+        } | class_metrics(self.labels, counts, count_unseen=True)

@@ -34,7 +34,7 @@ class LanguageModelling(Task):
         return self.loss(model, batch)[1]["loss"]
 
     def collect(self, results: Iterable[tuple[Any, np.ndarray]]) -> np.ndarray:
-        return np.sum([sums for sums, _ in results], axis=0, dtype=np.float64)
+        return np.array([sums for sums, _ in results], np.float64).sum(axis=0)
 
     def score(self, outputs: np.ndarray, dataset: Dataset) -> Metrics:
         total, tokens = outputs.tolist()

@@ -4,7 +4,7 @@ They are counts and ranks in NumPy, because importing scikit-learn takes longer 
 evaluations. The tests hold each to scikit-learn's value.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,11 @@ import numpy as np
 
 def class_metrics(
     labels: Sequence[Any],
-    right: np.ndarray,
-    guessed: np.ndarray,
-    actual: np.ndarray,
+    counts: Iterable[np.ndarray],
     count_unseen: bool = False,
 ) -> dict[str, Any]:
-    """Macro F1 and each class's figures, from its counts."""
+    """Macro F1 and each class's figures, from how often it was right, guessed and present."""
+    right, guessed, actual = counts
     precision, recall = right / np.maximum(guessed, 1), right / np.maximum(actual, 1)
     f1 = 2 * right / np.maximum(guessed + actual, 1)
     per_class = {

@@ -61,10 +61,8 @@ class Feeder:
 
     def outputs(self, model: Any, batch: Batch) -> Any:
         if self.features_given:
-            outputs = model.head(batch["inputs"])
-        else:
-            outputs = self._call(model, batch)
-        return jax.tree.map(_widened, outputs)
+            return _widened(model.head(batch["inputs"]))
+        return jax.tree.map(_widened, self._call(model, batch))
 
     def features(self, model: Any, batch: Batch) -> Float[Array, "rows *slots width"]:
         return _widened(self._call(model.backbone, batch))

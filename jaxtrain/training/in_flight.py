@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 
@@ -17,7 +18,7 @@ MOST_DISPATCHES = 8
 
 @dataclass
 class _Dispatch:
-    marker: jax.Array
+    marker: Any
     steps: int
     sent: float
     afterwards: list[Callable[[], None]] = field(default_factory=list)

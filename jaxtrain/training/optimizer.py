@@ -4,6 +4,7 @@ The optimiser is built with a rate of 1, and the step scales its updates. The ra
 state: a plateau lowers it, and a longer run stretches it, without touching the optimiser's own.
 """
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -22,14 +23,32 @@ def _decayed(params: dict[str, Any]) -> dict[str, bool]:
     }
 
 
-def _hidden_matrices(params: dict[str, Any]) -> dict[str, str]:
-    """Muon is meant for hidden layers; embeddings, the head and vectors go to Adam."""
-    return {
-        path: "muon"
-        if p.ndim == 2 and not path.startswith("head/") and "embed" not in path
-        else "adam"
-        for path, p in params.items()
-    }
+def _clip(limit: float) -> optax.GradientTransformation:
+    """`optax.clip_by_global_norm` as one multiplication, which fuses into the update after it.
+
+    Optax divides every element, and the compiler then keeps a second copy of the gradients.
+    """
+
+    def clip(gradients: Any, params: Any) -> Any:
+        factor = jnp.minimum(limit / optax.tree.norm(gradients), 1)
+        return jax.tree.map(lambda gradient: gradient * factor, gradients)
+
+    return optax.stateless(clip)
+
+
+def _muon() -> optax.GradientTransformation:
+    """Muon is meant for hidden matrices. Embeddings, the head and vectors go to Adam."""
+
+    def axes(path: jax.tree_util.KeyPath, weight: Any) -> Any:
+        name = jax.tree_util.keystr(path, simple=True)
+        is_hidden = weight.ndim == 2 and not name.startswith("head/") and "embed" not in name
+        return optax.contrib.MuonDimensionNumbers() if is_hidden else None
+
+    hidden_matrices = partial(jax.tree.map_with_path, axes)
+    # An update of this size is about Adam's, so one learning rate suits both.
+    return optax.contrib.muon(
+        1.0, muon_weight_dimension_numbers=hidden_matrices, consistent_rms=0.2
+    )
 
 
 def build_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
@@ -39,16 +58,14 @@ def build_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
         "sgd": lambda: optax.trace(config.momentum) if config.momentum else optax.identity(),
         "lion": optax.scale_by_lion,
         "adafactor": lambda: optax.chain(optax.adafactor(), optax.scale(-1)),
-        "muon": lambda: optax.partition(
-            {"muon": optax.contrib.scale_by_muon(), "adam": optax.scale_by_adam()}, _hidden_matrices
-        ),
+        "muon": lambda: optax.chain(_muon(), optax.scale(-1)),
     }
     stages = [directions[config.name]()]
     if config.weight_decay:
         decay = optax.add_decayed_weights(config.weight_decay, _decayed)
         stages.insert(0 if config.name in ("adam", "sgd") else 1, decay)
     if config.clip_norm:
-        stages.insert(0, optax.clip_by_global_norm(config.clip_norm))
+        stages.insert(0, _clip(config.clip_norm))
     return optax.chain(*stages, optax.scale(-1))
 
 

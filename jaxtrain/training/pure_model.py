@@ -90,7 +90,7 @@ class PureModel:
                 for i, like in enumerate(keys)
             ]
         counts = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), self._counts)
-        return structure.unflatten(keys), counts
+        return jax.tree.unflatten(structure, keys), counts
 
 
 def _follows_precision(module: Any) -> bool:

@@ -65,6 +65,7 @@ class SingleSteps(Stepper):
 
     def advance(self, state: TrainState, step: int, stop: int) -> tuple[TrainState, int]:
         programs, (passes, weight) = self.programs, self._next_upload()
+        arguments: tuple[Any, ...]
         if not passes:
             program, arguments = programs.skip, ()
         elif len(passes) == 1 and not self._accumulates:

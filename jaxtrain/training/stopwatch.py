@@ -1,7 +1,6 @@
 """Where a run's time goes."""
 
 import time
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -12,7 +11,7 @@ class Stopwatch:
     """Gives each moment to one phase: the innermost that is running."""
 
     def __init__(self, started: float | None = None) -> None:
-        self._seconds: Counter[str] = Counter()
+        self._seconds = dict.fromkeys((*PHASES, "other"), 0.0)
         self._phase = "other"
         self._since = time.monotonic() if started is None else started
 
@@ -26,12 +25,15 @@ class Stopwatch:
 
     def add(self, earlier: Mapping[str, float]) -> None:
         """Counts what earlier commands spent on this run."""
-        self._seconds.update({name: earlier[name] for name in PHASES})
-        self._seconds.update(other=earlier["total"] - sum(earlier[name] for name in PHASES))
+        for name in PHASES:
+            self._seconds[name] += earlier[name]
+        self._seconds["other"] += earlier["total"] - sum(earlier[name] for name in PHASES)
 
     def seconds(self) -> dict[str, float]:
         self._switch(self._phase)
-        return {"total": self._seconds.total()} | {name: self._seconds[name] for name in PHASES}
+        return {"total": sum(self._seconds.values())} | {
+            name: self._seconds[name] for name in PHASES
+        }
 
     def training_seconds(self) -> float:
         self._switch(self._phase)
@@ -39,6 +41,6 @@ class Stopwatch:
 
     def _switch(self, phase: str) -> str:
         now, previous = time.monotonic(), self._phase
-        self._seconds.update({previous: now - self._since})
+        self._seconds[previous] += now - self._since
         self._phase, self._since = phase, now
         return previous

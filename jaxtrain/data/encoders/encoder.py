@@ -232,5 +232,5 @@ def _at_word_starts(piece: Columns) -> Ragged:
     starts = piece["word_starts"]
     assert isinstance(starts, Ragged)
     tags = np.full(len(starts.values), IGNORE, np.int32)
-    tags[starts.values == 1] = piece["targets"]
+    tags[starts.values == 1] = np.asarray(piece["targets"])
     return Ragged(tags, starts.offsets)

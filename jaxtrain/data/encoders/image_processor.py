@@ -89,7 +89,7 @@ def _size(settings: dict[str, Any], key: str, square: bool) -> tuple[int, int] |
             return (size, size) if square else size
         case [height, width] | {"height": height, "width": width}:
             return height, width
-        case {"shortest_edge": edge} if len(size) == 1:
+        case {"shortest_edge": edge, **others} if not others:
             return edge
     raise _unsupported(key, size)
 
