@@ -1,16 +1,21 @@
-"""Every test runs on eight fake CPU devices, with no cloud service and no shared cache."""
+"""Every test runs on eight fake CPU devices, with no cloud service and a cache of its own."""
 
 import os
+import sys
 import tempfile
+import types
+from importlib.metadata import version
 
 import pytest
 
-_CACHE = tempfile.TemporaryDirectory(prefix="jaxtrain-tests-")
+if "JAXTRAIN_TEST_CACHE" not in os.environ:  # Workers and child processes share the first one's.
+    _CACHE = tempfile.TemporaryDirectory(prefix="jaxtrain-tests-")
+    os.environ["JAXTRAIN_TEST_CACHE"] = _CACHE.name
 
 os.environ.update(
     JAX_PLATFORMS=os.environ.get("JAXTRAIN_TEST_PLATFORMS", "cpu"),
     JAX_NUM_CPU_DEVICES="8",
-    JAXTRAIN_CACHE=_CACHE.name,
+    JAXTRAIN_CACHE=os.environ["JAXTRAIN_TEST_CACHE"],
     NO_GCE_CHECK="true",
     TPU_SKIP_MDS_QUERY="1",
     WANDB_MODE="offline",
@@ -18,8 +23,16 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     TOKENIZERS_PARALLELISM="false",
 )
+if os.environ["JAX_PLATFORMS"] == "cpu":  # Tiny programs take longer to optimise than to run.
+    _flags = "--xla_backend_optimization_level=0"
+    if version("jaxlib").startswith("0.10."):  # Other versions abort at a flag that they lack.
+        _flags += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    os.environ.setdefault("XLA_FLAGS", _flags)
 if not os.environ.get("JAXTRAIN_TEST_HUB"):
     os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")
+
+# With this marker, TensorBoard's reader does not spend ten seconds importing TensorFlow.
+sys.modules.setdefault("tensorboard.compat.notf", types.ModuleType("notf"))
 
 
 def pytest_runtest_setup(item):

@@ -8,7 +8,8 @@ from pathlib import Path
 
 
 def start(function, *arguments, **environment):
-    name = f"tests.hardware.{Path(function.__code__.co_filename).stem}"
+    file = Path(function.__code__.co_filename)
+    name = f"tests.{file.parent.name}.{file.stem}"
     code = f"import json, {name} as m; print(json.dumps(m.{function.__name__}(*{arguments!r})))"
     return subprocess.Popen(
         [sys.executable, "-c", code],

@@ -31,9 +31,7 @@ def test_each_step_is_in_the_metrics_file_once(tmp_path, caplog):
     assert not [record for record in caplog.records if record.levelname == "WARNING"]
 
 
-def test_tensorboard_reads_each_step_once(tmp_path, monkeypatch):
-    # This module's presence tells TensorBoard not to import TensorFlow.
-    monkeypatch.setitem(sys.modules, "tensorboard.compat.notf", sys)
+def test_tensorboard_reads_each_step_once(tmp_path):
     reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     run_twice(tmp_path)
     events = reader.EventAccumulator(str(tmp_path / "tensorboard"), purge_orphaned_data=False)

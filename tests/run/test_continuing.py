@@ -1,0 +1,367 @@
+"""The same command continues a run, and ends where a straight one does."""
+
+import asyncio
+import shutil
+from collections import Counter
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxtrain
+from jaxtrain import JaxtrainError, UserError
+from tests.checkpoints.faults import damage, full_disk, largest_file
+from tests.run.runs import (
+    ROOT,
+    assert_same_run,
+    assert_same_weights,
+    blobs,
+    records,
+    saved_steps,
+    summary,
+    train,
+    train_until,
+    weights,
+)
+
+SMALL = {
+    "model.dropout": 0.3,
+    "data.limit": 25,
+    "data.validation": 0.2,
+    "optimizer.schedule": "cosine",
+    "optimizer.warmup": 2,
+    "training.batch_size": 4,
+    "logging.every": 1,
+}
+CONSTANT = SMALL | {"optimizer.schedule": "constant"}
+
+
+@pytest.fixture(scope="module")
+def straight(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("straight"), SMALL).folder
+
+
+@pytest.mark.core
+def test_a_run_stopped_twice_is_the_straight_run(straight, tmp_path):
+    train_until(5, tmp_path, SMALL)  # The evaluation of step 5 is cut short, and redone.
+    assert records(tmp_path, "validation") == []
+    train_until(7, tmp_path, SMALL)
+    run = train(tmp_path, SMALL)
+    assert (run.summary["status"], run.summary["resumed_from"]) == ("finished", 7)
+    assert [step for step, _, _ in records(tmp_path)] == list(range(1, 16))
+    assert_same_run(straight, tmp_path)
+
+
+class Counting(nnx.Module):
+    """Counts how often it has trained on each row."""
+
+    def __init__(self, spec, rngs):
+        self.seen = nnx.BatchStat(jnp.zeros(20))
+        self.head = nnx.Linear(20, spec.outputs, rngs=rngs)
+
+    def __call__(self, x):
+        self.seen[...] = self.seen[...] + x.sum(axis=0)
+        return self.head(x)
+
+
+def test_each_row_is_seen_once_an_epoch_across_stops(tmp_path):
+    run = {"model": Counting, "train": (np.eye(20, dtype=np.float32), np.arange(20) % 2)}
+    changes = {"training.batch_size": 4, "logging.every": 1}
+    train_until(5, tmp_path, changes, **run)
+    train_until(7, tmp_path, changes, **run)
+    train(tmp_path, changes, **run)
+    assert weights(tmp_path)["seen"].tolist() == [3] * 20
+
+
+class Clock(nnx.Module):
+    """Knows its step, and has a weight that plain SGD lowers by the learning rate at each."""
+
+    def __init__(self, spec, rngs):
+        self.steps, self.weight = nnx.BatchStat(jnp.zeros((), int)), nnx.Param(jnp.zeros(()))
+        self.deterministic = False
+
+
+def scripted(losses, changes):
+    """The arguments of a run with one step an epoch, and these validation losses."""
+
+    def loss(model, batch):
+        rows = jnp.ones(len(batch["inputs"]))
+        if model.deterministic:
+            return rows * jnp.array(losses)[model.steps[...] - 1], {}
+        model.steps[...] = model.steps[...] + 1
+        return rows * model.weight[...], {}
+
+    x = np.zeros((2, 1), np.float32)
+    common = {"task": "custom", "training.epochs": len(losses), "optimizer.name": "sgd"}
+    common |= {"data.validation": "given"}
+    return {"changes": common | changes, "model": Clock, "loss": loss, "train": x, "validation": x}
+
+
+def test_patience_survives_a_stop_and_an_early_stopped_run_stays_stopped(tmp_path, caplog):
+    run = scripted([1.0, 2, 2, 2, 0, 0], {"training.early_stopping": {"patience": 3}})
+    train_until(3, tmp_path, split="validation", **run)
+    outcome = train(tmp_path, **run).summary
+    assert (outcome["status"], outcome["steps"], outcome["best_step"]) == ("early_stopped", 4, 1)
+    assert outcome["validation"]["loss"] == 1
+    assert weights(tmp_path)["steps"] == 1
+
+    run["changes"]["training.epochs"] = 9
+    assert train(tmp_path, **run).summary == outcome
+    assert "stopped early at step 4, so there is nothing to do" in caplog.text
+
+
+def test_a_plateau_lowers_the_rate_as_in_a_straight_run(tmp_path):
+    run = scripted(
+        [1.0] * 6,
+        {"training.plateau": {"factor": 0.5, "patience": 2}, "training.restore_best": False},
+    )
+    for step in range(1, 6):
+        train_until(step, tmp_path, split="validation", **run)
+    train(tmp_path, **run)
+    rates = [1e-3, 1e-3, 1e-3, 5e-4, 5e-4, 2.5e-4]
+    assert [rate for _, _, rate in records(tmp_path)] == rates
+    assert weights(tmp_path)["weight"] == pytest.approx(-sum(rates))
+
+
+def test_the_best_and_the_latest_both_survive(tmp_path):
+    run = scripted([0.1, 0.5, 0.6, 0.7], {"checkpoint": {"every": 1, "keep": 1}})
+    assert train(tmp_path, **run).summary["validation"]["loss"] == pytest.approx(0.1)
+    assert saved_steps(tmp_path) == [1, 4]
+    assert weights(tmp_path)["steps"] == 1
+
+
+def test_a_last_step_off_the_schedule_can_be_best_but_is_not_recorded(tmp_path):
+    run = train(tmp_path, **scripted([9.0, 3, 9, 2, 1], {"training.evaluate_every": 2}))
+    assert records(tmp_path, "validation", ["step"]) == [(2,), (4,)]
+    assert run.summary["validation"]["loss"] == 1
+    assert weights(tmp_path)["steps"] == 5
+
+
+def test_a_finished_run_is_left_alone_until_it_grows(tmp_path, caplog):
+    short = CONSTANT | {"training.steps": 7}
+    first = train(tmp_path / "grown", short).summary
+    assert train(tmp_path / "grown", short).summary == first
+    assert "finished at step 7, so there is nothing to do" in caplog.text
+    with pytest.raises(UserError, match="can only grow"):
+        train(tmp_path / "grown", CONSTANT | {"training.steps": 6})
+
+    train(tmp_path / "grown", CONSTANT)
+    assert "grows from 7 to 15 steps" in caplog.text
+    train(tmp_path / "straight", CONSTANT)
+    assert_same_run(tmp_path / "straight", tmp_path / "grown")
+
+
+def test_growing_stretches_the_decay_and_keeps_the_warm_up(tmp_path):
+    changes = {"optimizer.schedule": "linear", "optimizer.warmup": 0.5, "logging.every": 1}
+    train(tmp_path, changes | {"training.steps": 4})
+    train(tmp_path, changes | {"training.steps": 10})
+    expected = [0, 0.5, 1, 0.5] + [(10 - step) / 8 for step in range(4, 10)]
+    assert [1000 * rate for _, _, rate in records(tmp_path)] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "shown"),
+    [
+        ({"optimizer.learning_rate": 0.5}, "optimizer.learning_rate: 0.001 -> 0.5"),
+        ({"seed": 1}, "seed: 0 -> 1"),
+        ({"model.dropout": None}, "model.dropout: 0.3 -> 0.0"),
+        ({"training.batch_size": 5}, "training.batch_size: 4 -> 5"),
+        ({"model": {"name": "cnn"}}, "model.name: 'mlp' -> 'cnn'"),
+        ({"training.early_stopping": {}}, "training.early_stopping.patience: None -> 5"),
+        ({"data.validation": None}, "data.validation: 0.2 -> None"),
+        ({"data.test": "sklearn:digits"}, "data.test: added"),
+    ],
+)
+def test_a_changed_config_is_refused_with_the_difference(straight, change, shown):
+    before = {path: path.read_bytes() for path in straight.glob("*.*")}
+    with pytest.raises(UserError) as refusal:
+        train(straight, SMALL | change)
+    assert shown in str(refusal.value)
+    assert before == {path: path.read_bytes() for path in straight.glob("*.*")}
+
+
+def test_changed_data_is_refused_and_moved_data_is_not(tmp_path):
+    x, y = blobs(12)
+    np.savez(tmp_path / "first.npz", x=x, y=y)
+    train(tmp_path / "run", {"data.train": tmp_path / "first.npz", "training.epochs": 1})
+    moved = (tmp_path / "first.npz").rename(tmp_path / "moved.npz")
+    (tmp_path / "run").rename(tmp_path / "moved run é")
+    assert train(tmp_path / "moved run é", {"data.train": moved}).summary["resumed_from"] == 1
+    np.savez(moved, x=x + 1, y=y)
+    with pytest.raises(UserError, match=r"data\.train: has other content"):
+        train(tmp_path / "moved run é", {"data.train": moved, "training.epochs": 4})
+
+
+def test_restart_moves_the_old_run_aside(straight, tmp_path):
+    shutil.copytree(straight, tmp_path / "run")
+    run = train(tmp_path / "run", SMALL | {"seed": 1}, restart=True)
+    [aside] = set(tmp_path.iterdir()) - {run.folder}
+    assert run.summary["resumed_from"] is None
+    assert_same_run(straight, aside)
+
+
+def test_a_run_keeps_the_defaults_that_it_started_with(tmp_path, monkeypatch):
+    train(tmp_path, {"training.steps": 1})
+    monkeypatch.setitem(jaxtrain.config.defaults._FROM_SCRATCH, "learning_rate", 0.5)
+    train(tmp_path, {"training.steps": 2})
+    assert records(tmp_path, keys=["learning_rate"]) == [(1e-3,), (1e-3,)]
+
+
+def test_an_edited_loss_gives_a_warning(tmp_path, caplog):
+    run = scripted([1.0, 1.0], {"training.steps": 1})
+    train(tmp_path, **run)
+    run["changes"]["training.steps"] = 2
+    train(tmp_path, **run | {"loss": lambda model, batch: run["loss"](model, batch)})
+    assert "Your loss has been edited" in caplog.text
+    assert "Your model" not in caplog.text
+
+
+@pytest.mark.parametrize("how", ["missing", "empty", "altered"])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(straight, tmp_path, caplog, how):
+    changes = SMALL | {"checkpoint.every": 2, "logging.tensorboard": True}
+    train_until(12, tmp_path, changes)
+    damage(largest_file(tmp_path / "checkpoints" / "12"), how)
+    assert train(tmp_path, changes).summary["resumed_from"] == 10
+    assert "step 12 is damaged" in caplog.text
+    assert_same_run(straight, tmp_path)
+
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_file_loader")
+    files = (tmp_path / "tensorboard").rglob("events.*")
+    seen = Counter(
+        (file.parent, value.tag, event.step)
+        for file in files
+        for event in events.EventFileLoader(str(file)).Load()
+        for value in event.summary.value
+        if "loss" in value.tag
+    )
+    assert len(seen) == 15 + 3
+    assert set(seen.values()) == {1}
+
+
+def test_when_every_checkpoint_is_damaged_nothing_is_overwritten(straight, tmp_path):
+    run = shutil.copytree(straight, tmp_path / "run")
+    for step in saved_steps(run):
+        damage(largest_file(run / "checkpoints" / str(step)), "altered")
+    before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+    with pytest.raises(JaxtrainError, match="Every checkpoint"):
+        train(run, SMALL | {"training.epochs": 4})
+    assert before == {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+
+    shutil.rmtree(run / "checkpoints")
+    with pytest.raises(UserError, match="checkpoints are gone"):
+        train(run, SMALL | {"training.epochs": 4})
+
+
+def test_eight_devices_then_one_then_four_with_only_the_mirror(tmp_path):
+    changes = SMALL | {
+        "model.dropout": 0.0,
+        "training.batch_size": None,
+        "training.per_device_batch_size": 1,
+    }
+    changes |= {"training.epochs": 5, "hardware.sharding": "fsdp"}
+    train(tmp_path / "straight", changes, devices=8)
+    changes |= {"checkpoint.mirror": tmp_path / "mirror"}
+    for devices, step in [(8, 4), (1, 8), (2, 10)]:
+        train_until(step, tmp_path / "local", changes, devices=devices)
+        shutil.rmtree(tmp_path / "local")
+    run = train(tmp_path / "local", changes, devices=4)
+    assert (run.summary["resumed_from"], run.summary["steps"]) == (10, 15)
+    assert_same_weights(tmp_path / "straight", tmp_path / "local", 1e-4)
+    np.testing.assert_allclose(
+        records(tmp_path / "straight"), records(tmp_path / "local"), atol=1e-4
+    )
+    assert jaxtrain.load(tmp_path / "mirror").evaluate()["loss"] == pytest.approx(
+        run.summary["validation"]["loss"], abs=1e-5
+    )
+
+
+@pytest.mark.core
+def test_saves_work_in_a_running_event_loop_under_a_relative_path(tmp_path, monkeypatch):
+    async def cell():
+        return train("my runs/é", {"training.steps": 10, "checkpoint": {"every": 5, "keep": 5}})
+
+    monkeypatch.chdir(tmp_path)
+    assert asyncio.run(cell()).summary["status"] == "finished"
+    assert saved_steps(tmp_path / "my runs" / "é") == [5, 10]
+
+
+def test_a_full_disk_fails_the_run_and_spares_the_last_checkpoint(tmp_path):
+    changes = {"model.hidden": [256], "training.steps": 2}
+    train(tmp_path, changes)
+    with full_disk(60_000), pytest.raises(JaxtrainError, match="Could not save step 4"):
+        train(tmp_path, changes | {"training.steps": 4})
+    assert summary(tmp_path)["status"] == "failed"
+    assert train(tmp_path, changes | {"training.steps": 4}).summary["resumed_from"] == 2
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+def test_a_run_that_diverges_stops_with_advice_and_keeps_its_checkpoint(tmp_path, precision):
+    def loss(model, batch):
+        model.steps[...] = model.steps[...] + 1
+        # In float16 a skipped step leaves the counter alone, so the loss stays NaN there too.
+        factor = jnp.where(model.steps[...] > 5, jnp.nan, 1)
+        return jnp.ones(len(batch["inputs"])) * model.weight[...] * factor, {}
+
+    changes = {"task": "custom", "training.steps": 500, "hardware.precision": precision}
+    with pytest.raises(JaxtrainError, match=r"diverged.*lower optimizer\.learning_rate"):
+        train(
+            tmp_path,
+            changes | {"checkpoint.every": 4},
+            model=Clock,
+            loss=loss,
+            train=np.zeros((2, 1)),
+        )
+    assert summary(tmp_path)["status"] == "failed"
+    assert saved_steps(tmp_path)[0] >= 4
+    assert np.isfinite(weights(tmp_path)["weight"])
+
+
+def test_a_time_limit_pauses_with_a_usable_model_and_no_test(tmp_path):
+    changes = SMALL | {"data.test": "sklearn:digits", "hardware.time_limit": "1s"}
+    run = train(tmp_path / "paused", changes)
+    assert (run.summary["status"], run.summary["test"]) == ("paused", None)
+    assert 0 < run.summary["steps"] < 15
+    assert run.predict(np.zeros((3, 8, 8, 1), np.float32)).shape == (3,)
+    while run.summary["status"] == "paused" and run.summary["steps"] < 6:
+        run = train(tmp_path / "paused", changes)
+    assert (
+        train(tmp_path / "paused", changes | {"hardware.time_limit": None}).summary["test"][
+            "examples"
+        ]
+        == 1797
+    )
+    train(tmp_path / "straight", SMALL)
+    assert_same_run(tmp_path / "straight", tmp_path / "paused")
+
+
+def test_continuing_holds_no_more_than_starting_and_a_finished_run_holds_nothing(tmp_path):
+    def live_bytes():
+        return sum(array.nbytes for array in jax.live_arrays() if array.shape == (64, 333))
+
+    seen = []
+    changes = {"model.hidden": [333], "logging.every": 1}
+    for steps in (1, 2):
+        run = train(
+            tmp_path,
+            changes | {"training.steps": steps},
+            callbacks=[lambda _: seen.append(live_bytes())],
+        )
+        assert (run.summary["steps"], live_bytes()) == (steps, 0)
+    assert seen == [3 * 64 * 333 * 4] * 2
+
+
+@pytest.mark.core
+def test_the_run_saved_by_format_version_1_opens_and_continues(tmp_path):
+    run = shutil.copytree(ROOT / "tests" / "run" / "saved" / "version-1", tmp_path / "run")
+    saved = jaxtrain.load(run)
+    assert saved.evaluate()["loss"] == pytest.approx(saved.summary["validation"]["loss"], abs=1e-5)
+    assert saved.history["step"] == [5]
+    continued = jaxtrain.train(
+        jaxtrain.config.load.load_config(run / "config.yaml", {"output": run})
+    )
+    assert (continued.summary["resumed_from"], continued.summary["steps"]) == (7, 15)
+    # The losses of the same run, trained straight through by the version that saved it.
+    expected = np.loadtxt(ROOT / "tests" / "run" / "saved" / "version-1-losses.txt")
+    np.testing.assert_allclose([loss for _, loss, _ in records(run)], expected, atol=1e-4)

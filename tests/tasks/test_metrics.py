@@ -1,0 +1,110 @@
+"""Every metric agrees with scikit-learn or SciPy."""
+
+import numpy as np
+import pytest
+from scipy import special, stats
+from sklearn import metrics
+
+from jaxtrain.data.dataset import IGNORE, Dataset, Ragged
+from jaxtrain.tasks.classification import Classification, MultiLabelClassification
+from jaxtrain.tasks.regression import Regression
+from jaxtrain.tasks.task import Feeder
+from jaxtrain.tasks.token_classification import TokenClassification, entities
+
+
+def labelled(targets):
+    return Dataset.of({"inputs": targets, "targets": targets})
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_classification(seed):
+    random, classes = np.random.default_rng(seed), 2 + seed % 3 * 4
+    truth = np.concatenate([[0, 1], random.integers(0, classes, 13)])
+    logits = random.normal(size=(15, classes)).round(1).astype(np.float64)  # Rounding makes ties.
+    task, guesses, every = (
+        Classification(Feeder(), range(classes)),
+        logits.argmax(1),
+        list(range(classes)),
+    )
+    ours = task.score(logits, labelled(truth))
+    assert ours.keys() >= set(task.monitors)
+    assert ours["loss"] == pytest.approx(
+        metrics.log_loss(truth, special.softmax(logits, 1), labels=every)
+    )
+    assert ours["accuracy"] == metrics.accuracy_score(truth, guesses)
+    assert ours["macro_f1"] == pytest.approx(metrics.f1_score(truth, guesses, average="macro"))
+    assert (
+        ours["confusion_matrix"] == metrics.confusion_matrix(truth, guesses, labels=every).tolist()
+    )
+    expected = metrics.precision_recall_fscore_support(
+        truth, guesses, labels=every, zero_division=0
+    )
+    np.testing.assert_allclose(
+        [list(row.values()) for row in ours["per_class"].values()], np.transpose(expected)
+    )
+    if classes == 2:
+        assert ours["roc_auc"] == pytest.approx(
+            metrics.roc_auc_score(truth, logits[:, 1] - logits[:, 0])
+        )
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_multi_label(seed):
+    random = np.random.default_rng(seed)
+    truth, logits = random.integers(0, 2, (40, 3)), random.normal(size=(40, 3)).round(1)
+    ours = MultiLabelClassification(Feeder(), "abc").score(logits, labelled(truth))
+    assert ours["loss"] == pytest.approx(
+        metrics.log_loss(truth.ravel(), special.expit(logits).ravel())
+    )
+    assert ours["accuracy"] == metrics.accuracy_score(truth, logits > 0)
+    assert ours["macro_f1"] == pytest.approx(metrics.f1_score(truth, logits > 0, average="macro"))
+    assert ours["roc_auc"] == pytest.approx(metrics.roc_auc_score(truth, logits))
+
+
+@pytest.mark.parametrize("outputs", [1, 3])
+def test_regression(outputs):
+    scaled_truth, scaled = np.random.default_rng(0).normal(size=(2, 30, outputs)).round(1)
+    ours = Regression(Feeder(), np.full(outputs, 7.0), np.full(outputs, 3.0)).score(
+        scaled, labelled(scaled_truth)
+    )
+    truth, guesses = 7 + 3 * scaled_truth, 7 + 3 * scaled
+    assert ours["rmse"] == pytest.approx(metrics.mean_squared_error(truth, guesses) ** 0.5)
+    assert ours["mae"] == pytest.approx(metrics.mean_absolute_error(truth, guesses))
+    assert ours["r2"] == pytest.approx(metrics.r2_score(truth, guesses))
+    assert ours["spearman"] == pytest.approx(
+        np.mean([stats.spearmanr(a, b)[0] for a, b in zip(truth.T, guesses.T, strict=True)])
+    )
+
+
+def test_undefined_metrics_are_none():
+    assert (
+        Classification(Feeder(), "ab").score(np.ones((3, 2)), labelled(np.zeros(3, int)))["roc_auc"]
+        is None
+    )
+    constant = Regression(Feeder(), np.zeros(1), np.ones(1)).score(
+        np.ones((3, 1)), labelled(np.ones((3, 1)))
+    )
+    assert (constant["r2"], constant["spearman"]) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("tags", "expected"),
+    [
+        ("B-P I-P O B-L", [("P", 0, 2), ("L", 3, 4)]),
+        ("B-P B-P I-L", [("P", 0, 1), ("P", 1, 2), ("L", 2, 3)]),
+        ("O I-creative-work I-creative-work", [("creative-work", 1, 3)]),
+        ("B-P E-P S-P I-P", [("P", 0, 2), ("P", 2, 3), ("P", 3, 4)]),
+        ("NOUN NOUN", [("NOUN", 0, 1), ("NOUN", 1, 2)]),
+    ],
+)
+def test_entities(tags, expected):
+    assert list(entities(tags.split())) == expected
+
+
+def test_entity_f1_needs_whole_entities_and_stops_at_a_sentences_end():
+    targets = Ragged.of([[IGNORE, 1, IGNORE, 2], [2, 0, 1, 2]])
+    guesses = np.eye(3)[[0, 1, 0, 2, 2, 0, 1, 0]]
+    ours = TokenClassification(Feeder(), ["O", "B-P", "I-P"]).score(guesses, labelled(targets))
+    assert (ours["precision"], ours["recall"], ours["accuracy"]) == pytest.approx(
+        (2 / 3, 2 / 3, 5 / 6)
+    )

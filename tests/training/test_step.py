@@ -1,0 +1,115 @@
+"""The step's arithmetic, on a model of one weight."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+from jaxtrain.config.schema import OptimizerConfig
+from jaxtrain.tasks.task import weighted
+from jaxtrain.training.in_flight import MOST_DISPATCHES, InFlight
+from jaxtrain.training.loss_scale import FIRST, LARGEST, LossScale
+from jaxtrain.training.optimizer import build_optimizer, rate_factor, warmup_steps
+from jaxtrain.training.pure_model import Mode, PureModel
+from jaxtrain.training.step import TrainStep
+
+pytestmark = pytest.mark.core
+
+
+class Scale(nnx.Module):
+    def __init__(self, rngs):
+        self.weight = nnx.Param(jnp.ones(()))
+
+
+def loss(model, batch):
+    sums = weighted(model.weight[...] * batch["inputs"], batch["weights"])
+    return sums[0], {"loss": sums}
+
+
+def start(precision="float32"):
+    step = TrainStep(
+        PureModel(Scale), Mode(True, precision), loss, ["loss"], optax.sgd(1.0, 0.9), lambda _: 1.0
+    )
+    return step, step.first_state({"weight": jnp.ones(())}, {}, jnp.uint32(0), jnp.float32(1))
+
+
+def batch(value, real):
+    return {"inputs": jnp.full(9, value), "weights": (jnp.arange(9) < real).astype(jnp.float32)}
+
+
+def test_microbatches_are_weighed_by_their_tokens_and_an_empty_one_changes_nothing():
+    step, state = start()
+    gathered = step.begin(state)
+    for microbatch in (batch(4.0, 1), batch(1.0, 9), batch(7.0, 0)):
+        gathered = step.accumulate(gathered, state, {}, microbatch, jnp.float32(10))
+    after = step.apply(state, gathered)
+    assert after.sums["loss"][0] / after.sums["loss"][1] == pytest.approx(1.3)
+    assert after.params["weight"] == pytest.approx(1 - 1.3)
+
+
+def test_an_overflowing_batch_is_skipped_and_lowers_the_scale():
+    step, state = start("float16")
+    skipped = step.whole(state, {}, batch(jnp.inf, 9))
+    assert (skipped.step, skipped.params["weight"], skipped.loss_scale.scale) == (1, 1, FIRST / 2)
+    assert step.whole(skipped, {}, batch(0.25, 9)).params["weight"] == pytest.approx(0.75)
+
+
+def test_the_loss_scale_stays_finite_over_a_long_calm_stretch():
+    calm = jax.lax.fori_loop(
+        0, 200_000, lambda _, scale: scale.after(jnp.bool_(True)), LossScale.first()
+    )
+    assert calm.scale == LARGEST
+
+
+@pytest.mark.parametrize("schedule", ["constant", "linear", "cosine"])
+@pytest.mark.parametrize(("steps", "warmup"), [(1, 0.5), (2, 0.9), (3, 0.06), (3, 10), (20, 4)])
+def test_schedules_are_finite_and_match_transformers(schedule, steps, warmup):
+    rising = warmup_steps(OptimizerConfig(warmup=warmup), steps)
+    ours = rate_factor(jnp.arange(steps), schedule, rising, steps)
+    assert np.isfinite(ours).all()
+
+    torch = pytest.importorskip("torch")
+    from transformers import get_scheduler
+
+    name = "constant_with_warmup" if schedule == "constant" else schedule
+    theirs = get_scheduler(name, torch.optim.SGD([torch.zeros(1)], lr=1), rising, steps).lr_lambdas[
+        0
+    ]
+    np.testing.assert_allclose(ours, [theirs(step) for step in range(steps)], atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["adamw", "adam", "sgd", "adafactor", "lion", "muon"])
+def test_biases_and_norms_do_not_decay(name):
+    params = {"a/kernel": jnp.ones((2, 2)), "a/bias": jnp.ones((2, 2)), "norm/scale": jnp.ones(2)}
+    optimizer = build_optimizer(OptimizerConfig(name=name, weight_decay=0.1))
+    updates, _ = jax.jit(optimizer.update)(
+        jax.tree.map(jnp.zeros_like, params), optimizer.init(params), params
+    )
+    assert (updates.pop("a/kernel") < 0).all()
+    assert all((update == 0).all() for update in updates.values())
+
+
+class SlowDevice:
+    """Finishes a dispatch only when it is waited for, on a clock of its own."""
+
+    def __init__(self, seconds_per_step):
+        self.now, self.queued, self._seconds = 0.0, 0, seconds_per_step
+
+    def is_ready(self):
+        return False
+
+    def block_until_ready(self):
+        self.now, self.queued = self.now + self._seconds, self.queued - 1
+
+
+@pytest.mark.parametrize(("seconds", "most"), [(0.001, MOST_DISPATCHES), (0.3, 3), (5.0, 0)])
+def test_about_a_second_of_work_is_in_flight(monkeypatch, seconds, most):
+    device, in_flight, depths = SlowDevice(seconds), InFlight(), []
+    monkeypatch.setattr("time.monotonic", lambda: device.now)
+    for _ in range(40):
+        device.queued += 1
+        in_flight.add(device, 1, device.now)
+        depths.append(device.queued)
+    assert max(depths) == depths[-1] == most
