@@ -13,7 +13,7 @@ from jaxtrain.config.load import load_config
 from jaxtrain.config.schema import Config
 from jaxtrain.config.units import parse_size
 from jaxtrain.errors import JaxtrainError, UserError
-from jaxtrain.hardware.attention import preferred_kernel
+from jaxtrain.hardware.attention import Kernel, preferred_kernel
 from jaxtrain.hardware.devices import describe, start_backend
 from jaxtrain.hardware.precision import choose_precision
 from jaxtrain.hardware.sharding import make_mesh
@@ -62,7 +62,9 @@ def plan_for(config: Config, name: str) -> dict[str, Any]:
     return _result(_in_child(config, name, "cpu", cpus))
 
 
-def target_rig(config: Config, target: Target, devices: list[Any]) -> Rig:
+def target_rig(
+    config: Config, target: Target, devices: list[Any], kernel: Kernel | None = None
+) -> Rig:
     hardware = config.hardware
     precision = target.precision if hardware.precision == "auto" else hardware.precision
     job = new_job(Request(config), target.count)

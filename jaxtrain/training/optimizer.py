@@ -51,10 +51,12 @@ def _muon() -> optax.GradientTransformation:
     )
 
 
-def build_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
+def build_optimizer(config: OptimizerConfig, compact: bool = False) -> optax.GradientTransformation:
+    """`compact` keeps Adam's first moment in bfloat16, which takes a sixth off a checkpoint."""
+    adam = partial(optax.scale_by_adam, mu_dtype=jnp.bfloat16 if compact else None)
     directions = {
-        "adamw": optax.scale_by_adam,
-        "adam": optax.scale_by_adam,
+        "adamw": adam,
+        "adam": adam,
         "sgd": lambda: optax.trace(config.momentum) if config.momentum else optax.identity(),
         "lion": optax.scale_by_lion,
         "adafactor": lambda: optax.chain(optax.adafactor(), optax.scale(-1)),

@@ -45,6 +45,7 @@ class Programs:
         self.gathered: Gathered = compiler.as_state(jax.eval_shape(step.begin, state), fsdp)
         self.frozen: Shapes = compiler.as_state(frozen, fsdp)
         self._marked_state = shardings_of(self.state), self.everywhere
+        self.before_compiling: Callable[[], None] = lambda: None
         self._by_shape: dict[tuple[str, tuple[int, ...]], Compiled] = {}
 
     def whole(self, batch: Batch) -> Compiled:
@@ -116,6 +117,7 @@ class Programs:
     def _for_batch(self, function: Any, batch: Batch, arguments: Any, outputs: Any) -> Compiled:
         key = function.__name__, batch["inputs"].shape
         if key not in self._by_shape:
+            self.before_compiling()
             self._by_shape[key] = self.compiler.compile(
                 function, *arguments, outputs=outputs, donate=(0,)
             )

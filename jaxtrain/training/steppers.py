@@ -27,6 +27,8 @@ class Stepper(ABC):
     def __init__(self, programs: Programs, frozen: Weights) -> None:
         self.programs, self.frozen = programs, frozen
         self.in_flight = InFlight()
+        # Otherwise the time of the steps in flight would be put down to compiling.
+        programs.before_compiling = self.in_flight.drain
 
     @abstractmethod
     def advance(self, state: TrainState, step: int, stop: int) -> tuple[TrainState, int]:
