@@ -10,6 +10,7 @@ import numpy as np
 import yaml
 
 from jaxtrain.config.reading import ReadOptions
+from jaxtrain.data.competition import folder_of_ids, submitted_columns
 from jaxtrain.data.encoders.base import find_column
 from jaxtrain.data.encoders.classes import looks_continuous
 from jaxtrain.data.encoders.columns import (
@@ -24,7 +25,6 @@ from jaxtrain.data.encoders.labels import list_labels
 from jaxtrain.data.encoders.table import is_id_name, profile
 from jaxtrain.data.source import Source
 from jaxtrain.data.sources import open_source
-from jaxtrain.data.sources.pictures import SUFFIXES
 from jaxtrain.data.splits import read, spread
 from jaxtrain.errors import UserError
 
@@ -64,7 +64,7 @@ class Draft:
 def suggest_config(data: str, target: str | None, output: str) -> str:
     """A config for `data` that trains well as it stands, and says what is worth changing."""
     source, draft = open_source(data, ReadOptions(), key="DATA"), Draft()
-    images = _folder_of_ids(source)
+    images = folder_of_ids(source)
     if images:
         source = open_source(data, ReadOptions(images=images), key="DATA")
     draft.set("output", output, "the run folder; run the same command again to continue")
@@ -88,22 +88,6 @@ def suggest_config(data: str, target: str | None, output: str) -> str:
     return "\n".join([*head, *draft.lines(), ""])
 
 
-def _folder_of_ids(source: Source) -> str | None:
-    """A folder beside a table that holds a picture named after its first row, as on Kaggle."""
-    columns = list(source.columns)
-    if source.layout != "table" or not source.paths or of_kind(source, columns, "image"):
-        return None
-    table, scalars = source.paths[0], of_kind(source, columns, "number", "text")[:5]
-    row = next(read(source, scalars, at_once=1))
-    names = [row.texts(column)[0].strip() for column in scalars]
-    names = [name for name in names if re.fullmatch(r"[\w.-]{1,50}", name)]
-    for folder in (table.name.partition(".")[0] + end for end in ("", "_images")):
-        for place in (table.parent / folder, table.parent / "images"):
-            if any((place / (name + suffix)).is_file() for name in names for suffix in SUFFIXES):
-                return str(place)
-    return None
-
-
 def _language_model(draft: Draft, source: Source) -> None:
     draft.set("task", "causal_lm")
     if source.layout == "text":
@@ -120,15 +104,20 @@ def _language_model(draft: Draft, source: Source) -> None:
 
 
 def _supervised(draft: Draft, source: Source, given: str | None) -> None:
-    target = _target(source, given, _TARGET_NAMES)
-    if _is_quantity(source, target):
+    targets = _several(source, given) or [_target(source, given, _TARGET_NAMES)]
+    if len(targets) > 1:
+        is_quantity = not all(_is_flag(source, name) for name in targets)
+    else:
+        is_quantity = _is_quantity(source, targets[0])
+    if is_quantity:
         draft.set("task", "regression", "the target looks like a quantity")
     else:
         draft.set("task", "classification", "or regression, if the target is a quantity")
     if source.layout == "table":
-        sure = given or target.casefold() in _TARGET_NAMES[:3]
+        sure = given or targets[0].casefold() in _TARGET_NAMES[:3]
+        target = targets if len(targets) > 1 else targets[0]
         draft.set("data.target", target, "" if sure else "a guess: check it")
-    others = [name for name in source.columns if name != target]
+    others = [name for name in source.columns if name not in targets]
     numbers = [name for name in of_kind(source, others, "number") if not is_id_name(name)]
     if of_kind(source, others, "image"):
         _image_model(draft, source)
@@ -184,6 +173,20 @@ def _fresh_model(draft: Draft, source: Source, name: str) -> None:
 def _epochs(source: Source, batch_size: int, steps: int, least: int, most: int) -> int:
     """Enough passes over a small set to make about `steps` updates."""
     return int(np.clip(round(steps * batch_size / len(source)), least, most))
+
+
+def _several(source: Source, given: str | None) -> list[str]:
+    """The targets of `--target a,b`, or else of a sample submission."""
+    if not given:
+        return submitted_columns(source)
+    names = [given] if source.find(given) else given.split(",")
+    return list(dict.fromkeys(find_column(source, name.strip(), "--target") for name in names))
+
+
+def _is_flag(source: Source, target: str) -> bool:
+    if source.columns[target] != "number":
+        return True  # yes and no, or true and false
+    return all(np.isin(rows.numbers(target), (0, 1)).all() for rows in read(source, [target]))
 
 
 def _target(source: Source, given: str | None, usual: list[str]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable
@@ -12,7 +13,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from jaxtrain.data.dataset import Column
-from jaxtrain.data.source import Source
+from jaxtrain.data.source import Source, column_key
 from jaxtrain.data.splits import Rows
 from jaxtrain.errors import UserError, did_you_mean
 
@@ -75,6 +76,11 @@ class InputEncoder(Fitted):
         if len(self.columns) == 1 and source.find(self.columns[0]) is None:
             others = [name for name in source.columns if name != "label"]
             only_choice = len(others) == 1 and source.columns[others[0]] != "number"
+            if only_choice and _joins(others[0], self.columns[0]):
+                raise UserError(
+                    f"{source.name} was read as the one column {others[0]!r}. "
+                    "Save it with the separator that data.separator names."
+                )
             if others and (source.layout != "table" or only_choice):
                 return others[:1]
         return [find_column(source, name, "data.inputs") for name in self.columns]
@@ -104,6 +110,10 @@ class TargetEncoder(Fitted):
 
     @abstractmethod
     def encode(self, rows: Rows, columns: list[str]) -> np.ndarray: ...
+
+
+def _joins(header: str, name: str) -> bool:
+    return column_key(name) in map(column_key, re.split(r"[,;|\t]", header))
 
 
 def find_column(source: Source, name: str, key: str) -> str:

@@ -55,12 +55,26 @@ def fit_inputs(
     reasons: dict[str, str] = {}
     if needs.earlier:
         inputs = needs.earlier.attach(needs.tokenizer).inputs.model_copy()
+        if named and train.layout == "table":
+            inputs.columns = _in_place_of(inputs, named, train)
         if inputs.input_kind == "tokens" and config.data.max_length:
             inputs.shape = (max_length(config, needs),)
     else:
         inputs = _fit_fresh(config, needs, train, named, candidates, reasons)
     unused = [] if named else [name for name in candidates if name not in inputs.columns]
     return inputs, {name: reasons.get(name, "not used") for name in unused}
+
+
+def _in_place_of(earlier: AnyInput, named: list[str], train: Source) -> list[str]:
+    """Other columns may feed an earlier run's model, unless it learned each one's meaning."""
+    if {train.find(name) for name in earlier.columns} == set(named):
+        return earlier.columns
+    if isinstance(earlier, TableInput) or len(named) != len(earlier.columns):
+        raise UserError(
+            f"data.inputs: the run in model.pretrained reads {', '.join(earlier.columns[:12])}. "
+            "Name the same columns, or train a new model."
+        )
+    return named
 
 
 def _fit_fresh(

@@ -44,7 +44,13 @@ class ImageInput(InputEncoder):
         pictures = [name for name, kind in source.columns.items() if kind in ("image", "array")]
         if pictures and source.find(self.columns[0]) not in pictures:
             return pictures[:1]
-        return super().find_columns(source)
+        columns = super().find_columns(source)
+        if len(columns) == 1 and source.columns[columns[0]] == "text":
+            raise UserError(
+                f"This model reads images, but {columns[0]!r} in {source.name} names none that "
+                "can be found. Give the folder of images instead, or set data.images."
+            )
+        return columns
 
     def encode(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
         if rows.source.columns[columns[0]] == "image":

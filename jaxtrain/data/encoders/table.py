@@ -118,10 +118,16 @@ class TableInput(InputEncoder):
                 texts, which = distinct(rows, column)
                 missing = np.array([not text for text in texts])[which]
                 # An unknown category has the id -1, which is the last place.
-                ids = LabelIds(self.categories[name]).find(texts)[which]
+                ids = LabelIds(self.categories[name]).find(self._as_read(texts, name, rows))[which]
                 parts.append(np.eye(len(self.categories[name]) + 1, dtype=np.float32)[ids])
             tally.missing[name] += int(missing.sum())
         return {"inputs": np.concatenate(parts, axis=1, dtype=np.float32)}
+
+    def _as_read(self, texts: list[str], name: str, rows: Rows) -> list[str]:
+        """pandas turns a file's `NA` into a missing value, which is still that category."""
+        if rows.source.paths or "" in self.categories[name]:
+            return texts
+        return [text or "NA" for text in texts]
 
 
 def _common(counts: Counter[str]) -> list[str]:

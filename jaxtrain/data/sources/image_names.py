@@ -79,7 +79,10 @@ def image_columns(block: Block, table: File, options: ReadOptions) -> dict[str, 
         if found:
             return dict.fromkeys(found if paths else found[:1], finder)
     if options.images:
-        raise UserError(f"data.images: no column of {table} names files in {options.images}.")
+        raise UserError(
+            f"data.images: no column of {table} names files in {options.images}. "
+            "To predict on other images, give their folder in place of the table."
+        )
     for column in paths:
         log.warning(
             f"{table}: {column!r} names images, such as {samples[column][0]!r}, that are not "
@@ -97,11 +100,18 @@ def _finders(table: File, options: ReadOptions) -> Iterator[ImageFinder]:
     stem, beside = PurePosixPath(str(table)).name.split(".")[0], table.path.parent
     if options.images:
         given = Path(options.images).expanduser()
-        if not given.exists():
-            raise UserError(f"data.images: nothing is at {given}. Name a folder or a zip.")
         # test.csv goes with test_images/, although the config names train_images/.
-        sister = given.parent / given.name.replace("train", stem)
-        yield from (ImageFinder.listed(f) for f in dict.fromkeys([sister, given]) if f.exists())
+        split = "test" if "submission" in stem.casefold() else stem
+        sister = given.name.replace("train", split).replace("Train", split.capitalize())
+        places = [given.parent / sister, given]
+        if sister != given.name and not given.exists():  # the run has left its training data
+            places.append(beside / sister)
+        if not (places := [place for place in dict.fromkeys(places) if place.exists()]):
+            raise UserError(
+                f"data.images: nothing is at {given}. Name a folder or a zip. "
+                "To predict, give the folder of images in place of the table."
+            )
+        yield from map(ImageFinder.listed, places)
         return
     if table.archive:
         yield ImageFinder.listed(table.path, within=str(PurePosixPath(table.member).parent / stem))

@@ -92,6 +92,7 @@ def test_the_size_comes_from_the_config_or_the_data(tmp_path, shapes, setting, e
 
 
 def test_the_number_of_threads_changes_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fork", lambda: pytest.fail("A fork is unsafe once JAX has started."))
     write_folder(tmp_path, SIZES * 2)
     data = prepared("images", str(tmp_path))
     for workers in (1, 5):
@@ -114,3 +115,9 @@ def test_a_truncated_picture_is_named_before_training(tmp_path):
     damaged.write_bytes(damaged.read_bytes()[:200])
     with pytest.raises(UserError, match=r"1\.png"):
         prepared("images", str(tmp_path), shape=[4, 4, 3])
+
+
+def test_ids_without_their_pictures_point_to_the_folder(tmp_path):
+    write_folder(tmp_path, SIZES * 2)
+    with pytest.raises(UserError, match=r"'id' in .* Give the folder of images"):
+        prepared("images", str(tmp_path)).encoder.encode(source({"id": ["a"]}), targets=False)

@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 
+from jaxtrain.config.reading import ReadOptions
 from jaxtrain.data.encoders.encoder import Encoder
 from jaxtrain.data.encoders.quantities import Moments
 from jaxtrain.data.prepare import ModelNeeds
+from jaxtrain.data.sources import open_source
 from jaxtrain.errors import UserError
 from tests.data.encoders.helpers import prepared, rows_of, source, write_csv
 
@@ -167,3 +169,27 @@ def test_rows_in_both_train_and_validation_are_counted():
     data = prepared("numbers", (x[:6], Y), validation=(x[4:], Y[:5]), test=(-x[:6], Y))
     assert data.report.overlap == {"validation": 2, "test": 0}
     assert "Rows in both train and validation: 2" in data.report.lines()
+
+
+def test_an_earlier_run_follows_data_inputs_or_refuses_them(tmp_path, passengers):
+    path = write_csv(tmp_path / "b.csv", text=SENTENCES, title=["of"] * 40, label=[0, 1] * 20)
+    needs = ModelNeeds("words", earlier=prepared("words", path).encoder)
+    assert {len(row) for row in rows_of(prepared(needs, path, inputs=["title"]).train)} == {1}
+    needs = ModelNeeds("numbers", earlier=prepared("numbers", passengers).encoder)
+    with pytest.raises(UserError, match=r"data\.inputs: the run in model\.pretrained reads"):
+        prepared(needs, passengers, inputs=["age"])
+
+
+def test_a_category_that_pandas_reads_as_missing_is_still_known(tmp_path):
+    pandas = pytest.importorskip("pandas")
+    path = write_csv(tmp_path / "a.csv", x=range(6), alley=["NA", "Paved"] * 3, label=Y)
+    encoder = prepared("numbers", path).encoder
+    file, frame = (encoder.encode(source(d), targets=False) for d in (path, pandas.read_csv(path)))
+    np.testing.assert_array_equal(frame.column("inputs"), file.column("inputs"))
+
+
+def test_whole_lines_do_not_pass_for_the_text_column(tmp_path):
+    path = write_csv(tmp_path / "a.csv", id=range(40), text=SENTENCES, label=[0, 1] * 20)
+    unsplit = open_source(path, ReadOptions(separator=";"))
+    with pytest.raises(UserError, match=r"data\.separator"):
+        prepared("words", path).encoder.encode(unsplit, targets=False)

@@ -80,3 +80,22 @@ def test_conll_and_plain_text(tmp_path):
     assert suggested(tmp_path / "a.conll").task == "token_classification"
     (tmp_path / "a.txt").write_text(". ".join(SENTENCES))
     assert suggested(tmp_path / "a.txt").task == "causal_lm"
+
+
+@pytest.mark.parametrize(("name", "end"), [("labels.csv", ""), ("train_labels.csv", ".png")])
+def test_a_table_of_labels_finds_the_train_folder(tmp_path, name, end):
+    (tmp_path / "train").mkdir()
+    for index in range(6):
+        Image.new("RGB", (4, 4), (index, 0, 0)).save(tmp_path / "train" / f"p{index}.png")
+    path = write_csv(tmp_path / name, id=[f"p{n}{end}" for n in range(6)], breed="ab" * 3)
+    assert suggested(path).data.images == str(tmp_path / "train")
+
+
+def test_targets_come_from_a_list_or_from_the_sample_submission(tmp_path):
+    flags = {"rude": [0, 1] * 15, "spam": [0, 0, 1] * 10}
+    path = write_csv(tmp_path / "train.csv", id=range(30), **flags, x=range(30), score=range(30))
+    config = suggested(path, "X, score")
+    assert (config.task, config.data.target) == ("regression", ["x", "score"])
+    write_csv(tmp_path / "sample_submission.csv", id=[30], Rude=[0.5], spam=[0.5])
+    config = suggested(path)
+    assert (config.task, config.data.target) == ("classification", ["rude", "spam"])

@@ -130,3 +130,12 @@ def test_pictures_within_parquet(tmp_path):
     pq.write_table(pa.table({"image": [{"bytes": grey(7), "path": "a"}]}), tmp_path / "a.parquet")
     source = opened(tmp_path / "a.parquet")
     assert (source.columns, levels(source)) == ({"image": "image"}, [7])
+
+
+@pytest.mark.parametrize("trained_in", [".", "gone"])
+@pytest.mark.parametrize("name", ["test.csv", "sample_submission.csv", "sampleSubmission.csv"])
+def test_test_ids_never_name_the_training_pictures(tmp_path, name, trained_in):
+    written(tmp_path, "train/0.png", grey(10))
+    written(tmp_path, "test/0.png", grey(20))
+    table = written(tmp_path, name, "id,label\n0,a\n")
+    assert levels(opened(table, images=str(tmp_path / trained_in / "train")), "id") == [20]
