@@ -23,6 +23,11 @@ def build_parser() -> argparse.ArgumentParser:
                 metavar="KEY=VALUE",
                 help="override a dotted key with a YAML value; repeats",
             )
+        if "reading" in shared:
+            purpose = "how to read this file, such as data.separator=';'; repeats"
+            added.add_argument(
+                "--set", action="append", default=[], metavar="KEY=VALUE", help=purpose
+            )
         if "run" in shared:
             added.add_argument("run", metavar="RUN", help="a run folder, or its mirror")
             added.add_argument("--factory", metavar="MODULE:FUNCTION", help="builds your own model")
@@ -37,13 +42,17 @@ def build_parser() -> argparse.ArgumentParser:
     train = command("train", "Train, or continue the run in the config's output.", "config")
     train.add_argument("--restart", action="store_true", help="move the old run aside")
 
-    evaluate = command("evaluate", "Score a saved model.", "run", "json")
+    evaluate = command("evaluate", "Score a saved model.", "run", "reading", "json")
     evaluate.add_argument(
         "--data", metavar="SOURCE", help="default: the run's test, else validation"
     )
 
     predict = command(
-        "predict", "Write a row for each input, as .csv, .jsonl or .parquet.", "run", "out"
+        "predict",
+        "Write a row for each input, as .csv, .jsonl or .parquet.",
+        "run",
+        "reading",
+        "out",
     )
     predict.add_argument("source", metavar="SOURCE", help="the inputs")
     predict.add_argument(
@@ -80,7 +89,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     init = command("init", "Write a commented config that suits the data.", "out")
     init.add_argument("data", metavar="DATA", help="a file, folder or other source")
-    init.add_argument("--target", metavar="COLUMN", help="the column to predict")
+    init.add_argument("--target", metavar="COLUMN", help="the column to predict, or several as a,b")
 
     command("devices", "Show the devices that JAX finds.", "json")
 

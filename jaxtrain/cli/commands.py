@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from jaxtrain.cli import printing
 from jaxtrain.config.load import load_config, parse_overrides
-from jaxtrain.errors import UserError
+from jaxtrain.config.reading import ReadOptions
+from jaxtrain.errors import UserError, did_you_mean
 from jaxtrain.reporting.console import show_messages
 from jaxtrain.run.request import Request
 
 if TYPE_CHECKING:
+    from jaxtrain.data.source import Source
     from jaxtrain.run.saved import Run
 
 logger = logging.getLogger(__name__)
@@ -37,19 +39,20 @@ def train(options: Namespace) -> int:
 
 
 def evaluate(options: Namespace) -> None:
-    metrics = _load(options).evaluate(options.data)
+    run = _load(options)
+    metrics = run.evaluate(options.data and _open(options.data, "--data", run.folder, options.set))
     print(json.dumps(metrics, indent=2) if options.json else printing.metrics(metrics))
 
 
 def predict(options: Namespace) -> None:
     from jaxtrain.checkpoints.locate import locate_run
     from jaxtrain.data.predictions import check_request, write_predictions
-    from jaxtrain.data.sources import open_source
     from jaxtrain.run.saved import model_folder
     from jaxtrain.run.saved_model import SavedModel
 
-    saved = SavedModel(model_folder(locate_run(options.run)), _factory(options), None)
-    source, encoder = open_source(options.source, saved.config.data, key="SOURCE"), saved.encoder
+    folder = locate_run(options.run)
+    saved = SavedModel(model_folder(folder), _factory(options), None)
+    source, encoder = _open(options.source, "SOURCE", folder, options.set), saved.encoder
     names = {"labels": encoder.labels, "target_names": encoder.target_names}
     check_request(options.out, source, options.keep, options.like, **names)  # type: ignore[arg-type]
     predictions = saved.predict(source, features=options.features)
@@ -105,6 +108,24 @@ def report(options: Namespace) -> None:
 
     write_report([locate_run(run) for run in options.runs], Path(options.out))
     logger.info("Wrote %s.", options.out)
+
+
+def _open(location: str, key: str, run: Path, settings: list[str]) -> "Source":
+    """A source, read as the run's own were unless `settings` say otherwise."""
+    from jaxtrain.data.sources import open_source
+    from jaxtrain.run.model_folder import ModelCard
+    from jaxtrain.run.saved import model_folder
+
+    overrides, allowed = (
+        parse_overrides(settings),
+        [f"data.{name}" for name in ReadOptions.model_fields],
+    )
+    for name in overrides.keys() - allowed:
+        raise UserError(
+            f"--set {name}: only how a file is read can change. {did_you_mean(name, allowed)}"
+        )
+    config = load_config(ModelCard.read(model_folder(run)).config(), overrides)
+    return open_source(location, config.data, key=key)
 
 
 def _factory(options: Namespace) -> Any:

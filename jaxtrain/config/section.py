@@ -1,6 +1,6 @@
 """The base of every config section."""
 
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator, model_validator
 
@@ -27,7 +27,9 @@ class Section(BaseModel):
     def _refuse_true_for_one(cls, value: Any, info: ValidationInfo) -> Any:
         # Python's True is 1, so `epochs: yes` would otherwise train for one epoch.
         if isinstance(value, bool):
-            accepted = str(cls.model_fields[info.field_name or ""].annotation)
-            if not any(word in accepted for word in ("bool", "False")):
+            annotation = cls.model_fields[info.field_name or ""].annotation
+            if any(isinstance(k, type) and issubclass(k, Section) for k in get_args(annotation)):
+                return {} if value else None  # `early_stopping: true` takes its defaults.
+            if not any(word in str(annotation) for word in ("bool", "False")):
                 raise ValueError("true or false does not fit here; put it in quotes if it is text")
         return value

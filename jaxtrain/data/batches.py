@@ -43,6 +43,8 @@ class Batches(ABC):
     local_rows: Callable[[int], slice] = slice
     """Which of a batch's rows this host loads. Batches hold only those."""
     class_weights: np.ndarray | None = None
+    scoring_scale: int = 1
+    """An accelerator needs this many times a CPU's batch to be kept busy."""
 
     @property
     @abstractmethod
@@ -112,7 +114,7 @@ class DenseBatches(Batches):
 
     def scoring_rows(self) -> int:
         values = max(self.one_row()["inputs"].size, 1)
-        per_device = int(np.clip(2**18 // values, 16, 1024))
+        per_device = int(np.clip(2**18 // values, 16, 1024)) * self.scoring_scale
         return self._evenly(len(self.dataset), per_device * self.row_multiple)
 
     def scoring(self, rows: int) -> Iterator[ScoringBatch]:

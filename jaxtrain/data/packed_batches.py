@@ -92,7 +92,9 @@ class PackedBatches(Batches):
     def scoring_rows(self) -> int:
         length = self._packer.full_length
         needed = self._packer.pack(self._lengths[:_SCORING_BLOCK], length).rows
-        return self._evenly(needed, max(_SCORING_TOKENS // length, 1) * self.row_multiple)
+        return self._evenly(
+            needed, max(_SCORING_TOKENS * self.scoring_scale // length, 1) * self.row_multiple
+        )
 
     def scoring(self, rows: int) -> Iterator[ScoringBatch]:
         length, done = self._packer.full_length, 0

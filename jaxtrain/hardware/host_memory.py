@@ -7,13 +7,17 @@ from the kernel and unmaps them after, so every page is faulted in and zeroed ag
 import ctypes
 import os
 import platform
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 
+import psutil
+
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # mallopt's names for its settings
 _DEFAULT_MMAP_MAX, _DEFAULT_TRIM_THRESHOLD = 65536, 128 * 1024
 _MOST_CORES_ON_ONE_HEAP = 8
+_MOST_IDLE_BYTES = 2**30
 
 
 def _applies() -> bool:
@@ -38,9 +42,22 @@ def reusing_memory() -> Iterator[None]:
     libc = ctypes.CDLL(None)
     libc.mallopt(_MMAP_MAX, 0)
     libc.mallopt(_TRIM_THRESHOLD, -1)
+    done = threading.Event()
+    threading.Thread(target=_release_holes, args=(libc, done), daemon=True).start()
     try:
         yield
     finally:
+        done.set()
         libc.mallopt(_MMAP_MAX, _DEFAULT_MMAP_MAX)
         libc.mallopt(_TRIM_THRESHOLD, _DEFAULT_TRIM_THRESHOLD)
         libc.malloc_trim(0)
+
+
+def _release_holes(libc: ctypes.CDLL, done: threading.Event) -> None:
+    """An aligned block does not always fit the hole that the last one left, so holes pile up."""
+    process = psutil.Process()
+    settled = process.memory_info().rss
+    while not done.wait(0.1):
+        if process.memory_info().rss > settled + _MOST_IDLE_BYTES:
+            libc.malloc_trim(0)
+            settled = process.memory_info().rss

@@ -14,6 +14,7 @@ from jaxtrain.errors import UserError
 from jaxtrain.hardware.precision import matmul_precision
 from jaxtrain.hardware.sharding import to_host
 from jaxtrain.hf.adapter import Adapter, merge_adapter
+from jaxtrain.hf.files import ADAPTER_CONFIG, read_json, write_json
 from jaxtrain.run.model_folder import ModelCard
 from jaxtrain.run.origins import base_of
 from jaxtrain.run.saved_model import SavedModel
@@ -35,6 +36,9 @@ def export_folder(folder: Path, format: str, out: Path) -> None:
             merge_adapter(folder, base_of(Adapter.open(folder)), unfinished)
         else:
             shutil.copytree(folder, unfinished, dirs_exist_ok=True)
+        if format == "peft":  # The base's path has changed if the run was moved.
+            base = {"base_model_name_or_path": base_of(Adapter.open(folder)).name}
+            write_json(unfinished / ADAPTER_CONFIG, read_json(folder / ADAPTER_CONFIG) | base)
 
 
 def export_stablehlo(saved: SavedModel, out: Path) -> None:

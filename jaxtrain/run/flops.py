@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.extend.core import Jaxpr
 
 from jaxtrain.data.dataset import IGNORE, Dataset, Ragged
 from jaxtrain.run.workload import Workload
@@ -77,5 +77,8 @@ def _products(jaxpr: Jaxpr) -> float:
                 summed = math.prod(right) / right[settings["dimension_numbers"].rhs_spec[0]]
                 summed /= math.prod(settings["lhs_dilation"])
             total += 2 * math.prod(out) * summed
-        total += settings.get("length", 1) * sum(map(_products, jaxprs_in_params(settings)))
+        inner = [getattr(value, "jaxpr", value) for value in settings.values()]
+        total += settings.get("length", 1) * sum(
+            _products(j) for j in inner if isinstance(j, Jaxpr)
+        )
     return total

@@ -51,7 +51,7 @@ def new_job(request: Request, device_count: int, run_id: str | None = None) -> J
         code=_code_hashes(workload, factory, request.loss),
         total_steps=calendar.total,
         warmup_steps=warmup_steps(config.optimizer, calendar.total),
-        caches_features=_can_cache_features(config, len(data.train), calendar),
+        caches_features=_can_cache_features(workload, len(data.train), calendar),
     )
     return Job(config, workload, data, order, calendar, record)
 
@@ -111,11 +111,11 @@ def _factory(request: Request) -> Any:
     return request.factory or (import_factory(named) if named else None)
 
 
-def _can_cache_features(config: Config, examples: int, calendar: Calendar) -> bool:
+def _can_cache_features(workload: Workload, examples: int, calendar: Calendar) -> bool:
     """A frozen backbone gives the same features in every epoch, so once is enough."""
-    fixed = (
-        config.model.freeze == "backbone" and not config.model.factory and not config.data.augment
-    )
+    config, model = workload.config, workload.blueprint.settings
+    # The user's own module may do more than hand its backbone's output to its head.
+    fixed = model.freeze == "backbone" and not model.factory and not config.data.augment
     one_vector_each = config.task in ("classification", "regression")
     worthwhile = calendar.total >= calendar.epoch and examples <= _MOST_CACHED_EXAMPLES
     return fixed and one_vector_each and worthwhile

@@ -52,9 +52,8 @@ class Outputs:
         job, freezing = self._rig.job, self._rig.job.workload.freezing
         unchanged = freezing.frozen.keys() & job.workload.stored.keys() if freezing.frozen else ()
         like = job.workload.model.params | job.workload.model.buffers
-        copies = {
-            p: np.array(to_host(w), like[p].dtype) for p, w in weights.items() if p not in unchanged
-        }
+        gathered = ((p, to_host(w)) for p, w in weights.items() if p not in unchanged)
+        copies = {path: np.array(array, like[path].dtype) for path, array in gathered if is_main()}
 
         def write() -> None:
             if is_main():

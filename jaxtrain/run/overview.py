@@ -12,11 +12,11 @@ from jaxtrain.run.rig import Rig
 
 def job_lines(job: Job) -> list[str]:
     shapes = {path: like.shape for path, like in job.workload.model.params.items()}
-    length = f"{job.calendar.total:,} steps of {job.order.batch_size:,} examples"
     return [
         *job.data.report.lines(),
         parameter_table(shapes, job.workload.freezing.params),
-        f"Length: {length}, {job.calendar.epoch:,} to an epoch.",
+        f"Steps: {job.calendar.total:,}, at {job.calendar.epoch:,} an epoch. "
+        f"Batch size: {job.order.batch_size:,}.",
     ]
 
 

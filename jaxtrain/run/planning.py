@@ -69,7 +69,9 @@ class Planner:
                 mode=Mode(True, compiler.precision, remat, freezing.frozen_modules),
                 loss=self.task.loss,
                 metric_names=self.task.train_metrics,
-                optimizer=build_optimizer(optimizer, compact=workload.config.model.lora is not None),
+                optimizer=build_optimizer(
+                    optimizer, compact=workload.config.model.lora is not None
+                ),
                 rate_factor=partial(
                     rate_factor,
                     schedule=optimizer.schedule,

@@ -1,6 +1,5 @@
 """A job on its devices: the plan, the weights, and the ways to train and score them."""
 
-import logging
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 from jaxtrain.checkpoints.store import CheckpointStore
 from jaxtrain.data.batches import Batches
 from jaxtrain.data.dataset import Column, Dataset
+from jaxtrain.data.encoders.progress import with_progress
 from jaxtrain.errors import UserError, did_you_mean
 from jaxtrain.hardware.distributed import agree
 from jaxtrain.hardware.sharding import bytes_per_device, place, place_rows, to_host
@@ -24,8 +24,6 @@ from jaxtrain.training.forward import Forward
 from jaxtrain.training.pure_model import Weights
 from jaxtrain.training.state import TrainState, as_arrays, from_arrays
 from jaxtrain.training.steppers import Stepper
-
-logger = logging.getLogger(__name__)
 
 
 class Rig:
@@ -105,10 +103,10 @@ class Rig:
             workload, mesh = self.job.workload, self.machine.compiler.mesh
             dataset: Dataset = getattr(self.job.data, split)
             if self.job.record.caches_features:
-                logger.info("Running the frozen backbone once over the %s split.", split)
-                features = in_order(
-                    self._backbone(weights, workload.batches(dataset, mesh), must_stop)
-                )
+                passes = self._backbone(weights, workload.batches(dataset, mesh), must_stop)
+                counted = ((int((result[1] >= 0).sum()), result) for result in passes)
+                title = f"Running the frozen backbone once over {split}"
+                features = in_order(with_progress(counted, title, len(dataset)))
                 dataset = _with_inputs(dataset, features)
             self._batches[split] = workload.batches(dataset, mesh, training=split == "train")
         return self._batches[split]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from jaxtrain.checkpoints.folder import read_run_id
 from jaxtrain.data.dataset import Dataset
 from jaxtrain.data.prepare import prepare
 from jaxtrain.data.sources import open_source
@@ -48,11 +49,12 @@ class Run:
         self.summary: dict[str, Any] = read_summary(folder)
         """`summary.json`."""
         self._factory, self._loss = factory, loss
+        self._id, self._records = read_run_id(folder), read_records(folder)
 
     @property
     def history(self) -> dict[str, list[Any]]:
         """`loss`, `val_loss` and the rest, with an entry per evaluation, or else per epoch."""
-        return history(read_records(self.folder))
+        return history(self._records)
 
     @cached_property
     def model(self) -> Any:
@@ -61,10 +63,12 @@ class Run:
 
     def plot(self) -> Figure:
         """The train and validation curves."""
-        return report.plot(read_records(self.folder))
+        return report.plot(self._records)
 
-    def evaluate(self, data: Any = None) -> dict[str, Any]:
+    def evaluate(self, data: Any = None, targets: Any = None) -> dict[str, Any]:
         """The metrics on `data`; by default on the test split, else validation, else train."""
+        if targets is not None:  # As Keras takes them: evaluate(x, y).
+            data = data, targets
         dataset = self._own_split() if data is None else self._encode(data)
         return self._saved.evaluate(dataset)
 
@@ -85,11 +89,8 @@ class Run:
                 )
             return predictions.probabilities
         values = predictions.values
-        return (
-            np.asarray(values)
-            if isinstance(values, list) and not isinstance(values[0], list)
-            else values
-        )
+        is_one_label_each = isinstance(values, list) and not isinstance(values[0], list)
+        return np.asarray(values) if is_one_label_each else values
 
     def generate(
         self,
@@ -112,7 +113,7 @@ class Run:
         if format == "stablehlo":
             export_stablehlo(self._saved, Path(out))
         elif format in ("hf", "peft"):
-            export_folder(model_folder(self.folder), format, Path(out))
+            export_folder(self._model_folder(), format, Path(out))
         else:
             raise UserError(f"There is no format {format!r}. Choose hf, peft or stablehlo.")
 
@@ -122,11 +123,20 @@ class Run:
         )
 
     def _repr_html_(self) -> str | None:
-        return report.run_html(self.folder) if self.summary else None
+        is_there = self.summary and read_run_id(self.folder) == self._id
+        return report.run_html(self.folder) if is_there else None
 
     @cached_property
     def _saved(self) -> SavedModel:
-        return SavedModel(model_folder(self.folder), self._factory, self._loss)
+        return SavedModel(self._model_folder(), self._factory, self._loss)
+
+    def _model_folder(self) -> Path:
+        if read_run_id(self.folder) != self._id:
+            raise UserError(
+                f"{self.folder} now holds another run. A restart moves the old one to a folder "
+                "beside it: open that with jaxtrain.load."
+            )
+        return model_folder(self.folder)
 
     def _encode(self, data: Any) -> Dataset:
         source = open_source(data, self._saved.config.data, key="--data")

@@ -4,16 +4,20 @@ import logging
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
+import psutil
+
+from jaxtrain.checkpoints.manifest import saved_steps
 from jaxtrain.checkpoints.storage import RunStorage
 from jaxtrain.checkpoints.store import CheckpointStore
 from jaxtrain.errors import JaxtrainError
-from jaxtrain.hardware.distributed import is_main
+from jaxtrain.hardware.distributed import agree, is_main
 from jaxtrain.reporting.reporter import Reporter
 from jaxtrain.run.ending import Ending
 from jaxtrain.run.model_writer import ModelWriter
 from jaxtrain.run.outputs import Outputs
 from jaxtrain.run.request import Request
 from jaxtrain.run.rig import Rig, free
+from jaxtrain.run.summary import Status
 from jaxtrain.training.alarms import Alarms
 from jaxtrain.training.compiler import total_bytes
 from jaxtrain.training.in_flight import InFlight
@@ -138,7 +142,7 @@ class Session:
         best = progress.best.step if progress.best else None
         self._store.save(progress.step, as_arrays(state), progress.model_dump(), protect=best)
         kept = progress.best if self._config.training.restore_best else None
-        if not is_last and (kept is None or kept.step == progress.step):
+        if not is_last and (kept is None or kept.step == progress.step) and self._host_has_room():
             write_model = self._outputs.model_write(self._rig.weights(state), progress.step)
             summary = self._outputs.summary("running", validation=kept and kept.metrics)
 
@@ -147,6 +151,11 @@ class Session:
                 self._outputs.write_summary(summary)
 
             self._model_writer.offer(write)
+
+    def _host_has_room(self) -> bool:
+        """For a copy of the weights beside the checkpoint's. Else `model/` waits for the end."""
+        needed = 3 * total_bytes(self._rig.programs.state.params)
+        return not agree([psutil.virtual_memory().available < needed])[0]
 
     def _seconds_to_wind_up(self, in_flight: InFlight) -> float:
         written = self._checkpoint_bytes + self._model_bytes
@@ -159,4 +168,6 @@ class Session:
         is_signal = isinstance(error, KeyboardInterrupt | SystemExit)
         self._model_writer.close(finish=not is_signal)
         with suppress(OSError, JaxtrainError):  # The first error is the one to report.
-            self._outputs.close(self._outputs.summary("interrupted" if is_signal else "failed"))
+            saved = max(saved_steps(self._store.folder), default=0)
+            status: Status = "interrupted" if is_signal else "failed"
+            self._outputs.close(self._outputs.summary(status, steps=saved))

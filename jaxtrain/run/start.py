@@ -14,7 +14,7 @@ from jaxtrain.checkpoints.manifest import Checkpoint
 from jaxtrain.checkpoints.store import CheckpointStore
 from jaxtrain.config.schema import Precision
 from jaxtrain.errors import UserError
-from jaxtrain.hardware.distributed import barrier, is_main
+from jaxtrain.hardware.distributed import barrier, host_count, is_main
 from jaxtrain.hardware.precision import choose_precision
 from jaxtrain.run.job import Job, continued_job, new_job
 from jaxtrain.run.machine import Machine
@@ -35,7 +35,7 @@ def find_job(
     """The job to train, or None if the run in `folder` has nothing left to do."""
     summary = read_summary(folder)
     status = summary.get("status")
-    if checkpoint is None and status in (None, "running", "failed"):
+    if checkpoint is None and (status in (None, "running", "failed") or not summary.get("steps")):
         return new_job(request, device_count, read_run_id(folder))  # There is nothing to lose.
 
     first = RunRecord.read(folder)
@@ -48,8 +48,9 @@ def find_job(
             logger.info(message, output, "stopped early", steps, "Use")
             return None
         if status == "finished" and steps == job.calendar.total:
+            length = "steps" if job.config.training.steps else "epochs"
             logger.info(
-                message, output, "finished", steps, "Raise training.epochs to go on, or use"
+                message, output, "finished", steps, f"Raise training.{length} to go on, or use"
             )
             return None
     if checkpoint is None:
@@ -74,7 +75,11 @@ def set_up(
     checkpoint: Checkpoint | None,
 ) -> tuple[Rig, TrainState]:
     hardware, record = job.config.hardware, job.record
-    this_machine: dict[str, Any] = {"kind": devices[0].device_kind, "count": len(devices)}
+    this_machine: dict[str, Any] = {
+        "kind": devices[0].device_kind,
+        "count": len(devices),
+        "hosts": host_count(),
+    }
     this_machine |= hardware.model_dump(exclude={"time_limit", "distributed"})
     plan = record.plan if record.machine == this_machine else None
 

@@ -100,7 +100,9 @@ class Workload:
 
     def batches(self, dataset: Dataset, mesh: Mesh, *, training: bool = False) -> Batches:
         config, encoder = self.config, self.encoder
+        platform = mesh.devices.flat[0].platform
         shared: dict[str, Any] = {
+            "scoring_scale": 1 if platform == "cpu" else 8,
             "dataset": dataset,
             "order": ExampleOrder(len(dataset), config.training.batch_size or 1, config.seed),
             "row_multiple": mesh.shape[DATA],
@@ -118,7 +120,7 @@ class Workload:
                 probability, encoder.mask_id, encoder.vocabulary_size, encoder.special_ids
             )
         # A TPU's matrix unit and its attention kernel both work in tiles of 128.
-        tiled = self.blueprint.is_transformer and mesh.devices.flat[0].platform == "tpu"
+        tiled = self.blueprint.is_transformer and platform == "tpu"
         reading = _READING.get(config.task, self.blueprint.reads_at)
         return PackedBatches(
             **shared, reading=reading, masking=masking, length_multiple=128 if tiled else 8

@@ -59,7 +59,9 @@ def build_optimizer(config: OptimizerConfig, compact: bool = False) -> optax.Gra
         "adam": adam,
         "sgd": lambda: optax.trace(config.momentum) if config.momentum else optax.identity(),
         "lion": optax.scale_by_lion,
-        "adafactor": lambda: optax.chain(optax.adafactor(), optax.scale(-1)),
+        "adafactor": lambda: optax.chain(
+            optax.adafactor(multiply_by_parameter_scale=False), optax.scale(-1)
+        ),
         "muon": lambda: optax.chain(_muon(), optax.scale(-1)),
     }
     stages = [directions[config.name]()]

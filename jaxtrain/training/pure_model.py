@@ -34,10 +34,10 @@ class Mode:
 class PureModel:
     def __init__(self, build: Callable[[nnx.Rngs], nnx.Module]) -> None:
         """Traces `build`, so no weight is allocated yet."""
-        self._build = build
+        self._build = lambda rngs: _with_arrays_as_data(build(rngs))
 
         def trace() -> tuple[Any, ...]:
-            module = build(nnx.Rngs(0))
+            module = self._build(nnx.Rngs(0))
             self.modules = {path: type(part) for path, part in _submodules(module)}
             self.can_remat = any(hasattr(part, "remat") for _, part in _submodules(module))
             self._graph, *states = _split(module)
@@ -91,6 +91,15 @@ class PureModel:
             ]
         counts = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), self._counts)
         return jax.tree.unflatten(structure, keys), counts
+
+
+def _with_arrays_as_data(module: nnx.Module) -> nnx.Module:
+    """Flax may take a traced array, such as a table of positions, for part of the structure."""
+    for _, part in list(_submodules(module)):
+        for name, value in list(vars(part).items()):
+            if isinstance(value, jax.core.Tracer):
+                setattr(part, name, nnx.data(value))
+    return module
 
 
 def _follows_precision(module: Any) -> bool:

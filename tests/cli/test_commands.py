@@ -101,6 +101,13 @@ def test_from_a_csv_to_a_submission(jaxtrain):
     jaxtrain("predict runs/birds new.csv --out features.jsonl --features")
     assert len(json.loads(Path("features.jsonl").read_text().splitlines()[0])["features"]) > 1
 
+    Path("odd.txt").write_text("wing|island\n20|north\n")
+    jaxtrain("predict runs/birds odd.txt --out odd.csv --set data.separator='|'")
+    assert rows("odd.csv")[0]["prediction"] == "'=gull"
+    assert "only how a file is read" in jaxtrain(
+        "evaluate runs/birds --data birds.csv --set seed=1", 2
+    )
+
     jaxtrain("report runs/birds --out page.html")
     assert "=gull" in Path("page.html").read_text()
     assert "Use --format stablehlo" in jaxtrain("export runs/birds --format hf --out hf", 2)

@@ -126,6 +126,12 @@ def test_defaults_follow_the_kind_of_run(load, settings, expected):
     assert (optimizer.learning_rate, optimizer.schedule, optimizer.clip_norm) == expected
 
 
+def test_true_turns_a_section_on_and_false_turns_it_off(load):
+    settings = "data.validation=0.1", "training.early_stopping=true", "training.plateau=false"
+    training = load(LEAST, *settings).training
+    assert (training.early_stopping.patience, training.plateau) == (5, None)
+
+
 def test_units():
     assert [parse_duration(t) for t in ("30s", "5min", "1h30m", "2 hours")] == [30, 300, 5400, 7200]
     assert [parse_size(t) for t in ("2GB", "2GiB", "1.5 mb")] == [2 * 10**9, 2**31, 1_500_000]

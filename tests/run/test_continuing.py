@@ -18,6 +18,7 @@ from tests.run.runs import (
     assert_same_run,
     assert_same_weights,
     blobs,
+    interrupt_at,
     records,
     saved_steps,
     summary,
@@ -51,6 +52,14 @@ def test_a_run_stopped_twice_is_the_straight_run(straight, tmp_path):
     run = train(tmp_path, SMALL)
     assert (run.summary["status"], run.summary["resumed_from"]) == ("finished", 7)
     assert [step for step, _, _ in records(tmp_path)] == list(range(1, 16))
+    assert_same_run(straight, tmp_path)
+
+
+def test_quitting_before_the_first_checkpoint_blocks_nothing(straight, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path, SMALL, callbacks=[interrupt_at(2)] * 2)
+    assert saved_steps(tmp_path) == []
+    train(tmp_path, SMALL)
     assert_same_run(straight, tmp_path)
 
 

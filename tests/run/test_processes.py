@@ -107,6 +107,28 @@ def test_an_output_on_drive_is_staged_and_survives_the_machine(tmp_path, monkeyp
     assert_same_run(train(tmp_path / "straight", SMALL).folder, output)
 
 
+def on_two_hosts(config, working_folders, status=0):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    join = f"hardware.distributed={{coordinator: '{address}', processes: 2, process_id: %d}}"
+    hosts = [
+        command("train", "--config", config, "--set", join % host, devices=2, cwd=folder)
+        for host, folder in enumerate(working_folders)
+    ]
+    try:
+        return [finish(host, status)[1] for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+
+
+def test_hosts_that_do_not_share_the_output_are_told_so(tmp_path):
+    (tmp_path / "other").mkdir()
+    said = on_two_hosts(write_config(tmp_path, settings("run")), [tmp_path, tmp_path / "other"], 2)
+    assert all("not every host sees the same" in message for message in said)
+
+
 @pytest.mark.core
 def test_two_hosts_match_one_and_their_run_continues_on_one(tmp_path):
     changes = SMALL | {
@@ -116,20 +138,8 @@ def test_two_hosts_match_one_and_their_run_continues_on_one(tmp_path):
     }
     changes |= {"optimizer.name": "sgd", "optimizer.momentum": 0.9, "optimizer.learning_rate": 0.05}
     changes |= {"data.augment": ["flip"], "checkpoint.every": "1h"}
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{free.getsockname()[1]}"
     config = write_config(tmp_path, settings(tmp_path / "two", changes | {"training.epochs": 2}))
-    joins = (
-        f"hardware.distributed={{coordinator: '{address}', processes: 2, process_id: {host}}}"
-        for host in (0, 1)
-    )
-    hosts = [command("train", "--config", config, "--set", join, devices=2) for join in joins]
-    try:
-        (_, main_said), (_, other_said) = map(finish, hosts)
-    finally:
-        for host in hosts:
-            host.kill()
+    main_said, other_said = on_two_hosts(config, [tmp_path] * 2)
     assert "4 CPU devices on 2 hosts" in main_said
     assert "Epoch" not in other_said
 

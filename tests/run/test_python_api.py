@@ -62,6 +62,39 @@ def test_your_own_module_trains_loads_and_predicts_any_number_of_rows(tmp_path):
     assert scores["loss"] == pytest.approx(metrics.log_loss(labels, probabilities))
 
 
+class Positioned(nnx.Module):
+    """It holds a plain array, and does more than hand its backbone's output to its head."""
+
+    def __init__(self, spec, rngs):
+        self.offsets = jnp.arange(4.0)
+        self.backbone = nnx.Linear(4, 8, rngs=rngs)
+        self.head = nnx.Linear(8, spec.outputs, rngs=rngs)
+
+    def __call__(self, x):
+        return self.head(nnx.relu(self.backbone(x - self.offsets)))
+
+
+@pytest.mark.core
+def test_the_head_of_an_earlier_run_of_your_own_module_trains_through_its_call(tmp_path):
+    x, y = blobs(20)
+    train(tmp_path / "first", model=Positioned, train=(x, y))
+    changes = {"model": {"pretrained": str(tmp_path / "first"), "freeze": "backbone"}}
+    run = train(tmp_path / "head", changes, model=Positioned, train=(x, y), test=(x, y))
+    assert run.summary["test"]["loss"] == pytest.approx(run.evaluate(x, y)["loss"], abs=1e-6)
+    assert weights(tmp_path / "head")["offsets"].tolist() == [0, 1, 2, 3]
+
+
+def test_a_run_does_not_turn_into_the_one_that_replaces_it(tmp_path):
+    first = train(tmp_path / "run", train=blobs(8))
+    losses = first.history["loss"]
+    assert (
+        train(tmp_path / "run", {"seed": 1}, train=blobs(8), restart=True).history["loss"] != losses
+    )
+    assert first.history["loss"] == losses
+    with pytest.raises(UserError, match="now holds another run"):
+        first.predict(blobs(8)[0])
+
+
 def test_one_hot_targets_train_as_labels_do(tmp_path):
     x, y = blobs(30, classes=3)
     train(tmp_path / "labels", train=(x, y))

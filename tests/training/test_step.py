@@ -91,6 +91,13 @@ def test_biases_and_norms_do_not_decay(name):
     assert all((update == 0).all() for update in updates.values())
 
 
+@pytest.mark.parametrize("name", ["adamw", "adafactor", "lion"])
+def test_a_weight_that_starts_at_zero_moves_by_the_learning_rate(name):
+    params, optimizer = {"a/lora_b": jnp.zeros((2, 2))}, build_optimizer(OptimizerConfig(name=name))
+    updates, _ = optimizer.update({"a/lora_b": jnp.ones((2, 2))}, optimizer.init(params), params)
+    np.testing.assert_allclose(updates["a/lora_b"], -1, atol=1e-3)
+
+
 class SlowDevice:
     """Finishes a dispatch only when it is waited for, on a clock of its own."""
 

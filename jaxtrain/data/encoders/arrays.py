@@ -46,7 +46,8 @@ def reshaped(values: np.ndarray, shape: tuple[int, ...], rows: Rows) -> np.ndarr
     if given != wanted and not (one_is_flat and math.prod(given) == math.prod(wanted)):
         raise UserError(
             f"{rows.source.name}: each input has the shape {list(values.shape[1:])}, but the "
-            f"model reads {list(shape)}. Give rows of that shape, or check data.shape."
+            f"model reads {list(shape)}. Give rows of that shape (one example is x[None]), or "
+            "check data.shape."
         )
     return values.reshape(len(values), *shape)
 
