@@ -31,7 +31,7 @@ class Profile:
     def add(self, rows: Rows) -> None:
         if self.numeric:
             self.moments.add(rows.numbers(self.name)[:, None])
-        if not self.numeric or is_id_name(self.name):
+        if not self.numeric or is_id_name(self.name) or self.name.lower().endswith("id"):
             texts, which = distinct(rows, self.name)
             for text, count in zip(texts, np.bincount(which).tolist(), strict=True):
                 if text in self.counts or len(self.counts) < _CELLS_COUNTED:
@@ -68,9 +68,16 @@ class Profile:
             return "constant"
         if self.is_free_text:
             return "free text"
-        if self.variety > 0.9 and (is_id_name(self.name) or self.filled >= 20):
-            return "id"
-        return None
+        unlabelled_id = self._numbers_the_rows if self.numeric else self.filled >= 20
+        return "id" if self.variety > 0.9 and (is_id_name(self.name) or unlabelled_id) else None
+
+    @property
+    def _numbers_the_rows(self) -> bool:
+        """Tells `passengerid` from `paid`: its whole numbers leave few gaps."""
+        if self.filled < 10 or not all(text.isdecimal() for text in self.counts):
+            return False
+        numbers = [int(text) for text in self.counts]
+        return max(numbers) - min(numbers) < 2 * self.filled
 
 
 def profile(train: Source, columns: list[str], categorical: list[str]) -> list[Profile]:

@@ -193,3 +193,9 @@ def test_whole_lines_do_not_pass_for_the_text_column(tmp_path):
     unsplit = open_source(path, ReadOptions(separator=";"))
     with pytest.raises(UserError, match=r"data\.separator"):
         prepared("words", path).encoder.encode(unsplit, targets=False)
+
+
+@pytest.mark.parametrize("header", ["passengerid", "PASSENGERID"])
+def test_an_id_is_dropped_whatever_its_case_and_an_amount_is_not(header):
+    table = {header: list(range(40)), "paid": [n * n for n in range(40)], "label": [0, 1] * 20}
+    assert prepared("numbers", table).report.dropped_columns == {header: "id"}
