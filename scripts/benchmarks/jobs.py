@@ -95,7 +95,8 @@ def mlp(options: Namespace, folder: Path) -> Job:
         "training": {"batch_size": 32, "epochs": 1 + STRETCHES},
     }
     title = f"MLP 784-256-10, epochs of {32 * epoch:,} Fashion-MNIST images, batch 32"
-    return Job(title, config, _loops(1.5, 3), "train_with_and_without_logging", epoch, epoch)
+    peers = [Peer("Keras 3 on JAX, untuned", "with_keras:train_untuned", 1.2), *_loops(1.5, 3)]
+    return Job(title, config, peers, "train_with_and_without_logging", epoch, epoch)
 
 
 def lstm(options: Namespace, folder: Path) -> Job:

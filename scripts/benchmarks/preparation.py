@@ -6,6 +6,7 @@ import re
 import time
 from contextlib import suppress
 from pathlib import Path
+from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -60,12 +61,14 @@ def main() -> None:
 
     results = {}
     with TemporaryDirectory(prefix="jaxtrain-benchmark-") as scratch:
-        for name, copies in (("Once", 1), ("Ten times", COPIES)):
-            folder = Path(scratch, str(copies))
+        # The short run goes before and after the long one, as a machine's speed drifts.
+        for name, copies in (("Once, before", 1), ("Ten times", COPIES), ("Once, after", 1)):
+            folder = Path(scratch, name)
             rows = ([f"Copy {n}. {text}", label] for n in range(copies) for text, label in reviews)
             table = write_rows(folder.with_suffix(".csv"), rows)
             results[name] = measure(table, options.model, folder, is_first=True)
-        results["Ten times, second start"] = measure(table, options.model, folder, is_first=False)
+            if copies > 1:
+                results["Second start"] = measure(table, options.model, folder, is_first=False)
 
     lines = [
         [name, f"{r['rows']:,}", f"{r['seconds']:.2f}", f"{r['bytes'] / 1e6:,.0f}"]
@@ -73,7 +76,10 @@ def main() -> None:
     ]
     print(f"### Preparing IMDb for {options.model}\n")
     print(markdown([["Training set", "Rows", "Seconds", "Peak private memory, MB"], *lines]))
-    slower, larger = (results["Ten times"][k] / results["Once"][k] for k in ("seconds", "bytes"))
+    once = [results["Once, before"], results["Once, after"]]
+    slower, larger = (
+        results["Ten times"][key] / fmean(run[key] for run in once) for key in ("seconds", "bytes")
+    )
     print(
         f"\nTen times the rows take {slower:.1f}x the time (target: at most {MOST_TIME}x) "
         f"and {larger:.2f}x the memory (target: at most {MOST_MEMORY}x)."

@@ -38,6 +38,12 @@ def train(heat: Heat) -> dict[str, Any]:
     return max(tries, key=lambda result: result["rate"]) | cold
 
 
+def train_untuned(heat: Heat) -> dict[str, Any]:
+    """As `compile` leaves it: a dispatch for each step."""
+    keras.config.set_dtype_policy(_POLICIES[heat["precision"]])
+    return _fit(heat, arrays_by_stretch(heat), 1)
+
+
 def _steps_to_try(heat: Heat) -> list[int]:
     if heat["config"]["model"]["name"] == "mlp":
         return [steps for steps in (25, 125, 625) if steps <= heat["stretch"]] or [1]

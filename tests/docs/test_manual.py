@@ -74,7 +74,7 @@ def test_commands_are_found_however_they_are_written(line, expected):
 def test_commands_parse_and_their_configs_load(page):
     for words in filter(None, map(pages.arguments, pages.shell_lines(page))):
         if "--help" not in words and hasattr(options := build_parser().parse_args(words), "set"):
-            shipped = options.config.startswith("configs/")
+            shipped = getattr(options, "config", "").startswith("configs/")
             load_config(ROOT / options.config if shipped else MINIMAL, parse_overrides(options.set))
 
 

@@ -37,7 +37,7 @@ HEADS_OF_64 = {
 def config_of(name, folder):
     """Pretrained models have a config and no weights, which planning must not need."""
     folder = Path(folder)
-    texts = "".join(f"{'a ' * (10 + row)},{row % 2}\n" for row in range(40))
+    texts = "".join(f"{'a ' * (10 + 2 * row)},{row % 2}\n" for row in range(40))
     (folder / "texts.csv").write_text("text,label\n" + texts)
     np.savez(folder / "images.npz", x=np.zeros((40, 16, 16, 3), np.uint8), y=np.arange(40) % 2)
     changes = {"model": {"name": name}, "training.batch_size": 16}

@@ -78,10 +78,11 @@ def test_a_transformer_matches_one_device(straight_transformer, tmp_path, device
 
 
 def test_fsdp_holds_at_most_a_sixth_of_the_state_on_each_device(tmp_path):
-    held = []
+    held, earlier = [], {id(array): array for array in jax.live_arrays()}
 
     def weigh(record):
-        arrays = [a for a in jax.live_arrays() if a.shape in ((64, 256), (256, 128), (128, 10))]
+        ours = (array for array in jax.live_arrays() if id(array) not in earlier)
+        arrays = [a for a in ours if a.shape in ((64, 256), (256, 128), (128, 10))]
         held.append(
             [sum(a.addressable_data(0).nbytes for a in arrays), sum(a.nbytes for a in arrays)]
         )

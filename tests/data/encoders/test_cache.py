@@ -120,6 +120,7 @@ def test_progress_is_a_bar_on_a_terminal_and_lines_elsewhere(monkeypatch, caplog
     monkeypatch.setattr(progress, "_QUIET_SECONDS", -1)
     monkeypatch.setattr("sys.stderr.isatty", lambda: terminal)
     monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(logging.getLogger("jaxtrain"), "handlers", [])  # Left by an earlier run.
     with caplog.at_level(logging.INFO, "jaxtrain"):
         assert list(progress.with_progress([(1, "a"), (3, "b")], "[b].csv", 4)) == ["a", "b"]
     assert caplog.messages == ([] if terminal else ["[b].csv: 25%"])
