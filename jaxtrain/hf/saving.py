@@ -67,13 +67,22 @@ def write_preprocessor(base: Pretrained, folder: Path) -> None:
     if base.reads_images:
         files.write_json(folder / files.IMAGE_PROCESSOR, base.image_processor)
         return
-    _copy(base.files.tokenizer_files() + base.files.fetch([files.GENERATION_CONFIG]), folder)
+    _copy(_text_files(base), folder)
     # An adapter's folder has no config.json for AutoTokenizer to tell the class from.
     named = {"tokenizer_class": base.config.get("tokenizer_class") or base.family.preprocessor}
     stored = base.files.optional_json(files.TOKENIZER_CONFIG)
     if is_mislabelled(base.files):
         stored["tokenizer_class"] = "TokenizersBackend"
     files.write_json(folder / files.TOKENIZER_CONFIG, named | stored)
+
+
+def fetch_base(base: Pretrained) -> None:
+    """Downloads all that saving reads, so that a trained model never waits on the network."""
+    base.files.weight_files()
+    if base.reads_images:
+        base.files.fetch([files.IMAGE_PROCESSOR])
+    else:
+        _text_files(base)
 
 
 def copy_base(base: Pretrained, folder: Path) -> Pretrained:
@@ -87,6 +96,10 @@ def copy_base(base: Pretrained, folder: Path) -> Pretrained:
         write_preprocessor(base, unfinished)
         unfinished.rename(folder)
     return Pretrained.open(folder)
+
+
+def _text_files(base: Pretrained) -> list[Path]:
+    return base.files.tokenizer_files() + base.files.fetch([files.GENERATION_CONFIG])
 
 
 def _copy(sources: Sequence[Path], folder: Path) -> None:

@@ -48,7 +48,7 @@ class Blueprint(ABC):
 
     @abstractmethod
     def keep_base(self, folder: Path) -> None:
-        """Copies starting weights that are not on the hub into `folder`, and uses the copy."""
+        """Downloads a hub model. Copies other starting weights into `folder`, and uses the copy."""
 
     def end_ids(self) -> list[int]:
         """Tokens that end generation, besides those that the tokenizer knows of."""

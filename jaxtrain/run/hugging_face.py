@@ -13,7 +13,7 @@ from jaxtrain.data.encoders.encoder import Encoder
 from jaxtrain.hf.adapter import Adapter, save_adapter
 from jaxtrain.hf.files import CONFIG
 from jaxtrain.hf.pretrained import Pretrained
-from jaxtrain.hf.saving import copy_base, save_model
+from jaxtrain.hf.saving import copy_base, fetch_base, save_model
 from jaxtrain.hf.tensors import Reader
 from jaxtrain.models.heads import OUTPUT_LAYER
 from jaxtrain.models.lora import add_lora
@@ -97,6 +97,8 @@ class HuggingFaceBlueprint(Blueprint):
                 copy.rmdir()
                 copy_base(self.base, copy)
             self.base = Pretrained.open(folder)
+        else:
+            fetch_base(self.base)
 
     def end_ids(self) -> list[int]:
         return self.base.end_ids

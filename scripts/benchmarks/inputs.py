@@ -31,11 +31,12 @@ def write_rows(path: Path, rows: Iterable[list[str]]) -> str:
 def fetch(model: str) -> int:
     """Downloads a model and reads it once, so that no clock runs meanwhile. Returns its bytes."""
     from jaxtrain.hf.pretrained import Pretrained
+    from jaxtrain.hf.saving import fetch_base
 
-    files = Pretrained.open(model).files
-    files.tokenizer_files()
-    for path in files.weight_files():
+    base = Pretrained.open(model)
+    fetch_base(base)
+    for path in base.files.weight_files():
         with path.open("rb") as file:
             while file.read(2**24):
                 pass
-    return sum(path.stat().st_size for path in files.weight_files())
+    return sum(path.stat().st_size for path in base.files.weight_files())

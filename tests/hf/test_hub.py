@@ -12,6 +12,8 @@ from safetensors.numpy import save
 
 from jaxtrain.errors import UserError
 from jaxtrain.hf.pretrained import Pretrained
+from tests.hf.tiny import tiny_folder
+from tests.run.runs import reviews, train
 
 pytestmark = pytest.mark.core
 
@@ -112,6 +114,20 @@ def test_the_commit_is_pinned_and_then_works_offline(hub, monkeypatch):
     assert Pretrained.open("tests/model").revision == SECOND
     with pytest.raises(UserError, match="could not be fetched"):
         Pretrained.open("tests/other")
+
+
+def test_a_run_saves_its_model_after_the_connection_is_lost(hub, monkeypatch, tmp_path):
+    pytest.importorskip("torch")
+    folder, hub.main = tiny_folder(tmp_path / "tiny", "gpt2"), "c" * 40
+    monkeypatch.setitem(COMMITS, hub.main, {f.name: f.read_bytes() for f in folder.iterdir()})
+
+    def disconnect(record):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    settings = {"model": {"pretrained": "tests/model"}, "training.steps": 1}
+    train(tmp_path / "run", settings, train=reviews(8), callbacks=[disconnect])
+    saved = tmp_path / "run" / "model" / "generation_config.json"
+    assert saved.read_bytes() == (folder / saved.name).read_bytes()
 
 
 @pytest.mark.parametrize(
