@@ -31,8 +31,9 @@ class Calendar:
             profile=(profile[0] - 1, profile[1]) if profile else (),
         )
 
-    def next_stop(self, step: int) -> int:
-        periods = filter(None, (self.epoch, self.log_every, self.evaluate_every, self.save_every))
+    def next_stop(self, step: int, at_records: bool) -> int:
+        records = self.log_every if at_records else None
+        periods = filter(None, (self.epoch, records, self.evaluate_every, self.save_every))
         multiples = [step - step % period + period for period in periods]
         return min(self.total, *multiples, *(edge for edge in self.profile if edge > step))
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,11 @@ from jaxtrain.training.stopwatch import Stopwatch
 
 Record = dict[str, Any]
 Callback = Callable[[Record], Any]
+
+
+class Moment(NamedTuple):
+    step: int
+    seconds: float
 
 
 class DivergedError(JaxtrainError):
@@ -36,30 +41,37 @@ class Journal:
     write: Callable[[Record], None]
     callbacks: Sequence[Callback] = ()
     stop_requested: bool = False
-    _mark: tuple[int, float] = field(init=False)
+    _mark: Moment = field(init=False)
 
     def __post_init__(self) -> None:
-        self._mark = self.progress.step, self.stopwatch.training_seconds()
+        self._mark = self.now(self.progress.step)
 
-    def train_record(self, step: int, sums: dict[str, np.ndarray], rate: float) -> None:
+    def now(self, step: int) -> Moment:
+        return Moment(step, self.stopwatch.training_seconds())
+
+    def train_record(
+        self, step: int, sums: dict[str, np.ndarray], rate: float, reached: Moment
+    ) -> Record:
+        """The dispatch went on to `reached`, so the time of `step` is interpolated."""
         pairs = {name: pair.tolist() for name, pair in sums.items()}
         means = {
             name: total / weight if weight else None for name, (total, weight) in pairs.items()
         }
-        (first, then), now = self._mark, self.stopwatch.training_seconds()
+        first, then = self._mark
+        now = then + (reached.seconds - then) * (step - first) / (reached.step - first)
         speeds = {
             name: amount / (now - then) for name, amount in self.work_between(first, step).items()
         }
-        self._mark = step, now
+        self._mark = Moment(step, now)
         # The float32 nearest to 0.001 should read as 0.001.
         self.progress.learning_rate = float(str(np.float32(rate)))
         figures = {"loss": means.pop("loss"), **means, "weight": pairs["loss"][1]}
-        self._record(step, "train", figures | speeds | {"seconds": now})
+        return self._record(step, "train", figures | speeds | {"seconds": now})
 
     def validation_record(self, metrics: dict[str, Any]) -> None:
         self._record(self.progress.step, "validation", metrics)
 
-    def _record(self, step: int, split: str, figures: dict[str, Any]) -> None:
+    def _record(self, step: int, split: str, figures: dict[str, Any]) -> Record:
         place = {"step": step, "epoch": step / self.steps_per_epoch, "split": split}
         record = place | finite_or_none(figures) | {"learning_rate": self.progress.learning_rate}
         self.write(record)
@@ -68,6 +80,7 @@ class Journal:
             answer = callback(dict(record))
             # Not any true value: `lambda record: file.write(...)` returns a count.
             self.stop_requested |= answer is True or answer is np.True_ or str(answer) == "stop"
+        return record
 
 
 def finite_or_none(figures: dict[str, Any]) -> dict[str, Any]:

@@ -45,12 +45,13 @@ class Loop:
         if progress.evaluation_due and self._evaluate():  # The last command was stopped in it.
             self._save()
         while not (self._finished or alarms.stop):
-            self.state, progress.step = self.stepper.advance(
-                self.state, progress.step, calendar.next_stop(progress.step)
-            )
+            # A callback may ask to stop at any record, so no dispatch may then run past one.
+            stop = calendar.next_stop(progress.step, at_records=bool(self.journal.callbacks))
+            sent = self.stepper.advance(self.state, progress.step, stop, calendar.logs)
+            self.state, progress.step = sent.state, sent.step
             self.on_step(progress.step)
-            if calendar.logs(progress.step):
-                self._log()
+            if sent.records:
+                self._log(sent.records, sent.readings)
             if calendar.evaluates(progress.step):
                 self._evaluate()
             alarms.worked()
@@ -66,22 +67,21 @@ class Loop:
         over = progress.step >= self.calendar.total or progress.stopped_early
         return over and not progress.evaluation_due
 
-    def _log(self) -> None:
-        """Takes the sums out of the state now, and reads them once the devices have caught up."""
-        state, step = self.state, self.progress.step
-        empty, *readings = self._programs.close_record(
-            state.step, state.peak_rate, state.loss_scale.streak
-        )
-        self.state, sums = state._replace(sums=empty), state.sums
+    def _log(self, records: dict[int, int], readings: Any) -> None:
+        """Writes these records once the devices have caught up, when reading them is free."""
+        last = self.progress.step
 
         def read() -> None:
-            totals, (rate, hopeless) = to_host((sums, readings))
-            if hopeless or not np.isfinite(totals["loss"][0]):
-                raise DivergedError(step, self._programs.compiler.precision)
-            self.journal.train_record(step, totals, rate)
+            sums, rates, hopeless = to_host(readings)
+            reached = self.journal.now(last)
+            for step, row in records.items():
+                if hopeless[row] or not np.isfinite(sums["loss"][row, 0]):
+                    raise DivergedError(step, self._programs.compiler.precision)
+                totals = {name: pairs[row] for name, pairs in sums.items()}
+                self.journal.train_record(step, totals, rates[row], reached)
 
         self._in_flight.then(read)
-        if self.journal.callbacks:  # A request to stop must take effect at its record's step.
+        if self.journal.callbacks:
             self._in_flight.drain()
             self._heed_callbacks()
 

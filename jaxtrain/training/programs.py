@@ -12,7 +12,7 @@ from jaxtrain.hardware.sharding import replicated
 from jaxtrain.training.compiler import Compiler, shardings_of
 from jaxtrain.training.loss_scale import HOPELESS_SKIPS, all_finite
 from jaxtrain.training.pure_model import Shapes
-from jaxtrain.training.state import TrainState
+from jaxtrain.training.state import Reading, Sums, TrainState
 from jaxtrain.training.step import Batch, Gathered, TrainStep
 
 
@@ -53,8 +53,9 @@ class Programs:
         return self._for_batch(_marked(self.step.whole), batch, arguments, self._marked_state)
 
     def many(self, batches: Batch) -> Compiled:
-        arguments = self.state, self.frozen, batches, self._small((2,), np.int32)
-        return self._for_batch(_marked(self.step.many), batches, arguments, self._marked_state)
+        span, logs = self._small((2,), np.int32), self._small(batches["inputs"].shape[:1], bool)
+        arguments = self.state, self.frozen, batches, span, logs
+        return self._for_batch(self.step.many, batches, arguments, self._marked_state)
 
     def accumulate(self, batch: Batch) -> Compiled:
         arguments = self.gathered, self.state, self.frozen, batch, self._small((), np.float32)
@@ -94,17 +95,12 @@ class Programs:
 
     @cached_property
     def close_record(self) -> Compiled:
-        """Gives empty sums, the last step's learning rate, and whether float16 is past hope."""
+        """From a state's `counters` to empty sums, and a stack of one reading."""
 
-        def close_record(step: jax.Array, peak_rate: jax.Array, streak: jax.Array) -> Any:
-            return (
-                self.step.no_sums(),
-                self.step.rate(peak_rate, step - 1),
-                streak <= -HOPELESS_SKIPS,
-            )
+        def close_record(counters: TrainState) -> tuple[Sums, Reading]:
+            return self.step.no_sums(), jax.tree.map(lambda x: x[None], self.step.reading(counters))
 
-        arguments = self.state.step, self.state.peak_rate, self.state.loss_scale.streak
-        return self.compiler.compile(close_record, *arguments, outputs=self.everywhere)
+        return self.compiler.compile(close_record, self.state.counters, outputs=self.everywhere)
 
     @cached_property
     def is_healthy(self) -> Compiled:

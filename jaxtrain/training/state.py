@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax
-from jaxtyping import Array, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxtrain.training.loss_scale import LossScale
 from jaxtrain.training.pure_model import Weights
@@ -24,6 +24,20 @@ class TrainState(NamedTuple):
     loss_scale: LossScale
     sums: Sums
     """The metrics since the last training record."""
+
+    @property
+    def counters(self) -> "TrainState":
+        """Without the large parts. Each argument of a program adds to the cost of calling it."""
+        return self._replace(params={}, buffers={}, optimizer=None)
+
+
+class Reading(NamedTuple):
+    """What a training record takes from the devices."""
+
+    sums: Sums
+    rate: Float[Array, ""]
+    hopeless: Bool[Array, ""]
+    """Whether float16 has overflowed too many times in a row to recover."""
 
 
 def as_arrays(state: TrainState) -> dict[str, dict[str, Any]]:

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from jaxtrain.training.loss_scale import LossScale, all_finite
+from jaxtrain.training.loss_scale import HOPELESS_SKIPS, LossScale, all_finite
 from jaxtrain.training.pure_model import Mode, PureModel, Weights
-from jaxtrain.training.state import Sums, TrainState
+from jaxtrain.training.state import Reading, Sums, TrainState
 
 Batch = dict[str, Array]
 Loss = Callable[[Any, Batch], tuple[Float[Array, ""], Sums]]
@@ -57,17 +57,34 @@ class TrainStep:
         return self.apply(state, self._gradients(state, frozen, batch, weight, state.buffers, 0))
 
     def many(
-        self, state: TrainState, frozen: Weights, batches: Batch, span: Int[Array, "2"]
-    ) -> TrainState:
-        """The steps from `span[0]` to `span[1]` of stacked batches, in one dispatch.
+        self,
+        state: TrainState,
+        frozen: Weights,
+        batches: Batch,
+        span: Int[Array, "2"],
+        logs: Bool[Array, " steps"],
+    ) -> tuple[TrainState, Reading]:
+        """The steps from `span[0]` to `span[1]` of stacked batches, and a reading after each.
 
-        The span is a value, not a shape, so stopping to log or save needs no other program.
+        The sums start again after a step that `logs`. That and the span are values, not shapes, so
+        logging does not end the dispatch, and stopping to save needs no other program.
         """
 
-        def one(index: Int[Array, ""], state: TrainState) -> TrainState:
-            return self.whole(state, frozen, {name: part[index] for name, part in batches.items()})
+        def one(index: Int[Array, ""], carry: Any) -> Any:
+            state, readings = carry
+            state = self.whole(state, frozen, {name: part[index] for name, part in batches.items()})
+            readings = jax.tree.map(lambda a, b: a.at[index].set(b), readings, self.reading(state))
+            sums = jax.tree.map(lambda part: jnp.where(logs[index], 0, part), state.sums)
+            return state._replace(sums=sums), readings
 
-        return jax.lax.fori_loop(span[0], span[1], one, state)
+        blank = jax.tree.map(
+            lambda x: jnp.zeros((len(logs), *x.shape), x.dtype), self.reading(state)
+        )
+        return jax.lax.fori_loop(span[0], span[1], one, (state, blank))
+
+    def reading(self, state: TrainState) -> Reading:
+        rate = self.rate(state.peak_rate, state.step - 1)
+        return Reading(state.sums, rate, state.loss_scale.streak <= -HOPELESS_SKIPS)
 
     def begin(self, state: TrainState) -> Gathered:
         zeros = jax.tree.map(jnp.zeros_like, state.params)

@@ -3,7 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,12 +13,24 @@ from jaxtrain.training.in_flight import InFlight
 from jaxtrain.training.prefetch import prefetched
 from jaxtrain.training.programs import Programs
 from jaxtrain.training.pure_model import Weights
-from jaxtrain.training.state import TrainState
+from jaxtrain.training.state import Reading, TrainState
 from jaxtrain.training.step import Gathered
 
 HostBatch = dict[str, np.ndarray]
+Logs = Callable[[int], bool]
+"""Whether a training record is due when this many steps are done."""
 
 _SECONDS_PER_DISPATCH = 0.25
+
+
+class Sent(NamedTuple):
+    """Where a dispatch leaves the run. Its arrays may not have been computed yet."""
+
+    state: TrainState
+    step: int
+    records: dict[int, int]
+    """For each of its steps that logs, that step's row in `readings`."""
+    readings: Reading | None = None
 
 
 class Stepper(ABC):
@@ -31,8 +43,8 @@ class Stepper(ABC):
         programs.before_compiling = self.in_flight.drain
 
     @abstractmethod
-    def advance(self, state: TrainState, step: int, stop: int) -> tuple[TrainState, int]:
-        """Sends at least one step, and none past `stop`. Returns the state and step after them."""
+    def advance(self, state: TrainState, step: int, stop: int, logs: Logs) -> Sent:
+        """Sends at least one step, and none past `stop`."""
 
     def close(self) -> None:
         self._uploads.close()
@@ -65,7 +77,14 @@ class SingleSteps(Stepper):
 
         self._uploads = prefetched(map(upload, steps))
 
-    def advance(self, state: TrainState, step: int, stop: int) -> tuple[TrainState, int]:
+    def advance(self, state: TrainState, step: int, stop: int, logs: Logs) -> Sent:
+        state, step = self._step(state), step + 1
+        if not logs(step):
+            return Sent(state, step, {})
+        empty, readings = self.programs.close_record(state.counters)
+        return Sent(state._replace(sums=empty), step, {step: 0}, readings)
+
+    def _step(self, state: TrainState) -> TrainState:
         programs, (passes, weight) = self.programs, self._next_upload()
         arguments: tuple[Any, ...]
         if not passes:
@@ -73,11 +92,11 @@ class SingleSteps(Stepper):
         elif len(passes) == 1 and not self._accumulates:
             program, arguments = programs.whole(passes[0]), (self.frozen, passes[0])
         else:
-            return self._in_passes(state, passes, weight), step + 1
+            return self._in_passes(state, passes, weight)
         sent = time.monotonic()
         state, marker = program(state, *arguments)
         self.in_flight.add(marker, 1, sent)
-        return state, step + 1
+        return state
 
     def _in_passes(self, state: TrainState, passes: list[Any], weight: jax.Array) -> TrainState:
         accumulators = [self.programs.accumulate(batch) for batch in passes]
@@ -114,14 +133,17 @@ class ManySteps(Stepper):
         uploads = (place_rows(stacked(first, stack), mesh, axis=1) for first in steps[::stack])
         self._uploads = prefetched(uploads)
 
-    def advance(self, state: TrainState, step: int, stop: int) -> tuple[TrainState, int]:
+    def advance(self, state: TrainState, step: int, stop: int, logs: Logs) -> Sent:
         if step == self._first + self._stack:
             self._first, self._batches = step, self._next_upload()
         affordable = max(int(_SECONDS_PER_DISPATCH / self.in_flight.seconds_per_step), 1)
         stop = min(stop, step + affordable, self._first + self._stack)
-        span = place(np.array([step, stop], np.int32) - self._first, self.programs.everywhere)
+        records = {at: at - 1 - self._first for at in range(step + 1, stop + 1) if logs(at)}
+        span, closes = np.array([step, stop], np.int32) - self._first, np.zeros(self._stack, bool)
+        closes[list(records.values())] = True
+        schedule = jax.device_put((span, closes), self.programs.everywhere)
         program = self.programs.many(self._batches)
         sent = time.monotonic()
-        state, marker = program(state, self.frozen, self._batches, span)
-        self.in_flight.add(marker, stop - step, sent)
-        return state, stop
+        state, readings = program(state, self.frozen, self._batches, *schedule)
+        self.in_flight.add(readings.rate, stop - step, sent)
+        return Sent(state, stop, records, readings)

@@ -30,9 +30,10 @@ def observed(every: int = 1) -> Iterator[list[Mark]]:
     record, compile_program = Journal.train_record, Compiler.compile
 
     def record_and_mark(journal: Journal, step: int, *rest: Any, **named: Any) -> None:
-        record(journal, step, *rest, **named)
+        seconds = record(journal, step, *rest, **named)["seconds"]
         if step % every == 0 or not marks:
-            moment, phases = time.monotonic(), journal.stopwatch.seconds()
+            late = journal.stopwatch.training_seconds() - seconds  # Its dispatch may have gone on.
+            moment, phases = time.monotonic() - late, journal.stopwatch.seconds()
             work = journal.work_between(marks[-1].step if marks else 0, step)
             tokens = work.get("tokens_per_second", 0)
             marks.append(Mark(step, moment, phases, tokens, jax_peak_bytes()))

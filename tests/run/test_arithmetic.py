@@ -268,3 +268,10 @@ def test_many_steps_to_a_dispatch_stop_log_and_save_at_the_right_steps(tmp_path)
     assert sorted(p.name for p in (many.folder / "checkpoints").iterdir()) == ["110", "220", "300"]
     np.testing.assert_allclose(records(many.folder), records(single.folder), atol=1e-5)
     assert_same_weights(many.folder, single.folder, 1e-5)
+
+
+def test_records_of_one_dispatch_equal_those_taken_one_by_one(tmp_path):
+    changes = {"training.steps": 200, "logging.every": 1, "optimizer.schedule": "linear"}
+    together = train(tmp_path / "together", changes).folder
+    apart = train(tmp_path / "apart", changes, callbacks=[lambda record: None]).folder
+    assert records(together) == records(apart)
