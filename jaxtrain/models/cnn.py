@@ -6,24 +6,26 @@ from collections.abc import Sequence
 from flax import nnx
 from jaxtyping import Array, Float
 
+from jaxtrain.hardware.convolution import convolve_3x3, halve
 from jaxtrain.models.mlp import DenseLayers, linear
 from jaxtrain.models.parts import BatchNorm, Blocks, Network, RowMask
 
 VGG16_STAGES = [[64] * 2, [128] * 2, [256] * 3, [512] * 3, [512] * 3]
 
 
-def halve(x: Float[Array, "rows height width channels"]) -> Float[Array, "rows h w channels"]:
-    """2x2 max pooling. A side that is down to one pixel stays so."""
-    window = min(x.shape[1], 2), min(x.shape[2], 2)
-    return nnx.max_pool(x, window, strides=window)
-
-
 class ConvBlock(nnx.Module):
     """A 3x3 convolution, optional BatchNorm, optional pooling, and ReLU."""
 
     def __init__(self, inputs: int, outputs: int, norm: bool, pool: bool, rngs: nnx.Rngs) -> None:
-        he = nnx.initializers.he_uniform()
-        self.conv = nnx.Conv(inputs, outputs, (3, 3), use_bias=not norm, kernel_init=he, rngs=rngs)
+        self.conv = nnx.Conv(
+            inputs,
+            outputs,
+            (3, 3),
+            use_bias=not norm,
+            kernel_init=nnx.initializers.he_uniform(),
+            conv_general_dilated=convolve_3x3,
+            rngs=rngs,
+        )
         self.norm = BatchNorm(outputs, rngs) if norm else None
         self.pool = pool
 
