@@ -68,9 +68,8 @@ def target_rig(
     hardware = config.hardware
     precision = target.precision if hardware.precision == "auto" else hardware.precision
     job = new_job(Request(config), target.count)
-    kernel = (
-        preferred_kernel(devices, precision) if job.workload.blueprint.is_transformer else "xla"
-    )
+    attends = job.workload.blueprint.is_transformer
+    kernel = kernel or (preferred_kernel(devices, precision) if attends else "xla")
     compiler = Compiler(
         make_mesh(devices, hardware.tensor_parallel), precision, kernel, Stopwatch()
     )

@@ -88,6 +88,12 @@ def test_train_steps_compile_for_v5e(tmp_path):
     }
 
 
+def test_a_target_takes_the_kernel_that_it_is_given(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxtrain.run.dry_run.Rig", lambda job, machine: machine.compiler.kernel)
+    config, devices = config_of("llama", tmp_path), jax.devices()[:1]
+    assert target_rig(config, TARGETS["v5e-1"], devices, "splash") == "splash"
+
+
 @pytest.mark.tpu_compiler
 @needs_libtpu
 def test_plan_for_a_tpu_adds_the_compilers_time(capsys):
