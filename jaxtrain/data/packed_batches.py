@@ -74,12 +74,10 @@ class PackedBatches(Batches):
         examples = self.order.at(step)
         placement, shapes = self._packer.cut(self._lengths[examples], self.shapes(rows))
         texts = self._texts(examples, seeded(self.order.seed, "mask", step))
-        ends = np.cumsum([shape.rows for shape in shapes])
-        whole = self._lay_out(texts, placement, Shape(int(ends[-1]), shapes[0].length)).batch
-        passes = [
-            self._cut(whole, end - shape.rows, shape.rows)
-            for shape, end in zip(shapes, ends, strict=True)
-        ]
+        starts = np.cumsum([0, *(shape.rows for shape in shapes)]).tolist()
+        longest = max(shape.length for shape in shapes)
+        whole = self._lay_out(texts, placement, Shape(starts[-1], longest)).batch
+        passes = [self._cut(whole, *where) for where in zip(starts, shapes, strict=False)]
         return Step(passes, float(whole["weights"].sum()))
 
     def tokens(self, first: int, stop: int) -> int:
@@ -107,15 +105,20 @@ class PackedBatches(Batches):
             whole, places = self._lay_out(texts, placement, shape)
             places, done = np.where(places < 0, -1, places + done), done + int((places >= 0).sum())
             for start in range(0, shape.rows, rows):
-                yield ScoringBatch(self._cut(whole, start, rows), places[start : start + rows])
+                batch = self._cut(whole, start, Shape(rows, length))
+                yield ScoringBatch(batch, places[start : start + rows])
 
     def _first_text_in(self, shape: Shape) -> Batch:
         texts = self._texts(np.zeros(1, int), seeded(0, "mask", 0))
         return self._lay_out(texts, self._packer.pack(self._lengths[:1], shape.length), shape).batch
 
-    def _cut(self, whole: Batch, start: int, rows: int) -> Batch:
+    def _cut(self, whole: Batch, start: int, shape: Shape) -> Batch:
+        outputs = self._packer.slots(shape.length) if "reads" in whole else shape.length
+        widths = dict.fromkeys(("reads", "targets", "weights"), outputs)
+        rows, local = slice(start, start + shape.rows), self.local_rows(shape.rows)
         return {
-            name: part[start : start + rows][self.local_rows(rows)] for name, part in whole.items()
+            name: part[rows, : widths.get(name, shape.length)][local]
+            for name, part in whole.items()
         }
 
     def _texts(self, examples: np.ndarray, random: np.random.RandomState) -> dict[str, Column]:

@@ -21,6 +21,9 @@ class Shape(NamedTuple):
     rows: int
     length: int
 
+    def holds(self, other: "Shape") -> bool:
+        return self.rows >= other.rows and self.length >= other.length
+
     @property
     def cost(self) -> float:
         return (
@@ -87,18 +90,34 @@ class Packer:
         return round_up(self.pack(lengths, length).rows, self.row_multiple)
 
     def cut(self, lengths: np.ndarray, shapes: Sequence[Shape]) -> tuple[Placement, list[Shape]]:
-        """A step's placement and passes: the cheapest shape that holds it, else several."""
+        """A step's placement and passes: the cheapest shape that holds it, else several.
+
+        The first of `shapes` is the largest, and holds any text.
+        """
         for shape in sorted(shapes, key=lambda shape: shape.cost):
             if lengths.max() <= shape.length and lengths.sum() <= shape.rows * shape.length:
                 placement = self.pack(lengths, shape.length)
                 if placement.rows <= shape.rows:
                     return placement, [shape]
-        length = max(shape.length for shape in shapes)
-        placement = self.pack(lengths, length)
-        usable = sorted(shape for shape in shapes if shape.length == length)
-        whole, rest = divmod(placement.rows, usable[-1].rows)
-        last = [next(shape for shape in usable if shape.rows >= rest)] if rest else []
-        return placement, [usable[-1]] * whole + last
+        placement, needs = self._in_passes(lengths, shapes[0])
+        passes = [min((s for s in shapes if s.holds(need)), key=lambda s: s.cost) for need in needs]
+        return placement, passes
+
+    def _in_passes(self, lengths: np.ndarray, largest: Shape) -> tuple[Placement, list[Shape]]:
+        """Packs with the fullest rows first, and gives the least shape that each pass needs."""
+        placement = self.pack(lengths, largest.length)
+        tokens, texts = np.bincount(placement.row, lengths), np.bincount(placement.row)
+        # A shorter row has fewer slots, so many short texts may need more room than they fill.
+        used = np.maximum(tokens, (texts - 1) * self.mean_length // 2 + 1).clip(max=largest.length)
+        order = np.argsort(-used, kind="stable")
+        needs = [
+            Shape(
+                round_up(min(largest.rows, len(order) - first), self.row_multiple),
+                round_up(used[order[first]], self.length_multiple),
+            )
+            for first in range(0, len(order), largest.rows)
+        ]
+        return placement._replace(row=np.argsort(order)[placement.row]), needs
 
     def whole_step_shapes(self, steps: Sequence[np.ndarray], steps_per_epoch: int) -> list[Shape]:
         """Shapes that hold each sampled step in one pass, at the least cost in all."""
@@ -119,10 +138,12 @@ class Packer:
     def microbatch_shapes(
         self, steps: Sequence[np.ndarray], steps_per_epoch: int, rows: int
     ) -> list[Shape]:
-        """The microbatch's shape, and smaller ones for what is left of a step after it."""
-        rests = np.array([(self.rows_needed(s, self.full_length) - 1) % rows + 1 for s in steps])
-        fits = {Shape(int(rest), self.full_length): rests <= rest for rest in np.unique(rests)}
-        return _cheapest_shapes(Shape(rows, self.full_length), fits, steps_per_epoch)
+        """The microbatch's shape, and smaller ones for passes with fewer or emptier rows."""
+        largest = Shape(rows, self.full_length)
+        needs = [need for lengths in steps for need in self._in_passes(lengths, largest)[1]]
+        each_rows, each_length = np.transpose(needs)
+        fits = {s: (each_rows <= s.rows) & (each_length <= s.length) for s in sorted(set(needs))}
+        return _cheapest_shapes(largest, fits, steps_per_epoch)
 
 
 def _cheapest_shapes(

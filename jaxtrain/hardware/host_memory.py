@@ -5,6 +5,7 @@ from the kernel and unmaps them after, so every page is faulted in and zeroed ag
 """
 
 import ctypes
+import mmap
 import os
 import platform
 import threading
@@ -16,6 +17,7 @@ import psutil
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # mallopt's names for its settings
 _DEFAULT_MMAP_MAX, _DEFAULT_TRIM_THRESHOLD = 65536, 128 * 1024
+_HUGE_PAGES = 14  # madvise's MADV_HUGEPAGE
 _MOST_CORES_ON_ONE_HEAP = 8
 _MOST_IDLE_BYTES = 2**30
 
@@ -43,7 +45,7 @@ def reusing_memory() -> Iterator[None]:
     libc.mallopt(_MMAP_MAX, 0)
     libc.mallopt(_TRIM_THRESHOLD, -1)
     done = threading.Event()
-    threading.Thread(target=_release_holes, args=(libc, done), daemon=True).start()
+    threading.Thread(target=_tend_heap, args=(libc, done), daemon=True).start()
     try:
         yield
     finally:
@@ -53,11 +55,15 @@ def reusing_memory() -> Iterator[None]:
         libc.malloc_trim(0)
 
 
-def _release_holes(libc: ctypes.CDLL, done: threading.Event) -> None:
-    """An aligned block does not always fit the hole that the last one left, so holes pile up."""
-    process = psutil.Process()
+def _tend_heap(libc: ctypes.CDLL, done: threading.Event) -> None:
+    libc.sbrk.restype, libc.sbrk.argtypes = ctypes.c_void_p, [ctypes.c_ssize_t]
+    libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+    process, start = psutil.Process(), libc.sbrk(0) // mmap.PAGESIZE * mmap.PAGESIZE
     settled = process.memory_info().rss
     while not done.wait(0.1):
+        # Huge pages take far fewer faults and address lookups. Most kernels want to be asked.
+        libc.madvise(start, max(libc.sbrk(0) - start, 0), _HUGE_PAGES)
+        # An aligned block does not always fit the hole that the last one left, so holes pile up.
         if process.memory_info().rss > settled + _MOST_IDLE_BYTES:
             libc.malloc_trim(0)
             settled = process.memory_info().rss

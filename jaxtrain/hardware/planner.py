@@ -36,10 +36,12 @@ def choose_layout(
     can_remat: bool,
     has_batch_norm: bool,
     state_bytes: int,
+    ample_rows: int | None = None,
 ) -> tuple[Layout, int]:
     """The fastest layout for a step of `rows`, and its peak bytes per device.
 
     `measure` compiles the step and returns that peak. `state_bytes` is the whole state, unsplit.
+    A pass of more than `ample_rows` would take more memory and be no faster.
     """
     peak = cache(lambda layout: _measure_or_read_error(lambda: measure(layout), limit))
     copied = state_bytes // hardware.tensor_parallel
@@ -51,6 +53,8 @@ def choose_layout(
     whole = sizes[0]
     if hardware.microbatch_size != "auto":
         sizes = [min(whole, math.ceil(hardware.microbatch_size / data_devices) * data_devices)]
+    elif ample_rows:
+        sizes = microbatch_sizes(min(rows, ample_rows), data_devices)
     if not shardings:
         need = f"The model and its optimiser alone need {format_size(resident[allowed[-1]])}"
         raise _does_not_fit(need, limit, hardware)

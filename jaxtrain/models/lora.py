@@ -35,8 +35,11 @@ class LoraLinear(nnx.Linear):
         self, x: Float[Array, "*tokens inputs"]
     ) -> Float[Array, "*tokens outputs"]:
         y = super().__call__(x)
-        a, b = self.lora_a[...].astype(y.dtype), self.lora_b[...].astype(y.dtype)
-        return y + (self.lora_dropout(x.astype(y.dtype)) @ a * self.lora_scale) @ b
+        a = self.lora_a[...].astype(y.dtype)
+        b = (self.lora_b[...] * self.lora_scale).astype(y.dtype)
+        # Given more than two axes, the CPU compiler copies the wide gradient to transpose it.
+        rows = self.lora_dropout(x.astype(y.dtype)).reshape(-1, self.in_features)
+        return y + (rows @ a @ b).reshape(y.shape)
 
 
 def add_lora(

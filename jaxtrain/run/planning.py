@@ -9,6 +9,7 @@ from flax import nnx
 from jax.stages import Compiled
 
 from jaxtrain.data.batches import Batches, DenseBatches
+from jaxtrain.data.packed_batches import PackedBatches
 from jaxtrain.hardware.planner import Layout, Sharding, choose_layout, peak_bytes
 from jaxtrain.hardware.sharding import bytes_per_device
 from jaxtrain.run.machine import Machine
@@ -47,7 +48,7 @@ class Planner:
             "fsdp" if hardware.sharding == "fsdp" else "data", hardware.remat is True
         )
         norms = {path for path, kind in model.modules.items() if issubclass(kind, nnx.BatchNorm)}
-        plan_for = cache(self._plan_for)
+        plan_for, state_bytes = cache(self._plan_for), total_bytes((first.state, first.frozen))
         layout, _ = choose_layout(
             hardware,
             rows=self.batches.rows_per_step,
@@ -56,7 +57,8 @@ class Planner:
             measure=lambda layout: plan_for(layout).peak_bytes,
             can_remat=model.can_remat,
             has_batch_norm=bool(norms - freezing.frozen_modules),
-            state_bytes=total_bytes((first.state, first.frozen)),
+            state_bytes=state_bytes,
+            ample_rows=self._ample_rows() if state_bytes > _SMALL_MODEL_BYTES else None,
         )
         return plan_for(layout)
 
@@ -110,6 +112,15 @@ class Planner:
 
     def accumulates(self, plan: Plan) -> bool:
         return plan.microbatch_size < self.batches.rows_per_step
+
+    def _ample_rows(self) -> int | None:
+        tokens = self.machine.ample_tokens
+        is_text = isinstance(self.batches, PackedBatches)
+        if tokens is None or not (is_text and self.workload.blueprint.is_transformer):
+            return None
+        rows = max(round(tokens / self.batches.one_row()["inputs"].size), 1)
+        # A step that is only a little larger stays whole, which saves adding up its gradients.
+        return rows if self.batches.rows_per_step > 1.5 * rows else None
 
     def _plan_for(self, layout: Layout) -> Plan:
         plan = Plan(precision=self.machine.compiler.precision, **layout._asdict())

@@ -114,6 +114,16 @@ def test_packing_wastes_little_on_texts_like_reviews():
     assert computed < 1.25 * lengths.sum() < 0.7 * 4000 * 512
 
 
+def test_microbatches_shorten_to_fit_their_emptier_rows():
+    lengths = np.random.default_rng(0).integers(100, 330, 2000)
+    lengths[0] = 512
+    dataset = Dataset.of({"inputs": Ragged.of([np.ones(n) for n in lengths])})
+    batches = PackedBatches(dataset=dataset, order=ExampleOrder(2000, 8, 0), reading="first")
+    passes = [batch for step in range(250) for batch in batches.step(step, 1).passes]
+    assert sum((batch["segments"] > 0).sum() for batch in passes) == lengths.sum()
+    assert sum(batch["inputs"].size for batch in passes) < 1.1 * lengths.sum() < 512 * len(passes)
+
+
 def test_a_causal_target_is_the_next_token_of_the_same_text():
     inputs, targets = Ragged.of([[5, 6, 7], [8, 9]]), Ragged.of([[IGNORE, IGNORE, 7], [8, 9]])
     batches = PackedBatches(

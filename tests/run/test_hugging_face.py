@@ -94,6 +94,17 @@ def test_a_packed_classifier_tracks_pytorchs_padded_losses(base, tmp_path):
     np.testing.assert_allclose([loss for _, loss, _ in records(tmp_path)], expected, atol=1e-3)
 
 
+def test_a_cpu_gives_a_large_transformer_passes_no_longer_than_it_needs(
+    base, tmp_path, monkeypatch
+):
+    whole = fine_tune(tmp_path / "whole", base("gpt2"), TRACKED, train=(TEXTS, LABELS))
+    monkeypatch.setattr("jaxtrain.run.planning._SMALL_MODEL_BYTES", 0)
+    monkeypatch.setattr("jaxtrain.run.machine._AMPLE_TOKENS_PER_CORE", 1e-3)
+    split = fine_tune(tmp_path / "split", base("gpt2"), TRACKED, train=(TEXTS, LABELS))
+    assert split.summary["plan"]["microbatch_size"] == 1 < whole.summary["plan"]["microbatch_size"]
+    np.testing.assert_allclose(records(split.folder), records(whole.folder), atol=1e-4)
+
+
 def test_chat_in_microbatches_tracks_pytorch_on_the_assistants_tokens(base, tmp_path):
     folder = base("qwen2")
     changes = TRACKED | {"task": "causal_lm", "hardware.microbatch_size": 4}
