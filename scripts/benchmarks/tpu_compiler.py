@@ -13,6 +13,7 @@ import os
 import sys
 import tempfile
 from collections import Counter
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -66,14 +67,20 @@ def fits(folder: Path, cases: list[str]) -> None:
         print(f"{case} on {target}, {facts(rig)['parameters']}: {plan_lines(rig)[0]}", flush=True)
 
 
+@cache
+def flops_on_each_device(compiled: Any) -> float:
+    from jaxtrain.hardware.kernels import kernel_flops
+
+    return compiled.cost_analysis()["flops"] + kernel_flops(compiled)
+
+
 def executed(rig: Any, batch: dict[str, Any]) -> float:
     """One pass's operations over all devices, the optimiser's included."""
-    from jaxtrain.hardware.kernels import kernel_flops
     from jaxtrain.tasks.chunked_loss import chunk_size
 
     compiler = rig.machine.compiler
     compiled, devices = rig.programs.whole(compiler.as_batch(batch)), compiler.mesh.size
-    total = devices * (compiled.cost_analysis()["flops"] + kernel_flops(compiled))
+    total = devices * flops_on_each_device(compiled)
     if rig.job.config.task.endswith("_lm"):  # The compiler counts the loss's loop once.
         groups = batch["weights"].reshape(devices, -1)
         size = chunk_size(groups.shape[1])
@@ -108,8 +115,11 @@ def arithmetic(data: Path, targets: list[str], jobs: list[str]) -> None:
             needed = len(seen) * flops_per_example(rig.job.workload, rig.task, seen, passes[0])
             ratio = sum(executed(rig, batch) for batch in passes) / needed
             shapes = dict(Counter(batch["inputs"].shape for batch in passes))
+            places = sum(batch["inputs"].size for batch in passes) / seen.lengths().sum()
             print(
-                f"{job} on {target}: {ratio:.2f} times what is needed; shapes {shapes}", flush=True
+                f"{job} on {target}: {ratio:.3f} times what is needed, with {places:.3f} places "
+                f"for each real token; shapes {shapes}",
+                flush=True,
             )
 
 
