@@ -17,6 +17,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from inputs import DECODER, GSM8K, IMDB
+
 ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT))
 
@@ -39,6 +41,11 @@ FITS = {
     "3b-splash": ("3B", "v5e-8", "splash", {"hardware": {"sharding": "fsdp", "remat": True}}),
     "1b-splash": ("1B", "v5e-1", "splash", {"model.lora": {}, "hardware.microbatch_size": 1}),
     "3b-xla": ("3B", "v5e-8", "xla", {"hardware": {"sharding": "fsdp", "remat": True}}),
+}
+ARITHMETIC = {
+    "distilbert": ("imdb_distilbert", IMDB),
+    "smollm2": ("smollm2_lora", GSM8K),
+    "llama-1b": ("smollm2_lora", GSM8K),  # Llama 3.2 1B's shapes, on SmolLM2's tokens.
 }
 SAMPLED_STEPS = 200
 
@@ -90,20 +97,32 @@ def executed(rig: Any, batch: dict[str, Any]) -> float:
     return total
 
 
-def arithmetic(data: Path, targets: list[str], jobs: list[str]) -> None:
+def llama_1b(folder: Path) -> str:
+    from jaxtrain.hf.pretrained import Pretrained
+    from jaxtrain.hf.saving import write_preprocessor
+
+    write_preprocessor(Pretrained.open(DECODER), folder)
+    (folder / "config.json").write_text(json.dumps(LLAMA_3 | SIZES["1B"]))
+    return str(folder)
+
+
+def arithmetic(folder: Path, data: Path, targets: list[str], jobs: list[str]) -> None:
     import numpy as np
 
     from jaxtrain.config.load import load_config
     from jaxtrain.run.dry_run import target_rig
     from jaxtrain.run.flops import flops_per_example
 
-    sources = {"imdb_distilbert": "imdb/train.csv.gz", "smollm2_lora": "gsm8k/train_chat.jsonl"}
     for target in targets:
         for job in jobs:
-            changes = {"data": {"train": data / sources[job], "max_length": 512, "limit": 3000}}
-            config = load_config(
-                ROOT / "configs" / f"{job}.yaml", changes | {"hardware.remat": False}
-            )
+            name, source = ARITHMETIC[job]
+            changes = {
+                "data": {"train": data / source, "max_length": 512, "limit": 3000},
+                "hardware.remat": False,
+            }
+            if job == "llama-1b":
+                changes["model.pretrained"] = llama_1b(folder)
+            config = load_config(ROOT / "configs" / f"{name}.yaml", changes)
             rig = target_rig(config, TARGETS[target], tpu_devices(target))
             batches, steps = rig.planner.batches, range(min(SAMPLED_STEPS, rig.job.calendar.epoch))
             passes = [
@@ -129,12 +148,14 @@ if __name__ == "__main__":
     parser.add_argument("--cases", nargs="+", choices=list(FITS), default=list(FITS))
     parser.add_argument("--data", type=Path, help="holds imdb/ and gsm8k/")
     parser.add_argument("--targets", nargs="+", default=["v5e-1", "v5e-8"])
-    parser.add_argument("--jobs", nargs="+", default=["imdb_distilbert", "smollm2_lora"])
+    parser.add_argument("--jobs", nargs="+", choices=list(ARITHMETIC), default=list(ARITHMETIC))
     options = parser.parse_args()
     if not tpu_environment().items() <= os.environ.items():  # JAX reads some when it is imported.
         os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | tpu_environment())
-    if options.part == "arithmetic":
-        arithmetic(options.data, options.targets, options.jobs)
-    else:
-        with tempfile.TemporaryDirectory() as scratch:
+    if options.part == "arithmetic" and not options.data:
+        parser.error("arithmetic needs --data")
+    with tempfile.TemporaryDirectory() as scratch:
+        if options.part == "arithmetic":
+            arithmetic(Path(scratch), options.data, options.targets, options.jobs)
+        else:
             fits(Path(scratch), options.cases)
