@@ -96,7 +96,7 @@ def mlp(options: Namespace, folder: Path) -> Job:
     }
     title = f"MLP 784-256-10, epochs of {32 * epoch:,} Fashion-MNIST images, batch 32"
     peers = [Peer("Keras 3 on JAX, untuned", "with_keras:train_untuned", 1.2), *_loops(1.5, 3)]
-    return Job(title, config, peers, "train_with_and_without_logging", epoch, epoch)
+    return Job(title, config, peers, "train_and_time_logging", epoch, epoch)
 
 
 def lstm(options: Namespace, folder: Path) -> Job:

@@ -1,7 +1,7 @@
 """Reads jaxtrain's clocks at each training record, without making its loop wait."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -9,7 +9,11 @@ from unittest.mock import patch
 import jax
 from heat import jax_peak_bytes
 
+from jaxtrain.reporting.background import BackgroundLogger
+from jaxtrain.reporting.reporter import Reporter
+from jaxtrain.reporting.system import SystemMonitor
 from jaxtrain.training.compiler import Compiler
+from jaxtrain.training.in_flight import InFlight
 from jaxtrain.training.journal import Journal
 
 
@@ -48,6 +52,28 @@ def observed(every: int = 1) -> Iterator[list[Mark]]:
         patch.object(Compiler, "compile", compile_when_idle),
     ):
         yield marks
+
+
+@contextmanager
+def logging_timed() -> Iterator[list[float]]:
+    """CPU seconds in reading and writing records, showing progress, and the loggers' threads."""
+    spans, then = [], InFlight.then
+
+    def timed(function: Callable[..., None]) -> Callable[..., None]:
+        def run(*arguments: Any) -> None:
+            began = time.thread_time()
+            function(*arguments)
+            spans.append(time.thread_time() - began)
+
+        return run
+
+    with (
+        patch.object(InFlight, "then", lambda queue, read: then(queue, timed(read))),
+        patch.object(Reporter, "advance", timed(Reporter.advance)),
+        patch.object(BackgroundLogger, "_run", timed(BackgroundLogger._run)),
+        patch.object(SystemMonitor, "_run", timed(SystemMonitor._run)),
+    ):
+        yield spans
 
 
 def spent(phase: str, first: Mark, last: Mark) -> float:

@@ -27,9 +27,9 @@ def job_table(job: Job, results: dict[str, Any], peak_flops: float) -> str:
         memory = f"{result['peak_bytes'] / 1e9:.2f}" if result["peak_bytes"] else ""
         target = _verdict(ours, result, peers[name]) if name in peers else ""
         rows.append([label, *_speed_cells(job, ours, result), memory, ratio, target])
-        if name not in peers and result is not ours:
-            cost = result["rate"] / ours["rate"] - 1
-            notes.append(f"Logging and system sampling add {cost:.1%} to an epoch (target: 2%).")
+    if "logging" in ours:
+        cost = f"{ours['logging']:.2%} of training time"
+        notes.append(f"The CPU time of logging and system sampling is {cost} (target: 2%).")
     if "data_wait" in ours:
         notes.append(f"jaxtrain waits for data {ours['data_wait']:.2%} of its training time.")
     if "flops_per_example" in ours:

@@ -2,39 +2,29 @@
 
 import shutil
 import time
-from contextlib import nullcontext
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import jax
 import numpy as np
 from heat import STRETCHES, Heat, boundaries, jax_peak_bytes, speeds, start_up
-from observer import Mark, observed, seconds_between, spent
+from observer import Mark, logging_timed, observed, seconds_between, spent
 from processes import since_start
 
 import jaxtrain
-
-QUIET = "jaxtrain, no TensorBoard or sampling, sparse logging"
 
 
 def train(heat: Heat) -> dict[str, Any]:
     return {"jaxtrain": _result(heat, [_train(heat)]) | _leave_sample(heat)}
 
 
-def train_with_and_without_logging(heat: Heat) -> dict[str, Any]:
-    """The two take turns in one process, as their difference is less than a machine's drift."""
-    from jaxtrain.reporting.system import SystemMonitor
-
-    sparse = {"logging": {"tensorboard": False, "every": heat["stretch"]}}
-    runs: dict[bool, list[list[Mark]]] = {False: [], True: []}
-    for quiet in (False, True, True, False, False, True):
-        with patch.object(SystemMonitor, "_run") if quiet else nullcontext():
-            runs[quiet].append(_train(heat, sparse if quiet else None))
-    usual = _result(heat, runs[False]) | _leave_sample(heat)
-    shared = dict.fromkeys(["start_up", "peak_bytes"])  # Only the first run started cold.
-    return {"jaxtrain": usual, QUIET: _result(heat, runs[True]) | shared}
+def train_and_time_logging(heat: Heat) -> dict[str, Any]:
+    """Logging costs less than a machine's speed drifts, so it is counted in CPU time."""
+    with logging_timed() as spans:
+        runs = [_train(heat) for _ in range(STRETCHES)]
+    share = sum(spans) / sum(marks[-1].phases["train"] for marks in runs)
+    return {"jaxtrain": _result(heat, runs) | _leave_sample(heat) | {"logging": share}}
 
 
 def train_head(heat: Heat) -> dict[str, Any]:
@@ -74,10 +64,10 @@ def predict(heat: Heat) -> dict[str, Any]:
     return {"jaxtrain": result}
 
 
-def _train(heat: Heat, changes: dict[str, Any] | None = None) -> list[Mark]:
+def _train(heat: Heat) -> list[Mark]:
     shutil.rmtree(heat["config"]["output"], ignore_errors=True)
     with observed(every=heat["warm_up"]) as marks:
-        jaxtrain.train(heat["config"] | (changes or {}))
+        jaxtrain.train(heat["config"])
     return marks
 
 
