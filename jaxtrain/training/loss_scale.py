@@ -23,6 +23,10 @@ class LossScale(NamedTuple):
     def first(cls) -> LossScale:
         return cls(jnp.float32(FIRST), jnp.int32(0))
 
+    @property
+    def hopeless(self) -> Bool[Array, ""]:
+        return self.streak <= -HOPELESS_SKIPS
+
     def after(self, finite: Bool[Array, ""]) -> LossScale:
         streak = jnp.where(finite, jnp.maximum(self.streak, 0) + 1, jnp.minimum(self.streak, 0) - 1)
         grows = streak >= CALM_STEPS_TO_GROW

@@ -10,7 +10,7 @@ from jax.stages import Compiled
 
 from jaxtrain.hardware.sharding import replicated
 from jaxtrain.training.compiler import Compiler, shardings_of
-from jaxtrain.training.loss_scale import HOPELESS_SKIPS, all_finite
+from jaxtrain.training.loss_scale import all_finite
 from jaxtrain.training.pure_model import Shapes
 from jaxtrain.training.state import Reading, Sums, TrainState
 from jaxtrain.training.step import Batch, Gathered, TrainStep
@@ -106,7 +106,7 @@ class Programs:
     def is_healthy(self) -> Compiled:
         def is_healthy(state: TrainState) -> jax.Array:
             finite = all_finite((state.params, state.buffers, state.sums["loss"]))
-            return finite & (state.loss_scale.streak > -HOPELESS_SKIPS)
+            return finite & ~state.loss_scale.hopeless
 
         return self.compiler.compile(is_healthy, self.state, outputs=self.everywhere)
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from jaxtrain.training.loss_scale import HOPELESS_SKIPS, LossScale, all_finite
+from jaxtrain.training.loss_scale import LossScale, all_finite
 from jaxtrain.training.pure_model import Mode, PureModel, Weights
 from jaxtrain.training.state import Reading, Sums, TrainState
 
@@ -84,7 +84,7 @@ class TrainStep:
 
     def reading(self, state: TrainState) -> Reading:
         rate = self.rate(state.peak_rate, state.step - 1)
-        return Reading(state.sums, rate, state.loss_scale.streak <= -HOPELESS_SKIPS)
+        return Reading(state.sums, rate, state.loss_scale.hopeless)
 
     def begin(self, state: TrainState) -> Gathered:
         zeros = jax.tree.map(jnp.zeros_like, state.params)

@@ -35,8 +35,9 @@ def fetch(model: str) -> int:
 
     base = Pretrained.open(model)
     fetch_base(base)
-    for path in base.files.weight_files():
+    paths = base.files.weight_files()
+    for path in paths:
         with path.open("rb") as file:
             while file.read(2**24):
                 pass
-    return sum(path.stat().st_size for path in base.files.weight_files())
+    return sum(path.stat().st_size for path in paths)

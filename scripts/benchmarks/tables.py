@@ -24,7 +24,7 @@ def job_table(job: Job, results: dict[str, Any], peak_flops: float) -> str:
             continue
         label = f"{name} ({result['note']})" if "note" in result else name
         ratio = "" if result is ours else f"{ours['rate'] / result['rate']:.3f}x"
-        memory = f"{result['peak_bytes'] / 1e9:.2f}" if result["peak_bytes"] else ""
+        memory = f"{result['peak_bytes'] / 1e9:.2f}"
         target = _verdict(ours, result, peers[name]) if name in peers else ""
         rows.append([label, *_speed_cells(job, ours, result), memory, ratio, target])
     if "logging" in ours:
@@ -50,8 +50,7 @@ def _speed_cells(job: Job, ours: dict[str, Any], result: dict[str, Any]) -> list
         return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
 
     spread = f"{shown(min(result['rates']))} to {shown(max(result['rates']))}"
-    start_up = f"{result['start_up']:.1f}" if result["start_up"] else ""
-    return [shown(result["rate"]), spread, shown(result["overall"]), start_up]
+    return [shown(result["rate"]), spread, shown(result["overall"]), f"{result['start_up']:.1f}"]
 
 
 def _verdict(ours: dict[str, Any], theirs: dict[str, Any], peer: Peer) -> str:
