@@ -2,6 +2,7 @@
 output: runs/imdb_distilbert
 model:
   pretrained: distilbert/distilbert-base-uncased
+  attention_dropout: 0  # lets a fused attention kernel train it
 data:
   train: hf:stanfordnlp/imdb@train
   validation: 0.1

@@ -3,6 +3,7 @@ task: causal_lm
 output: runs/shakespeare_gpt2
 model:
   pretrained: distilbert/distilgpt2
+  attention_dropout: 0  # lets a fused attention kernel train it
 data:
   train: input.txt
   validation: 0.05

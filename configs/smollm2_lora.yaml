@@ -1,4 +1,4 @@
-# Chat fine-tuning: any source with a messages column. Only the assistant's tokens are scored.
+# Chat fine-tuning: messages, ShareGPT, Alpaca or pairs. Only the assistant's tokens are scored.
 task: causal_lm
 output: runs/smollm2_lora
 model:

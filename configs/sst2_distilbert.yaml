@@ -2,6 +2,7 @@
 output: runs/sst2_distilbert
 model:
   pretrained: distilbert/distilbert-base-uncased
+  attention_dropout: 0  # lets a fused attention kernel train it
 data:
   train: hf:nyu-mll/glue:sst2@train
   validation: hf:nyu-mll/glue:sst2@validation

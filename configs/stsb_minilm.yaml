@@ -3,6 +3,7 @@ task: regression
 output: runs/stsb_minilm
 model:
   pretrained: sentence-transformers/all-MiniLM-L6-v2
+  attention_dropout: 0  # lets a fused attention kernel train it
 data:
   train: hf:sentence-transformers/stsb@train
   validation: hf:sentence-transformers/stsb@validation

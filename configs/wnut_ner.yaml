@@ -3,6 +3,7 @@ task: token_classification
 output: runs/wnut_ner
 model:
   pretrained: distilbert/distilbert-base-uncased
+  attention_dropout: 0  # lets a fused attention kernel train it
 data:
   train: wnut17train.conll
   validation: emerging.dev.conll

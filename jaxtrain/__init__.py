@@ -1,7 +1,7 @@
 """Train and fine-tune JAX models from one config.
 
-The names below are the whole public interface. They load on first use, so importing the package
-starts no back end.
+The names below, with `jaxtrain.notebook.Runtime`, are the whole public interface. They load on
+first use, so importing the package starts no back end.
 """
 
 from importlib import import_module
@@ -10,18 +10,14 @@ from typing import TYPE_CHECKING, Any
 from jaxtrain.errors import JaxtrainError, UserError
 
 if TYPE_CHECKING:
+    from jaxtrain.api import Run, load, suggest, train
     from jaxtrain.config.schema import Config
-    from jaxtrain.run.api import load, train
-    from jaxtrain.run.saved import Run
 
-__all__ = ["Config", "JaxtrainError", "Run", "UserError", "load", "train"]
+__all__ = ["Config", "JaxtrainError", "Run", "UserError", "load", "suggest", "train"]
 
-_HOMES = {
-    "Config": "jaxtrain.config.schema",
-    "Run": "jaxtrain.run.saved",
-    "load": "jaxtrain.run.api",
-    "train": "jaxtrain.run.api",
-}
+_HOMES = {"Config": "jaxtrain.config.schema"} | dict.fromkeys(
+    ("Run", "load", "suggest", "train"), "jaxtrain.api"
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -38,6 +38,7 @@ _PAGES = {
     "data": "[Data sources](sources.md) and [From data to examples](data.md)",
     "optimizer": "[Training](training.md#optimisers-and-schedules)",
     "training": "[Training](training.md)",
+    "generation": "[Generating text](generation.md)",
     "hardware": "[Hardware](hardware.md)",
     "checkpoint": "[Checkpoints](checkpoints.md)",
     "logging": "[Progress, logs and reports](reports.md)",

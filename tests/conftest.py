@@ -1,6 +1,8 @@
 """Every test runs on eight fake CPU devices, with no cloud service and a cache of its own."""
 
+import gc
 import os
+import signal
 import sys
 import tempfile
 import types
@@ -31,8 +33,17 @@ if os.environ["JAX_PLATFORMS"] == "cpu":  # Tiny programs take longer to optimis
 if not os.environ.get("JAXTRAIN_TEST_HUB"):
     os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")
 
+# A shell's background job inherits an ignored Ctrl-C, and would pass that on to its children.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 # With this marker, TensorBoard's reader does not spend ten seconds importing TensorFlow.
 sys.modules.setdefault("tensorboard.compat.notf", types.ModuleType("notf"))
+
+gc.set_threshold(20_000)  # At the default, collecting is a twelfth of the time that tracing takes.
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection walks all that PyTorch, TensorFlow and JAX imported.
 
 
 def pytest_runtest_setup(item):

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from jaxtrain.errors import writing
+
 REPLACING = threading.Lock()
 """No folder is replaced while this is held, so a thread can open all of its files."""
 
@@ -25,27 +27,29 @@ def write_text(path: Path, text: str) -> None:
 
 @contextmanager
 def replacing_file(path: Path) -> Iterator[Path]:
-    """Yields a name to write to. That file becomes `path` if the block ends well."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    """Yields a name to write to. That file becomes `path` if the block succeeds."""
     temporary = unfinished_name(path)
-    try:
-        yield temporary
-        _flush(temporary)
-        temporary.replace(path)
-        _flush(path.parent)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield temporary
+            _flush(temporary)
+            temporary.replace(path)
+            _flush(path.parent)
+        finally:
+            temporary.unlink(missing_ok=True)
 
 
 @contextmanager
 def replacing_folder(path: Path) -> Iterator[Path]:
-    """Yields an empty folder, which takes the place of `path` if the block ends well."""
+    """Yields an empty folder, which replaces `path` if the block succeeds."""
     clean_up(path.parent, path.name)
     temporary = unfinished_name(path)
-    temporary.mkdir(parents=True)
     try:
-        yield temporary
-        commit_folder(temporary, path)
+        with writing(path):
+            temporary.mkdir(parents=True)
+            yield temporary
+            commit_folder(temporary, path)
     finally:
         shutil.rmtree(temporary, ignore_errors=True)
 
@@ -72,7 +76,7 @@ def remove_folder(path: Path) -> None:
 
 
 def unfinished_name(path: Path, tag: str | None = None) -> Path:
-    """A hidden name beside `path`, which `clean_up` knows to be rubbish."""
+    """A hidden name beside `path`, which `clean_up` recognises as temporary."""
     return path.with_name(f".{path.name}{_UNFINISHED}-{tag or secrets.token_hex(4)}")
 
 

@@ -1,7 +1,7 @@
 """Checksums of files, and JSON that carries its own.
 
-CRC-32 guards against accidents, which is all that is asked of it. It runs at gigabytes a second
-and releases the GIL, so training hardly notices.
+CRC-32 is enough, as only accidental damage has to be detected. It runs at gigabytes a second
+and releases the GIL, so it barely slows training.
 """
 
 import json

@@ -2,32 +2,48 @@
 
 import logging
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from jaxtrain.checkpoints import atomic
 from jaxtrain.checkpoints.checksums import Checksum, DamagedError, checksum_of_path
 from jaxtrain.checkpoints.contents import (
-    FOLDERS,
-    RECORDS,
     Contents,
     Index,
     checkpoint_folders,
+    fetch,
     spare_name,
     step_of,
 )
 from jaxtrain.checkpoints.manifest import MANIFEST, Checkpoint, if_whole, newest_whole
-from jaxtrain.checkpoints.place import Place
+from jaxtrain.checkpoints.ownership import (
+    COPIED,
+    FILES,
+    FOLDERS,
+    RECORDS,
+    SEALED,
+    changed_files,
+    rescue,
+    sealed_files,
+    set_aside,
+    spare_users_predictions,
+)
+from jaxtrain.checkpoints.remote import RemoteFolder
 from jaxtrain.errors import JaxtrainError
 
 logger = logging.getLogger(__name__)
 
 
 class Download:
-    def __init__(self, place: Place, contents: Contents, folder: Path) -> None:
-        self._place, self._contents, self._folder = place, contents, folder
+    def __init__(
+        self, remote: RemoteFolder, contents: Contents, folder: Path, is_cache: bool = False
+    ) -> None:
+        """A folder that `is_cache` holds nothing of its own that could be lost."""
+        self._place, self._contents, self._folder = remote, contents, folder
+        self._is_cache = is_cache
 
-    def catch_up(self) -> None:
-        """Brings the run back if the mirror has a newer whole checkpoint than the folder."""
+    def catch_up(self) -> bool:
+        """Brings the run back if the mirror has a newer whole checkpoint, and says if it did."""
         local = newest_whole(self._folder / "checkpoints")
         for source in checkpoint_folders(self._place):
             if local and step_of(source) <= local.step:
@@ -39,7 +55,7 @@ class Download:
                     logger.warning("%s/%s is damaged: %s.", self._place, source, damage)
             else:
                 logger.info("Brought step %d back from %s.", step_of(source), self._place)
-                return
+                return True
         if local:
             self._mend_best(local)
         elif self._contents.had_checkpoint:
@@ -51,13 +67,14 @@ class Download:
         elif self._contents.index.files and not (self._folder / "run.json").exists():
             with suppress(DamagedError):
                 self.files(self.sound_index())
+        return False
 
     def mend_in_place(self) -> None:
         """For a folder that is itself the mirror: puts whole content under every plain name."""
         self.catch_up()
         local = newest_whole(self._folder / "checkpoints")
         try:
-            index = self.sound_index()
+            index = self._index_for(local) if local else self.sound_index()
         except DamagedError as damage:
             raise JaxtrainError(f"The run in {self._place} is damaged: {damage}.") from damage
         self._files_at(local.step if local else 0, index)
@@ -77,7 +94,7 @@ class Download:
 
     def files(self, index: Index, with_summary: bool = True) -> None:
         """Fetches all but the checkpoints. A folder that is not whole is left out."""
-        for top in (*FOLDERS, "report.html"):
+        for top in (*FOLDERS, *(name for name in FILES if name not in RECORDS)):
             try:
                 self._entry(top, index.under(top))
             except DamagedError as damage:
@@ -95,14 +112,25 @@ class Download:
         checkpoint = self._contents.checkpoints.get(source)
         if checkpoint is None:
             raise DamagedError(f"{MANIFEST} is missing or fails its checksum")
-        index = self.sound_index()
-        if index.covers is None or index.covers < checkpoint.step:
-            raise DamagedError("metrics.jsonl does not reach it")
+        index = self._index_for(checkpoint)
         # The checkpoint is committed last, so that a kill before then repeats all of this.
         with atomic.replacing_folder(self._local(checkpoint.step)) as target:
             self._checkpoint(source, target)
             self._mend_best(checkpoint)
             self._files_at(checkpoint.step, index)
+
+    def _index_for(self, checkpoint: Checkpoint) -> Index:
+        """On Drive it may arrive before the records do. Its own copies then stand in for them."""
+        try:
+            index = self.sound_index()
+            if index.covers is None or index.covers < checkpoint.step:
+                raise DamagedError("metrics.jsonl does not reach it")
+        except DamagedError:
+            if not checkpoint.files.keys() >= set(COPIED):
+                raise
+            index = self._contents.index
+            return replace(index, files={n: c for n, c in index.files.items() if n not in RECORDS})
+        return index
 
     def _files_at(self, step: int, index: Index) -> None:
         # A summary from a later step would call the run finished when it is not.
@@ -132,19 +160,25 @@ class Download:
     def _entry(self, top: str, files: dict[str, Checksum]) -> None:
         """Makes the local file or folder `top` hold exactly `files`."""
         path = self._folder / top
+        if path.is_file() and checksum_of_path(path) != files.get(top):
+            spare_users_predictions(self._folder, top)
         found = {p: checksum_of_path(p) for p in [path, *path.rglob("*")] if p.is_file()}
         if found == {self._folder / name: checksum for name, checksum in files.items()}:
             return
-        if not files:
+        is_kept = top in SEALED and not self._is_cache
+        if not files and is_kept:
+            # An earlier model that is whole is better than none.
+            if changed_files(path) or (self._place.path == self._folder and not sealed_files(path)):
+                set_aside(self._folder, top)
+        elif not files:
             (atomic.remove_folder if path.is_dir() else Path.unlink)(path)
-            return
-        with (atomic.replacing_folder if top in FOLDERS else atomic.replacing_file)(path) as target:
-            for name, checksum in files.items():
-                self._file(name, checksum, target / Path(name).relative_to(top))
-
-    def _file(self, name: str, checksum: Checksum, target: Path) -> None:
-        for source in (name, spare_name(checksum)):
-            if self._place.sizes.get(source) == checksum.size:
-                with suppress(DamagedError):
-                    return self._place.download(source, checksum, target)
-        raise DamagedError(f"{name} is missing or fails its checksum")
+        else:
+            replacing = atomic.replacing_folder if top in FOLDERS else atomic.replacing_file
+            with replacing(path) as target:
+                for name, checksum in files.items():
+                    fetch(self._place, name, checksum, target / Path(name).relative_to(top))
+                if is_kept and self._place.path != self._folder:
+                    rescue(path, target)
+                elif is_kept:  # Changed files are torn copies; only added ones are the user's.
+                    for added in [p for p in path.glob("*") if not (target / p.name).exists()]:
+                        set_aside(self._folder, f"{top}/{added.name}")

@@ -8,14 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from jaxtrain.checkpoints import atomic
-from jaxtrain.checkpoints.contents import BOOKKEEPING, parse_run_id
+from jaxtrain.checkpoints.ownership import CLUTTER, is_run_folder, parse_run_id
+from jaxtrain.config.cache import MARKER
 from jaxtrain.errors import UserError
 
 logger = logging.getLogger(__name__)
-
-MARKER = ".jaxtrain"
-"""Written first, so that a run killed at any point leaves a folder known to be ours."""
-CLUTTER = {".DS_Store", ".ipynb_checkpoints", "lost+found"}
 
 
 def read_run_id(folder: Path) -> str | None:
@@ -59,7 +56,7 @@ class LockedFolder:
         return aside
 
     def release(self) -> None:
-        """Unlocks the folder, and takes it away again if nothing was written."""
+        """Unlocks the folder, and removes it if nothing was written."""
         with suppress(OSError):
             if not self.has_run():
                 (self.path / MARKER).unlink()
@@ -71,7 +68,7 @@ class LockedFolder:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             names = {path.name for path in self.path.iterdir()} - CLUTTER
-            if names and not names & {MARKER, BOOKKEEPING, "run.json"}:
+            if names and not is_run_folder(self.path):
                 raise UserError(
                     f"output: {self._name} is not a run folder, and holds other files, such as "
                     f"{min(names)}. Name a new or empty folder."

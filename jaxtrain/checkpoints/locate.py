@@ -1,26 +1,45 @@
 """Finds a saved run for reading, wherever it is."""
 
 import hashlib
+import json
 import os
 from pathlib import Path, PurePosixPath
 
 from filelock import FileLock
 
 from jaxtrain.checkpoints import atomic
-from jaxtrain.checkpoints.checksums import DamagedError
-from jaxtrain.checkpoints.contents import BOOKKEEPING, Contents
+from jaxtrain.checkpoints.checksums import DamagedError, checksum_of_path
+from jaxtrain.checkpoints.contents import Contents, holds_run
 from jaxtrain.checkpoints.download import Download
-from jaxtrain.checkpoints.drive import check_mounted
-from jaxtrain.checkpoints.folder import MARKER, try_lock
-from jaxtrain.checkpoints.place import Place, local_path
-from jaxtrain.config.cache import cache_folder
+from jaxtrain.checkpoints.drive import Backlog, check_mounted
+from jaxtrain.checkpoints.folder import try_lock
+from jaxtrain.checkpoints.ownership import BOOKKEEPING, RECORD
+from jaxtrain.checkpoints.remote import RemoteFolder, local_path
+from jaxtrain.config.cache import MARKER, cache_folder, mark_used, prune
 from jaxtrain.errors import JaxtrainError, UserError
 
 
 def cached_copy(kind: str, location: str) -> Path:
     """A folder in the cache that stands for `location`."""
     digest = hashlib.sha256(os.fsencode(location)).hexdigest()[:12]
-    return cache_folder(kind) / f"{PurePosixPath(location).name[:40]}-{digest}"
+    folder = cache_folder(kind) / f"{PurePosixPath(location).name[:40]}-{digest}"
+    mark_used(folder)
+    prune(kind, is_spare=is_on_drive if kind == "staged" else None)
+    return folder
+
+
+def is_on_drive(staged: Path) -> bool:
+    """Whether the run's `output` holds every file of its local copy, whole and uploaded."""
+    try:
+        remote = RemoteFolder(json.loads((staged / RECORD).read_bytes())["config"]["output"])
+        if (backlog := Backlog.of(remote.path)) and backlog.seconds_left():
+            return False
+        remote.scan()
+        files = (path for path in staged.rglob("*") if path.name != MARKER)
+        held = ((path.relative_to(staged).as_posix(), checksum_of_path(path)) for path in files)
+        return remote.path != staged and all(remote.holds(name, c) for name, c in held if c)
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
 
 
 def locate_run(path_or_url: str | os.PathLike[str]) -> Path:
@@ -37,18 +56,18 @@ def locate_run(path_or_url: str | os.PathLike[str]) -> Path:
         if not (path / BOOKKEEPING).is_dir():
             _recover_model(path)
             return path
-    place = Place(location)
+    remote = RemoteFolder(location)
     try:
-        return _locate_in_mirror(place)
+        return _locate_in_mirror(remote)
     except JaxtrainError:
         raise
     except DamagedError as damage:
         raise JaxtrainError(
-            f"The run in {place} is damaged: {damage}. If it is still being uploaded, try again "
+            f"The run in {remote} is damaged: {damage}. If it is still being uploaded, try again "
             "later. Otherwise run its training command again."
         ) from damage
     except Exception as error:  # Each fsspec package has errors of its own.
-        raise JaxtrainError(f"Cannot read {place}: {error}") from error
+        raise JaxtrainError(f"Cannot read {remote}: {error}") from error
 
 
 def _recover_model(folder: Path) -> None:
@@ -58,18 +77,18 @@ def _recover_model(folder: Path) -> None:
         os.close(lock)
 
 
-def _locate_in_mirror(place: Place) -> Path:
-    if not place.top_names() & {BOOKKEEPING, "run.json"}:
-        raise UserError(f"There is no run at {place}. Name the `checkpoint.mirror` of a run.")
-    contents = Contents.read(place)
+def _locate_in_mirror(remote: RemoteFolder) -> Path:
+    if not holds_run(remote):
+        raise UserError(f"There is no run at {remote}. Name the `checkpoint.mirror` of a run.")
+    contents = Contents.read(remote)
     files = contents.index.files
-    model = {name for name in place.sizes if name.startswith("model/")}
-    if place.path and model <= files.keys() and all(place.holds(n, c) for n, c in files.items()):
-        return place.path
-    folder = cached_copy("fetched", place.location)
+    model = {name for name in remote.sizes if name.startswith("model/")}
+    if remote.path and model <= files.keys() and all(remote.holds(n, c) for n, c in files.items()):
+        return remote.path
+    folder = cached_copy("fetched", remote.location)
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_name(f"{folder.name}.lock")):
-        download = Download(place, contents, folder)
+        download = Download(remote, contents, folder, is_cache=True)
         index = download.sound_index()
         download.files(index)
     for top in ("model", "base"):

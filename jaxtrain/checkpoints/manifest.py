@@ -1,6 +1,8 @@
 """What makes a folder a checkpoint, and which checkpoints to keep."""
 
+import re
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,12 @@ from jaxtrain.errors import UserError
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+CHECKPOINT_FILE = re.compile(
+    r"(manifest|run|preprocessing)\.json|metrics\.jsonl|_[A-Za-z_]+|commit_success\.txt"
+    r"|first_pass\.npz"
+    r"|(ocdbt\.process_\d+/)?(manifest\.ocdbt|d/[0-9a-f]+)|array_metadatas/process_\d+"
+)
+"""What we and Orbax write. It tells our files where no manifest can be read."""
 
 
 @dataclass(frozen=True)
@@ -44,8 +52,16 @@ def check_version(version: int) -> None:
 
 def saved_steps(checkpoints: Path) -> list[int]:
     """The steps that have a folder, whole or not, newest first."""
-    names = [path.name for path in checkpoints.glob("*") if path.is_dir()]
+    folders = [path for path in checkpoints.glob("*") if path.is_dir()]
+    names = [folder.name for folder in folders if not _is_someone_elses(folder)]
     return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
+
+
+def _is_someone_elses(folder: Path) -> bool:
+    with suppress(FileNotFoundError):  # It may be pruned meanwhile.
+        names = {path.name for path in folder.iterdir()}
+        return bool(names) and not any(map(CHECKPOINT_FILE.fullmatch, names))
+    return False
 
 
 def read_manifest(folder: Path) -> Checkpoint:

@@ -1,7 +1,7 @@
 """A view of the run folder that training cannot change under a slow copy.
 
-An open file outlives its name. So the snapshot opens everything at once, and neither pruning nor
-a new `model/` disturbs it.
+An open file stays readable after it is deleted or replaced. So the snapshot opens everything at
+once, and neither pruning nor a new `model/` disturbs it.
 """
 
 from collections.abc import Iterator
@@ -11,12 +11,30 @@ from typing import BinaryIO, NamedTuple
 
 from jaxtrain.checkpoints.atomic import REPLACING
 from jaxtrain.checkpoints.checksums import Checksum, DamagedError, checksum_of_file, read_chunks
-from jaxtrain.checkpoints.contents import parse_run_id
 from jaxtrain.checkpoints.manifest import Checkpoint, read_manifest, saved_steps
+from jaxtrain.checkpoints.ownership import (
+    PREDICTIONS,
+    RECORD,
+    SAMPLES,
+    SEAL,
+    SHOWN,
+    WRITTEN,
+    is_whole_record,
+    parse_run_id,
+    parse_seal,
+)
 
-OUTCOME = ("summary.json", "report.html", "mistakes.json", "model")
+OUTCOME = ("summary.json", *SHOWN, *PREDICTIONS.values(), WRITTEN, "model")
 """These must never be ahead of the checkpoints."""
-GROUNDWORK = ("run.json", "config.yaml", "metrics.jsonl", "system.jsonl", "tensorboard", "base")
+GROUNDWORK = (
+    "run.json",
+    "config.yaml",
+    "metrics.jsonl",
+    "system.jsonl",
+    "tensorboard",
+    "base",
+    SAMPLES,
+)
 """These must never be behind them."""
 
 
@@ -27,13 +45,16 @@ class OpenFile(NamedTuple):
     def chunks(self) -> Iterator[bytes]:
         return read_chunks(self.file, self.checksum.size)
 
+    def read(self) -> bytes:
+        return b"".join(self.chunks())
+
 
 class Snapshot:
     """Its files stay open until `stack` closes."""
 
     def __init__(self, folder: Path, stack: ExitStack) -> None:
         self._folder, self._stack = folder, stack
-        # The order of these three lines keeps the promises above.
+        # The order of these three lines gives the guarantees stated above.
         self.outcome = self._open_all(OUTCOME)
         self.checkpoints = self._best_and_newest()
         self.groundwork = self._open_all(GROUNDWORK)
@@ -45,7 +66,7 @@ class Snapshot:
     @property
     def run_id(self) -> str | None:
         record = self.groundwork.get("run.json")
-        return parse_run_id(b"".join(record.chunks())) if record else None
+        return parse_run_id(record.read()) if record else None
 
     def _best_and_newest(self) -> list[tuple[Checkpoint, dict[str, OpenFile]]]:
         while True:
@@ -68,7 +89,9 @@ class Snapshot:
         return None
 
     def _open_all(self, names: tuple[str, ...]) -> dict[str, OpenFile]:
-        return {n: file for name in names for n, file in self._open_entry(name).items()}
+        """An entry that is damaged is left out, so that it cannot replace a whole copy."""
+        entries = ((name, self._open_entry(name)) for name in names)
+        return {n: f for top, files in entries if _is_whole(top, files) for n, f in files.items()}
 
     def _open_entry(self, name: str) -> dict[str, OpenFile]:
         """Opens a file, or all of a folder. Starts again if a file is deleted meanwhile."""
@@ -84,6 +107,17 @@ class Snapshot:
 
     def _open(self, paths: dict[str, Path]) -> dict[str, BinaryIO]:
         return {name: self._stack.enter_context(path.open("rb")) for name, path in paths.items()}
+
+
+def _is_whole(top: str, files: dict[str, OpenFile]) -> bool:
+    if RECORD in files:
+        return is_whole_record(files[RECORD].read())
+    try:
+        listed = parse_seal(files[f"{top}/{SEAL}"].read()) if f"{top}/{SEAL}" in files else {}
+    except DamagedError:
+        return False
+    found = {name: file.checksum for name, file in files.items()}
+    return all(found.get(f"{top}/{name}") == checksum for name, checksum in listed.items())
 
 
 def _with_checksums(files: dict[str, BinaryIO]) -> dict[str, OpenFile]:

@@ -3,63 +3,99 @@
 import itertools
 import logging
 import shutil
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from types import TracebackType
+from typing import NamedTuple
 
 from jaxtrain.checkpoints import atomic
-from jaxtrain.checkpoints.contents import BOOKKEEPING, Contents, checkpoint_folders, step_of
+from jaxtrain.checkpoints.contents import (
+    Contents,
+    checkpoint_folders,
+    last_step,
+    last_step_in,
+    spare_name,
+    step_of,
+    step_without_checkpoints,
+)
 from jaxtrain.checkpoints.download import Download
 from jaxtrain.checkpoints.drive import check_mounted, drive_of
-from jaxtrain.checkpoints.folder import MARKER, LockedFolder, read_run_id
+from jaxtrain.checkpoints.folder import LockedFolder, read_run_id
 from jaxtrain.checkpoints.locate import cached_copy, locate_run
 from jaxtrain.checkpoints.manifest import saved_steps
+from jaxtrain.checkpoints.mend import has_record, mend_from_checkpoint, mend_from_mirror
 from jaxtrain.checkpoints.mirror import Mirror
-from jaxtrain.checkpoints.place import Place, local_path
+from jaxtrain.checkpoints.ownership import (
+    BOOKKEEPING,
+    OWN_NAMES,
+    RECORD,
+    discard_checkpoint,
+    parsed,
+)
+from jaxtrain.checkpoints.remote import RemoteFolder, local_path
 from jaxtrain.checkpoints.upload import FEWEST_KEPT
+from jaxtrain.config.cache import MARKER
 from jaxtrain.config.units import format_size
 from jaxtrain.errors import JaxtrainError, UserError
 
-__all__ = ["RunStorage", "locate_run"]
+__all__ = ["RunStorage", "free_place_beside", "locate_run", "resolve_places"]
 
 logger = logging.getLogger(__name__)
 
-_ALL_ON_DRIVE = "mirrored"
+MIRRORED = "mirrored"
+"""What the marker holds once a command has ended with every mirror up to date."""
+Admit = Callable[[bytes, str], object]
+"""Given the `run.json` of a mirror, and that mirror's name, refuses a run that is not this one."""
 
 
 class RunStorage:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         """The absolute local folder to work in."""
+        self.moved: dict[str, str] = {}
+        """Where a restart has put each place of the old run."""
         self._locked: LockedFolder | None = None
         self._mirrors: list[Mirror] = []
 
     @classmethod
     def open(
-        cls, output: str, mirror: str | None, *, restart: bool, is_main: bool = True
+        cls,
+        output: str,
+        mirror: str | None,
+        *,
+        restart: bool,
+        is_main: bool = True,
+        inputs: Sequence[str] = (),
+        admit: Admit = lambda record, place: None,
+        drive_speed: int | None = None,
     ) -> "RunStorage":
         """Locks the run, and brings it back from the mirror if that is further on.
 
         Other hosts than the main one only learn the folder, and must wait for it to open.
+        A restart leaves the user's `inputs` where they are, even inside the old run.
         """
-        folder, places = _resolve(output, mirror)
+        folder, remotes = resolve_places(output, mirror)
         storage = cls(folder)
         if not is_main:
             return storage
-        mirrors = [Mirror(folder, place, key) for key, place in places.items()]
+        mirrors = [Mirror(folder, remote, key) for key, remote in remotes.items()]
         locked = LockedFolder(folder, output)
         with ExitStack() as on_failure:
             on_failure.callback(locked.release)
             if restart:
-                _restart(locked, mirrors)
+                storage.moved = _restart(locked, mirrors, inputs)
             else:
                 _adopt_copied_mirror(folder)
+                mend_from_checkpoint(folder)
                 for each in mirrors:
-                    _reconcile(locked, each)
+                    _reconcile(locked, each, admit)
             (folder / MARKER).write_text("")
             on_failure.pop_all()
         storage._locked, storage._mirrors = locked, mirrors
         for each in mirrors:
+            if each.backlog and drive_speed:
+                each.backlog.assume_speed(drive_speed)
             each.start()
         return storage
 
@@ -72,14 +108,14 @@ class RunStorage:
         """Warns if the run, at its largest, will not fit in the folder or the mirror."""
         if self._locked is None:
             return
-        places = [(self.folder, keep)]
-        places += [(m.place.path, max(keep, FEWEST_KEPT)) for m in self._mirrors if m.place.path]
-        for folder, kept in places:
+        remotes = [(self.folder, keep)]
+        remotes += [(m.remote.path, max(keep, FEWEST_KEPT)) for m in self._mirrors if m.remote.path]
+        for folder, kept in remotes:
             # The best checkpoint is kept too, and old copies go only once new ones are whole.
             _warn_of_room(folder, (kept + 2) * checkpoint_bytes + 2 * model_bytes)
 
     def seconds_to_finish(self, pending_bytes: int) -> float:
-        """How long `close` would take after `pending_bytes` more were saved locally."""
+        """How long the mirrors would need after `pending_bytes` more were saved locally."""
         return sum(mirror.seconds_to_finish(pending_bytes) for mirror in self._mirrors)
 
     def close(self) -> None:
@@ -93,7 +129,7 @@ class RunStorage:
                 for mirror in self._mirrors:
                     mirrors.callback(mirror.close)
             if self._mirrors and locked.has_run():
-                (self.folder / MARKER).write_text(_ALL_ON_DRIVE)
+                (self.folder / MARKER).write_text(MIRRORED)
 
     def __enter__(self) -> "RunStorage":
         return self
@@ -109,99 +145,166 @@ class RunStorage:
             logger.warning("%s", failure)  # The earlier error is the one to raise.
 
 
-def _resolve(output: str, mirror: str | None) -> tuple[Path, dict[str, Place]]:
+def resolve_places(output: str, mirror: str | None) -> tuple[Path, dict[str, RemoteFolder]]:
     """The local folder, and the places to copy it to, by the config key that names each."""
     path = local_path(output)
     if path is None:
         raise UserError(f"output: {output} is a URL. Name a folder, and set checkpoint.mirror.")
     check_mounted(path)
-    places = {"output": Place(str(path))} if drive_of(path) else {}
+    remotes = {"output": RemoteFolder(str(path))} if drive_of(path) else {}
     if mirror is not None:
         try:
-            place = Place(mirror)
-            if place.path:
-                check_mounted(place.path)
+            remote = RemoteFolder(mirror)
+            if remote.path:
+                check_mounted(remote.path)
         except UserError as error:
             raise UserError(f"checkpoint.mirror: {error}") from error
-        if place.path and (place.path.is_relative_to(path) or path.is_relative_to(place.path)):
+        if remote.path and remote.path.is_file():
+            raise UserError(f"checkpoint.mirror: {mirror} is a file. Name a new or empty folder.")
+        if remote.path and (remote.path.is_relative_to(path) or path.is_relative_to(remote.path)):
             raise UserError(
                 f"checkpoint.mirror: {mirror} overlaps output, {output}. Name a separate folder."
             )
-        places["checkpoint.mirror"] = place
-    return cached_copy("staged", str(path)) if "output" in places else path, places
+        remotes["checkpoint.mirror"] = remote
+    return cached_copy("staged", str(path)) if "output" in remotes else path, remotes
 
 
-def _restart(locked: LockedFolder, mirrors: list[Mirror]) -> None:
+def _restart(locked: LockedFolder, mirrors: list[Mirror], inputs: Sequence[str]) -> dict[str, str]:
+    moved: dict[str, str] = {}
     # Mirrors go first: one left behind would bring the old run back.
     for mirror in mirrors:
         try:
             mirror.check_is_run()
-            if mirror.place.top_names():
-                aside = _free_place_beside(mirror.place)
-                mirror.place.move_to(aside, last=(BOOKKEEPING, "run.json"))
+            if mirror.remote.top_names():
+                aside = free_place_beside(mirror.remote)
+                mirror.remote.move_to(aside, last=(BOOKKEEPING, "run.json"))
+                moved[mirror.remote.location] = aside.location
                 logger.info("Moved the old run to %s.", aside)
+                if mirror.remote.path and aside.path:
+                    _return_inputs(mirror.remote.path, aside.path, inputs, BOOKKEEPING)
         except JaxtrainError:
             raise
         except Exception as error:  # Each fsspec package has errors of its own.
-            raise JaxtrainError(f"Cannot move {mirror.place} aside: {error}") from error
+            raise JaxtrainError(f"Cannot move {mirror.remote} aside: {error}") from error
     if locked.has_run():
         try:
-            logger.info("Moved the old run to %s.", locked.move_aside())
+            moved[str(locked.path)] = str(old := locked.move_aside())
+            logger.info("Moved the old run to %s.", old)
+            _return_inputs(locked.path, old, inputs, MARKER)
         except OSError as error:
             raise JaxtrainError(f"Cannot move {locked.path} aside: {error}") from error
+    return moved
 
 
-def _free_place_beside(place: Place) -> Place:
-    if not place.path and "/" not in place.location.partition("://")[2]:
+def _return_inputs(folder: Path, aside: Path, inputs: Sequence[str], mark: str) -> None:
+    """If any input was in the run, all the user's files go back: a table may name the others."""
+    paths = [path for path in map(local_path, inputs) if path and folder in path.parents]
+    if any(path.relative_to(folder).parts[0] not in OWN_NAMES for path in paths):
+        folder.mkdir(exist_ok=True)
+        (Path.mkdir if mark == BOOKKEEPING else Path.touch)(folder / mark)
+        for entry in [entry for entry in aside.iterdir() if entry.name not in OWN_NAMES]:
+            entry.rename(folder / entry.name)
+
+
+def free_place_beside(remote: RemoteFolder) -> RemoteFolder:
+    if not remote.path and "/" not in remote.location.partition("://")[2]:
         raise UserError(
             f"checkpoint.mirror: --restart cannot move aside a whole bucket. Name a folder in it, "
-            f"such as {place}/run."
+            f"such as {remote}/run."
         )
-    candidates = (Place(f"{place.location}.old-{n}") for n in itertools.count(1))
+    candidates = (RemoteFolder(f"{remote.location}.old-{n}") for n in itertools.count(1))
     return next(candidate for candidate in candidates if not candidate.top_names())
 
 
-def _reconcile(locked: LockedFolder, mirror: Mirror) -> None:
-    """Makes the local folder at least as new as the mirror."""
-    folder, place = locked.path, mirror.place
+def _reconcile(locked: LockedFolder, mirror: Mirror, admit: Admit) -> None:
+    """Makes the local folder at least as new and as whole as the mirror."""
+    folder, remote = locked.path, mirror.remote
     try:
         mirror.check_is_run()
-        contents = Contents.read(place)
-        run_id = read_run_id(folder)
-        different = run_id is not None and contents.belongs_to_another({run_id})
+        contents = Contents.read(remote)
+        is_known, synced = has_record(folder), (folder / MARKER).read_bytes() == MIRRORED.encode()
+        different = is_known and contents.belongs_to_another({read_run_id(folder)})
+        setback = _setback(folder, remote, contents) if is_known and not different else None
         if mirror.key == "output":
             # The user knows only the folder on Drive, and may have deleted or replaced it.
-            deleted = not place.sizes and (folder / MARKER).read_text() == _ALL_ON_DRIVE
-            if different or deleted:
-                aside = locked.move_aside()
-                logger.info("%s no longer holds the run staged here, now in %s.", place, aside)
+            if different or (synced and not remote.sizes) or (setback and setback.ahead is remote):
+                aside, is_known = locked.move_aside(), False
+                logger.info("%s no longer holds the run staged here, now in %s.", remote, aside)
         elif different:
             raise UserError(
-                f"checkpoint.mirror: {place} holds a different run from {folder}. Name another "
+                f"checkpoint.mirror: {remote} holds a different run from {folder}. Name another "
                 "mirror or another output, or use --restart to move both aside."
             )
-        Download(place, contents, folder).catch_up()
+        elif setback:
+            raise setback.refusal(mirror.key)
+        if (
+            not is_known
+            and contents.belongs_to_another(set())
+            and (found := _record(remote, contents))
+        ):
+            admit(found, f"{mirror.key}: {remote}")
+        if Download(remote, contents, folder).catch_up():
+            mend_from_checkpoint(folder)
+        if contents.index.run_id == read_run_id(folder) or not is_known:
+            mend_from_mirror(folder, remote, contents, synced)
+        if is_known and contents.index.under("model"):  # Its last checkpoints may be damaged.
+            length = parsed((folder / RECORD).read_bytes()).get("total_steps", 0)
+            if 0 < length < (ended := last_step_in(remote, contents.index)):
+                raise _Setback(remote, ended, folder, length).refusal(mirror.key)
     except JaxtrainError:
         raise
     except Exception as error:
         if not saved_steps(folder / "checkpoints"):  # Starting afresh could repeat hours of work.
             raise JaxtrainError(
-                f"{mirror.key}: cannot fetch from {place}, which may hold this run: {error}"
+                f"{mirror.key}: cannot fetch from {remote}, which may hold this run: {error}"
             ) from error
-        logger.warning("Cannot read %s (%s). Continuing from the local copy.", place, error)
+        logger.warning("Cannot read %s (%s). Continuing from the local copy.", remote, error)
+
+
+class _Setback(NamedTuple):
+    """One place has a later model but no checkpoint to say so, and the other would replace it."""
+
+    ahead: Path | RemoteFolder
+    later: int
+    behind: Path | RemoteFolder
+    earlier: int
+
+    def refusal(self, key: str) -> UserError:
+        return UserError(
+            f"{key}: {self.ahead} has this run's model after {self.later} steps, without its "
+            f"checkpoint. {self.behind} ends at step {self.earlier}, and would replace it. Name "
+            "another mirror or another output, or delete the copy that you do not want."
+        )
+
+
+def _setback(folder: Path, remote: RemoteFolder, contents: Contents) -> _Setback | None:
+    if saved := saved_steps(folder / "checkpoints"):
+        here, there = max(saved), step_without_checkpoints(remote, contents.index)
+        return _Setback(remote, there, folder, here) if here < there else None
+    summary = folder / "summary.json"
+    has_model = summary.is_file() and (folder / "model").is_dir()
+    here = last_step(summary.read_bytes()) if has_model else 0
+    there = max((checkpoint.step for checkpoint in contents.checkpoints.values()), default=0)
+    return _Setback(folder, here, remote, there) if 0 < there < here else None
+
+
+def _record(remote: RemoteFolder, contents: Contents) -> bytes | None:
+    checksum = contents.index.files.get(RECORD)
+    names = (RECORD, spare_name(checksum)) if checksum else ()
+    return next((remote.read(n) for n in names if checksum and remote.holds(n, checksum)), None)
 
 
 def _adopt_copied_mirror(folder: Path) -> None:
-    """Turns a mirror that is now used as `output` into a plain run folder, mending torn files."""
+    """Turns a mirror that is now used as `output` into a plain run folder, repairing torn files."""
     if not (folder / BOOKKEEPING).is_dir():
         return
-    place = Place(str(folder))
-    contents = Contents.read(place)
-    Download(place, contents, folder).mend_in_place()
-    for name in checkpoint_folders(place):
+    remote = RemoteFolder(str(folder))
+    contents = Contents.read(remote)
+    Download(remote, contents, folder).mend_in_place()
+    for name in checkpoint_folders(remote):
         unfinished = name not in contents.checkpoints and step_of(name) not in contents.index.steps
         if name.endswith(".spare") or unfinished:
-            atomic.remove_folder(folder / name)
+            discard_checkpoint(folder / name)
     atomic.remove_folder(folder / BOOKKEEPING)
 
 

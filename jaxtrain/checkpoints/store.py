@@ -1,25 +1,23 @@
-"""Checkpoints on the local disk. This is the only module that knows Orbax.
+"""Checkpoints on the local disk.
 
 Orbax writes the arrays under a hidden name. A manifest of checksums is added, and one rename
-commits the step. So a folder named after a step was once whole, and anything else is rubbish.
+commits the step. So a folder named after a step was once whole, and anything else is a leftover.
 """
 
 import json
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
-from urllib.parse import quote
 
 import jax
-import numpy as np
-import orbax.checkpoint as ocp
 
 from jaxtrain.checkpoints import atomic
+from jaxtrain.checkpoints.arrays import ArrayFiles
 from jaxtrain.checkpoints.checksums import DamagedError, checksum_of_path
 from jaxtrain.checkpoints.manifest import (
     MANIFEST,
@@ -29,14 +27,10 @@ from jaxtrain.checkpoints.manifest import (
     steps_to_keep,
     verify,
 )
+from jaxtrain.checkpoints.ownership import COPIED, discard_checkpoint
 from jaxtrain.errors import JaxtrainError
 
 logger = logging.getLogger(__name__)
-
-_TIMEOUT_SECONDS = 3600
-
-# Orbax narrates every save, and logs a traceback for failures that it also raises.
-logging.getLogger("absl").addFilter(lambda record: "orbax" not in record.pathname)
 
 
 class CheckpointStore:
@@ -52,8 +46,7 @@ class CheckpointStore:
         self._on_saved = on_saved
         self._is_main = jax.process_index() == 0
         self._resources = ExitStack()
-        self._orbax_folder = _without_wildcards(self.folder, self._resources)
-        self._checkpointer = self._resources.enter_context(_checkpointer())
+        self._arrays = ArrayFiles(self.folder, self._resources)
         self._committer = self._resources.enter_context(ThreadPoolExecutor(1, "checkpoint"))
         self._pending: Future[None] | None = None
         self._saves = 0
@@ -76,6 +69,10 @@ class CheckpointStore:
             )
         return None
 
+    def holds(self, step: int) -> bool:
+        """As `is_whole`, for a step that may just have been pruned, which is no damage."""
+        return (self.folder / str(step)).is_dir() and self.is_whole(step)
+
     def is_whole(self, step: int) -> bool:
         """Verifies a step's checksums, once, and warns if they fail."""
         self.wait()
@@ -91,35 +88,40 @@ class CheckpointStore:
         """Reads the arrays that `like` describes straight onto its shardings."""
         if not self.is_whole(step):
             raise JaxtrainError(f"The checkpoint {self.folder / str(step)} is missing or damaged.")
-        wanted = _by_name(like)
-        stored = {name: leaf for name, leaf in wanted.items() if leaf.size}
         try:
-            arrays = self._read(step, stored) if stored else {}
+            return self._arrays.read(str(step), like)
         except (ValueError, KeyError) as error:
             raise JaxtrainError(
                 f"The checkpoint {self.folder / str(step)} does not fit this model: {_brief(error)}"
             ) from error
-        leaves = [arrays[name] if leaf.size else _empty(leaf) for name, leaf in wanted.items()]
-        return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
     def save(
-        self, step: int, arrays: dict[str, Any], progress: dict[str, Any], protect: int | None
+        self,
+        step: int,
+        arrays: dict[str, Any],
+        progress: dict[str, Any],
+        protect: int | None,
+        files: Mapping[str, bytes] = {},
     ) -> None:
-        """Returns once the arrays may be donated. The disk is written in the background."""
+        """Returns once the arrays may be donated. A small state is written in the background.
+
+        The checkpoint also holds `files`, and copies of the run's records.
+        """
         self.wait()
         started = time.monotonic()
-        progress = json.loads(json.dumps(progress))  # The caller goes on changing its own.
+        progress = json.loads(json.dumps(progress))  # The caller keeps changing the original.
         self._saves += 1
         unfinished = atomic.unfinished_name(self.folder / str(step), tag=str(self._saves))
-        stored = {name: leaf for name, leaf in _by_name(arrays).items() if leaf.size}
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            request = ocp.args.PyTreeSave(stored)
-            self._checkpointer.save(self._orbax_folder / unfinished.name, args=request)
-        except OSError as error:
+            self._arrays.start_writing(unfinished.name, arrays)
+        except (OSError, ValueError) as error:  # TensorStore reports a full disk as the second.
             raise self._failure(step, error) from error
+        records = [self.folder.parent / name for name in COPIED if self._is_main]
+        copies = {path.name: path.read_bytes() for path in records if path.is_file()} | dict(files)
+        checkpoint = Checkpoint(step, progress, protect, self._keep, {})
         self._pending = self._committer.submit(
-            self._finish, unfinished, step, progress, protect, started
+            self._finish, unfinished, checkpoint, copies, started
         )
 
     def wait(self) -> None:
@@ -133,34 +135,27 @@ class CheckpointStore:
         with self._resources:
             self.wait()
 
-    def _read(self, step: int, like: dict[str, Any]) -> dict[str, jax.Array]:
-        placement = ocp.checkpoint_utils.construct_restore_args(like)
-        request = ocp.args.PyTreeRestore(like, restore_args=placement, partial_restore=True)
-        arrays = self._checkpointer.restore(self._orbax_folder / str(step), args=request)
-        for name in like:
-            if not isinstance(arrays.get(name), jax.Array):
-                raise ValueError(f"it has no array {name}")
-        return arrays
-
     def _finish(
-        self, unfinished: Path, step: int, progress: dict, best_step: int | None, started: float
+        self, unfinished: Path, checkpoint: Checkpoint, copies: dict[str, bytes], started: float
     ) -> None:
+        step = checkpoint.step
         try:
-            self._checkpointer.wait_until_finished()
+            self._arrays.wait()
             self._whole.pop(step, None)
             self._damaged.discard(step)
             if self._is_main:
-                self._commit(unfinished, step, progress, best_step)
+                self._commit(unfinished, checkpoint, copies)
                 self._prune(step)
             if jax.process_count() > 1:  # No host may look for the step before it has its name.
-                barrier = ocp.multihost.get_barrier_sync_fn()
-                barrier(key=f"{unfinished.name}-committed", timeout_ms=_TIMEOUT_SECONDS * 1000)
-        except Exception as error:  # TensorStore reports a full disk as a ValueError.
+                self._arrays.barrier(f"{unfinished.name}-committed")
+        except Exception as error:
             raise self._failure(step, error) from error
         self.last_save_seconds = time.monotonic() - started
         self._on_saved()
 
-    def _commit(self, unfinished: Path, step: int, progress: dict, best_step: int | None) -> None:
+    def _commit(self, unfinished: Path, checkpoint: Checkpoint, copies: dict[str, bytes]) -> None:
+        for name, content in copies.items():
+            (unfinished / name).write_bytes(content)
         files = {
             path.relative_to(unfinished).as_posix(): checksum
             for path in sorted(unfinished.rglob("*"))
@@ -168,9 +163,8 @@ class CheckpointStore:
         }
         if "manifest.ocdbt" not in files:
             raise DamagedError("Orbax wrote no list of arrays")
-        checkpoint = Checkpoint(step, progress, best_step, self._keep, files)
-        (unfinished / MANIFEST).write_bytes(checkpoint.to_bytes())
-        atomic.commit_folder(unfinished, self.folder / str(step))
+        (unfinished / MANIFEST).write_bytes(replace(checkpoint, files=files).to_bytes())
+        atomic.commit_folder(unfinished, self.folder / str(checkpoint.step))
 
     def _prune(self, newest: int) -> None:
         steps = saved_steps(self.folder)
@@ -179,7 +173,7 @@ class CheckpointStore:
             with suppress(DamagedError):
                 usable.append(read_manifest(self.folder / str(step)))
         for step in set(steps) - steps_to_keep(usable, self._keep) - {newest}:
-            atomic.remove_folder(self.folder / str(step))
+            discard_checkpoint(self.folder / str(step))
             self._whole.pop(step, None)
 
     def _failure(self, step: int, error: Exception) -> JaxtrainError:
@@ -190,51 +184,6 @@ class CheckpointStore:
             "Earlier checkpoints are untouched. If the disk is full, free some room or lower "
             "checkpoint.keep, then run the same command to continue."
         )
-
-
-def _checkpointer() -> ocp.AsyncCheckpointer:
-    # One replica writes each array whole: sharing that out would compile a slice per array.
-    # Shardings are not stored, because the machine that restores chooses its own.
-    arrays = ocp.type_handlers.ArrayHandler(
-        use_replica_parallel=False, enable_write_sharding_file=False
-    )
-    handler = ocp.PyTreeCheckpointHandler(
-        use_ocdbt=True,  # A few large files, not a folder per array.
-        use_compression=False,  # Weights hardly compress.
-        type_handler_registry=ocp.type_handlers.create_type_handler_registry((jax.Array, arrays)),
-    )
-    options = ocp.options.AsyncOptions(_TIMEOUT_SECONDS, create_directories_asynchronously=False)
-    # The non-blocking metadata store would raise its first failure at every later save.
-    metadata = ocp.metadata.metadata_store(enable_write=True, blocking_write=True)
-    return ocp.AsyncCheckpointer(handler, async_options=options, checkpoint_metadata_store=metadata)
-
-
-def _without_wildcards(folder: Path, stack: ExitStack) -> Path:
-    """The folder, or a link to it that lasts until `stack` closes.
-
-    Orbax reads its own path as a glob pattern. Under `run [1]` it would fail to find what it had
-    just written, and commit a checkpoint with no arrays.
-    """
-    if not set(str(folder)) & set("*?[\\"):
-        return folder
-    link = Path(stack.enter_context(TemporaryDirectory(prefix="jaxtrain-"))) / "checkpoints"
-    link.symlink_to(folder)
-    return link
-
-
-def _by_name(tree: Any) -> dict[str, Any]:
-    """The leaves, under names with no "/", which TensorStore would read as a folder."""
-
-    def name(path: tuple[Any, ...]) -> str:
-        parts = (jax.tree_util.keystr((key,), simple=True) for key in path)
-        return ":".join(quote(part, safe="/").replace("/", "+") for part in parts)
-
-    return {name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
-
-
-def _empty(like: jax.ShapeDtypeStruct) -> jax.Array:
-    """Orbax refuses arrays with no elements, so they are made afresh."""
-    return jax.device_put(np.empty(like.shape, like.dtype), like.sharding)
 
 
 def _brief(error: Exception) -> str:

@@ -1,1 +1,1 @@
-"""Arguments in, messages out."""
+"""The command line: parses arguments and prints results."""

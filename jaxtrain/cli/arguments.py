@@ -23,18 +23,18 @@ def build_parser() -> argparse.ArgumentParser:
                 metavar="KEY=VALUE",
                 help="override a dotted key with a YAML value; repeats",
             )
-        if "reading" in shared:
-            purpose = "how to read this file, such as data.separator=';'; repeats"
+        if "using" in shared:
+            added.add_argument("--task", help="for a pretrained model; default: its own")
+            purpose = "such as data.separator=';' or generation.max_new_tokens=300; repeats"
             added.add_argument(
                 "--set", action="append", default=[], metavar="KEY=VALUE", help=purpose
             )
         if "run" in shared:
-            added.add_argument("run", metavar="RUN", help="a run folder, or its mirror")
+            others = "; or a hub name, a transformers folder or an adapter" * ("using" in shared)
+            added.add_argument("run", metavar="RUN", help=f"a run folder, or its mirror{others}")
             added.add_argument("--factory", metavar="MODULE:FUNCTION", help="builds your own model")
         if "out" in shared:
-            added.add_argument(
-                "--out", required=True, type=Path, metavar="PATH", help="where to write"
-            )
+            added.add_argument("--out", required=True, metavar="PATH", help="where to write")
         if "json" in shared:
             added.add_argument("--json", action="store_true", help="print JSON")
         return added
@@ -42,16 +42,30 @@ def build_parser() -> argparse.ArgumentParser:
     train = command("train", "Train, or continue the run in the config's output.", "config")
     train.add_argument("--restart", action="store_true", help="move the old run aside")
 
-    evaluate = command("evaluate", "Score a saved model.", "run", "reading", "json")
+    sweep = command("sweep", "Train each combination, and name the best.", "config", "json")
+    sweep.add_argument(
+        "--try",
+        dest="tries",
+        required=True,
+        action="extend",
+        nargs="+",
+        metavar="KEY=[A,B]",
+        help="a dotted key, and the values to try; repeats",
+    )
+    sweep.add_argument("--restart", action="store_true", help="move the old sweep aside")
+
+    evaluate = command("evaluate", "Score a saved model.", "run", "using", "json")
+    # With nargs="?", Python 3.11 would not find it after a flag.
+    evaluate.add_argument("source", metavar="[SOURCE]", help="as --data").required = False
     evaluate.add_argument(
-        "--data", metavar="SOURCE", help="default: the run's test, else validation"
+        "--data", metavar="SOURCE", help="default: the run's test, else validation, else train"
     )
 
     predict = command(
         "predict",
         "Write a row for each input, as .csv, .jsonl or .parquet.",
         "run",
-        "reading",
+        "using",
         "out",
     )
     predict.add_argument("source", metavar="SOURCE", help="the inputs")
@@ -61,10 +75,19 @@ def build_parser() -> argparse.ArgumentParser:
     predict.add_argument(
         "--like", type=Path, metavar="SAMPLE", help="follow a Kaggle sample submission"
     )
+    predict.add_argument(
+        "--with",
+        dest="others",
+        action="append",
+        default=[],
+        metavar="RUN",
+        help="average with this run's predictions; repeats",
+    )
     predict.add_argument("--features", action="store_true", help="add the vector before the head")
 
-    generate = command("generate", "Write text with a causal language model.", "run")
+    generate = command("generate", "Write text with a language or seq2seq model.", "run", "using")
     generate.add_argument("--prompt", required=True, metavar="TEXT")
+    generate.add_argument("--system", metavar="TEXT", help="a system turn to put before it")
     generate.add_argument("--max-new-tokens", type=int, default=100, metavar="N")
     generate.add_argument(
         "--temperature", type=float, default=0.0, help="default: 0, which is greedy"
@@ -78,20 +101,39 @@ def build_parser() -> argparse.ArgumentParser:
     generate.add_argument("--seed", type=int, default=0)
 
     export = command("export", "Write the model for use elsewhere.", "run", "out")
-    export.add_argument("--format", required=True, choices=["hf", "peft", "stablehlo"])
+    export.add_argument("--format", required=True, choices=["hf", "peft", "gguf", "stablehlo"])
+    export.add_argument("--type", choices=["f16", "q8_0"], help="for gguf; default: f16")
+
+    push = command("push", "Upload the model and a model card to the Hugging Face Hub.")
+    push.add_argument("run", metavar="RUN", help="a run folder, or its mirror")
+    push.add_argument("repository", metavar="OWNER/NAME")
+    push.add_argument("--public", action="store_true", help="let anyone see it")
 
     plan = command(
         "plan", "Check config and data, and show how the run would fit.", "config", "json"
     )
     plan.add_argument(
-        "--for", dest="target", metavar="DEVICE", help="v5e-1, v5e-8, v6e-1, t4, l4 or a100"
+        "--for",
+        dest="target",
+        metavar="DEVICE",
+        help="v5e-1, v5e-8, v6e-1, t4, t4x2, l4, a100 or h100",
     )
 
     init = command("init", "Write a commented config that suits the data.", "out")
     init.add_argument("data", metavar="DATA", help="a file, folder or other source")
     init.add_argument("--target", metavar="COLUMN", help="the column to predict, or several as a,b")
+    init.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="read the data with this setting, and write it into the config; repeats",
+    )
 
     command("devices", "Show the devices that JAX finds.", "json")
+
+    cache = command("cache", "Show what jaxtrain keeps on this disk.", "json")
+    cache.add_argument("--clear", action="store_true", help="remove all that can be made again")
 
     report = command("report", "Write an HTML page on a run, or on several side by side.", "out")
     report.add_argument("runs", nargs="+", metavar="RUN")

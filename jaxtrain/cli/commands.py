@@ -1,140 +1,117 @@
-"""A function for each command. Each imports what it needs, so mistakes are reported at once."""
+"""A function for each command: it calls `api`, and prints the result."""
 
 import json
 import logging
 import time
 from argparse import Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
+from jaxtrain import api
 from jaxtrain.cli import printing
 from jaxtrain.config.load import load_config, parse_overrides
-from jaxtrain.config.reading import ReadOptions
-from jaxtrain.errors import UserError, did_you_mean
+from jaxtrain.errors import UserError
 from jaxtrain.reporting.console import show_messages
-from jaxtrain.run.request import Request
-
-if TYPE_CHECKING:
-    from jaxtrain.data.source import Source
-    from jaxtrain.run.saved import Run
 
 logger = logging.getLogger(__name__)
 
 
 def dispatch(options: Namespace) -> int:
     show_messages()
-    commands = (train, evaluate, predict, generate, export, plan, init, devices, report)
-    return {command.__name__: command for command in commands}[options.command](options) or 0
+    commands = (train, sweep, evaluate, predict, generate, export, push, plan, init)
+    by_name = {command.__name__: command for command in (*commands, devices, cache, report)}
+    return by_name[options.command](options) or 0
 
 
 def train(options: Namespace) -> int:
     started = time.monotonic()
     config = load_config(options.config, parse_overrides(options.set))
-    from jaxtrain.run.command import train_request
-    from jaxtrain.run.summary import read_summary
-
-    folder, signal = train_request(Request(config, restart=options.restart, started=started))
-    printing.outcome(read_summary(folder), config.output)
+    try:
+        run, signal = api.train_command(config, options.restart, started)
+        printing.outcome(run.summary, config.output)
+    finally:
+        if advice := api.drive_advice(config):
+            print(advice)
     return 128 + signal if signal else 0
 
 
+def sweep(options: Namespace) -> int:
+    started, settings = time.monotonic(), parse_overrides(options.set)
+    tries = parse_overrides(options.tries, "--try")
+    keys = [*settings, *(each.partition("=")[0].strip() for each in options.tries)]
+    for key in (key for key in tries if keys.count(key) > 1):
+        raise UserError(f"--try {key}: that key is given twice. List all its values in one --try.")
+    config = load_config(options.config, settings)
+    try:
+        summary, signal = api.sweep(config, tries, options.restart, started)
+        print(json.dumps(summary, indent=2) if options.json else printing.sweep(summary))
+    finally:
+        if advice := api.drive_advice(config):
+            logger.info("%s", advice)
+    return 128 + signal if signal else int(summary["status"] == "finished" and not summary["best"])
+
+
 def evaluate(options: Namespace) -> None:
-    run = _load(options)
-    metrics = run.evaluate(options.data and _open(options.data, "--data", run.folder, options.set))
+    if options.source and options.data:
+        raise UserError("The data is named twice. Give SOURCE or --data, not both.")
+    run, key = _load(options), "SOURCE" if options.source else "--data"
+    data = options.source or options.data
+    metrics = run.evaluate(data and api.open_data(run, data, key))
     print(json.dumps(metrics, indent=2) if options.json else printing.metrics(metrics))
 
 
 def predict(options: Namespace) -> None:
-    from jaxtrain.checkpoints.locate import locate_run
-    from jaxtrain.data.predictions import check_request, write_predictions
-    from jaxtrain.run.saved import model_folder
-    from jaxtrain.run.saved_model import SavedModel
-
-    folder = locate_run(options.run)
-    saved = SavedModel(model_folder(folder), _factory(options), None)
-    source, encoder = _open(options.source, "SOURCE", folder, options.set), saved.encoder
-    names = {"labels": encoder.labels, "target_names": encoder.target_names}
-    check_request(options.out, source, options.keep, options.like, **names)  # type: ignore[arg-type]
-    predictions = saved.predict(source, features=options.features)
-    write_predictions(options.out, source, predictions, keep=options.keep, like=options.like)
-    logger.info("Wrote %s predictions to %s.", f"{len(source):,}", options.out)
+    runs = [_load(options, name) for name in (options.run, *options.others)]
+    rows = api.predict_to_file(
+        runs, options.source, Path(options.out), options.keep, options.like, options.features
+    )
+    logger.info("Wrote %s predictions to %s.", f"{rows:,}", options.out)
 
 
 def generate(options: Namespace) -> None:
-    names = ("max_new_tokens", "temperature", "top_k", "top_p", "seed")
+    if "generation.max_new_tokens" in parse_overrides(options.set):
+        raise UserError("--set generation.max_new_tokens is for files. Use --max-new-tokens.")
+    names = ("system", "max_new_tokens", "temperature", "top_k", "top_p", "seed")
     print(
         _load(options).generate(options.prompt, **{name: getattr(options, name) for name in names})
     )
 
 
 def export(options: Namespace) -> None:
-    _load(options).export(options.out, options.format)
+    _load(options).export(options.out, options.format, type=options.type)
     logger.info("Wrote %s.", options.out)
 
 
-def plan(options: Namespace) -> None:
-    config = load_config(options.config, parse_overrides(options.set))
-    from jaxtrain.run.dry_run import plan_for, plan_here
+def push(options: Namespace) -> None:
+    print(api.load(options.run).push(options.repository, public=options.public))
 
-    result = plan_for(config, options.target) if options.target else plan_here(config)
+
+def plan(options: Namespace) -> None:
+    result = api.plan(load_config(options.config, parse_overrides(options.set)), options.target)
     lines = result.pop("lines")
     print(json.dumps(result, indent=2) if options.json else "\n".join(lines))
 
 
 def init(options: Namespace) -> None:
-    from jaxtrain.checkpoints.atomic import write_text
-    from jaxtrain.data.suggest import suggest_config
-
-    if options.out.exists():
-        raise UserError(
-            f"--out: {options.out} already exists. Name a new file, or delete that one."
-        )
-    write_text(
-        options.out, suggest_config(options.data, options.target, f"runs/{options.out.stem}")
-    )
+    api.write_config(options.data, options.target, options.out, parse_overrides(options.set))
     logger.info("Wrote %s. Train it with: jaxtrain train --config %s", options.out, options.out)
 
 
 def devices(options: Namespace) -> None:
-    from jaxtrain.hardware.devices import device_report
-
-    found = device_report()
+    found = api.describe_devices()
     print(json.dumps(found, indent=2) if options.json else printing.devices(found))
 
 
-def report(options: Namespace) -> None:
-    from jaxtrain.checkpoints.locate import locate_run
-    from jaxtrain.reporting.report import write_report
+def cache(options: Namespace) -> None:
+    found = api.describe_cache(options.clear)
+    print(json.dumps(found, indent=2) if options.json else printing.cache(found, options.clear))
 
-    write_report([locate_run(run) for run in options.runs], Path(options.out))
+
+def report(options: Namespace) -> None:
+    api.write_report(options.runs, options.out)
     logger.info("Wrote %s.", options.out)
 
 
-def _open(location: str, key: str, run: Path, settings: list[str]) -> "Source":
-    """A source, read as the run's own were unless `settings` say otherwise."""
-    from jaxtrain.data.sources import open_source
-    from jaxtrain.run.model_folder import ModelCard
-    from jaxtrain.run.saved import model_folder
-
-    overrides, allowed = (
-        parse_overrides(settings),
-        [f"data.{name}" for name in ReadOptions.model_fields],
-    )
-    for name in overrides.keys() - allowed:
-        raise UserError(
-            f"--set {name}: only how a file is read can change. {did_you_mean(name, allowed)}"
-        )
-    config = load_config(ModelCard.read(model_folder(run)).config(), overrides)
-    return open_source(location, config.data, key=key)
-
-
-def _factory(options: Namespace) -> Any:
-    from jaxtrain.run.origins import import_factory
-
-    return import_factory(options.factory) if options.factory else None
-
-
-def _load(options: Namespace) -> "Run":
-    from jaxtrain.run.api import load
-
-    return load(options.run, model=_factory(options))
+def _load(options: Namespace, name: str | None = None) -> api.Run:
+    factory = api.find_factory(options.factory) if options.factory else None
+    task, settings = getattr(options, "task", None), parse_overrides(getattr(options, "set", []))
+    return api.load(name or options.run, model=factory, task=task, settings=settings)

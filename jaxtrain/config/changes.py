@@ -5,12 +5,13 @@ from typing import Any
 
 from jaxtrain.config.defaults import resolve
 from jaxtrain.config.load import load_config
-from jaxtrain.config.schema import Config
+from jaxtrain.config.schema import TEXT_METRICS, Config
 
 # A run's length is compared in steps, and its files by their content, so these are not compared.
 _FREE = (
     *("hardware.", "checkpoint.", "logging.", "output", "training.epochs", "training.steps"),
-    *("data.train", "data.test", "data.images"),
+    *("data.train", "data.test", "data.images", "training.metrics", "generation."),
+    "data.audio",
 )
 
 
@@ -54,7 +55,7 @@ def with_first_defaults(
 
 def differences(started: Config, now: Config) -> list[str]:
     """A line for each change that would make the run another one."""
-    before, after = _fixed_settings(started), _fixed_settings(now)
+    before, after = fixed_settings(started), fixed_settings(now)
     return [
         f"{key}: {before.get(key)!r} -> {after.get(key)!r}"
         for key in before | after
@@ -62,9 +63,12 @@ def differences(started: Config, now: Config) -> list[str]:
     ]
 
 
-def _fixed_settings(config: Config) -> dict[str, Any]:
+def fixed_settings(config: Config) -> dict[str, Any]:
     flat = flatten(config.model_dump(mode="json"))
     for key in ("data.validation", "model.pretrained", "model.factory"):
         if isinstance(flat[key], str):
             flat[key] = "(given)"  # These can move or be renamed; their content is compared.
-    return {key: value for key, value in flat.items() if not key.startswith(_FREE)}
+    monitor = config.training.monitor  # Its values must stay comparable.
+    feeds = ["generation.max_new_tokens", "generation.beams"] if monitor in TEXT_METRICS else []
+    feeds += ["generation.answer_pattern"] if monitor == "exact_match" else []
+    return {key: flat[key] for key in flat if key in feeds or not key.startswith(_FREE)}

@@ -1,6 +1,8 @@
 """From a file, a dict and `--set` overrides to a checked Config."""
 
+import logging
 import os
+import re
 import typing
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,6 +14,8 @@ from jaxtrain.config.schema import Config
 from jaxtrain.config.section import Section
 from jaxtrain.config.yaml_text import parse_yaml, read_yaml
 from jaxtrain.errors import UserError, did_you_mean
+
+logger = logging.getLogger(__name__)
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 
@@ -33,9 +37,15 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
     for key, value in (overrides or {}).items():
         tree = _with_value(tree, key.split("."), value, _REPLACES.get(key))
     try:
-        return Config.model_validate(tree)
+        config = Config.model_validate(tree)
     except ValidationError as error:
-        raise UserError(_explain(error, _place(source))) from None
+        raise UserError(_explain(error, _place(source), overrides or {})) from None
+    lengths = {"training.epochs", "training.steps"} & {*(overrides or ())}
+    if config.training.steps and lengths == {"training.epochs"}:
+        logger.warning(
+            "training.epochs has no effect, as the config has training.steps. Set that to null."
+        )
+    return config
 
 
 def read_tree(source: ConfigSource) -> Mapping[str, Any]:
@@ -54,17 +64,22 @@ def _place(source: ConfigSource) -> str:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else "The config"
 
 
-def parse_overrides(settings: Sequence[str]) -> dict[str, Any]:
+def parse_overrides(settings: Sequence[str], flag: str = "--set") -> dict[str, Any]:
     """`KEY=VALUE` strings, where VALUE is YAML."""
     overrides: dict[str, Any] = {}
     for setting in settings:
         key, equals, value = setting.partition("=")
         key = key.strip()
         if not equals or not all(key.split(".")):
-            raise UserError(f"--set {setting}: write KEY=VALUE, such as training.epochs=5.")
+            value = "[3,5]" if flag == "--try" else "5"
+            raise UserError(f"{flag} {setting}: write KEY=VALUE, such as training.epochs={value}.")
         overrides.pop(key, None)  # The last one given applies last.
-        is_glob = value.startswith("*")  # YAML would read it as an alias.
-        overrides[key] = value if is_glob else parse_yaml(value, f"--set {key}")
+        # YAML has its own uses for the star of a glob, and for a lone mark such as `,` or `|`.
+        is_text = value.startswith("*") or (
+            len(value) == 1 and not value.isalnum() and value != "~"
+        )
+        is_text |= key == "data.prefix" and value.rstrip().endswith(":")  # Not a mapping.
+        overrides[key] = value if is_text else parse_yaml(value, f"{flag} {key}")
     return overrides
 
 
@@ -88,7 +103,7 @@ def _with_value(tree: Any, path: list[str], value: Any, replaces: str | None) ->
     return branch | {path[0]: value}
 
 
-def _explain(error: ValidationError, place: str) -> str:
+def _explain(error: ValidationError, place: str, overrides: Mapping[str, Any]) -> str:
     keys = [prefix + name for prefix, section in sections() for name in section.model_fields]
     by_key: dict[str, list[Any]] = {}
     for problem in error.errors():
@@ -99,6 +114,8 @@ def _explain(error: ValidationError, place: str) -> str:
                 parts.pop()
         by_key.setdefault(".".join(parts), []).append(problem)
     lines = [_explain_key(key, problems, keys) for key, problems in by_key.items()]
+    if place != "The config" and by_key.keys() <= overrides.keys():
+        place = f"{place}, as overridden"
     if len(lines) == 1:
         return f"{place}: {lines[0]}"
     return "\n  ".join([f"{place} has {len(lines)} problems:", *lines[:10]])
@@ -119,7 +136,9 @@ def _explain_key(key: str, problems: list[Any], keys: list[str]) -> str:
     if ours and isinstance(value, Mapping):
         return f"{key}: {ours[0]}." if key else f"{ours[0]}."
     wanted = dict.fromkeys(
-        p["msg"].removeprefix("Input should be ").split(", unable")[0]
+        re.sub(r"^(\w+) should have", lambda kind: f"a {kind[1].lower()} of", p["msg"])
+        .removeprefix("Input should be ")
+        .split(", unable")[0]
         for p in problems
         if p["type"] != "value_error"
     )

@@ -7,6 +7,10 @@ from pydantic import PositiveInt, field_validator
 
 from jaxtrain.config.section import Section
 
+SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
+PLACES = frozenset({"images", "audio"})
+"""The keys that say where files are, and not how to read them."""
+
 
 class ReadOptions(Section):
     separator: str | None = None
@@ -15,6 +19,8 @@ class ReadOptions(Section):
     """Whether `"` encloses cells; `false` reads it as an ordinary character."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark of a table's numbers."""
+    date_order: Literal["day_first", "month_first"] | None = None
+    """How to read a date such as 03/04/2020, where a column reads both ways."""
     encoding: str | None = None
     """A text file's encoding, such as `cp1252`."""
     header: PositiveInt | Literal[False] | None = None
@@ -23,12 +29,13 @@ class ReadOptions(Section):
     """The worksheet of a workbook."""
     images: str | None = None
     """The folder or zip in which a table's image paths or ids are found."""
+    audio: str | None = None
+    """The folder or zip in which a table's audio paths or ids are found."""
 
     @field_validator("separator")
     @classmethod
     def _one_character(cls, value: str | None) -> str | None:
-        names = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
-        value = names.get(value or "", value)
+        value = SEPARATOR_NAMES.get(value or "", value)
         if value is not None and (len(value) != 1 or value in '"\r\n'):
             raise ValueError("a separator is one character, such as ';', or the word tab")
         return value

@@ -1,6 +1,6 @@
 """The base of every config section."""
 
-from typing import Any, get_args
+from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator, model_validator
 
@@ -30,6 +30,8 @@ class Section(BaseModel):
             annotation = cls.model_fields[info.field_name or ""].annotation
             if any(isinstance(k, type) and issubclass(k, Section) for k in get_args(annotation)):
                 return {} if value else None  # `early_stopping: true` takes its defaults.
+            if get_origin(annotation) is Literal:
+                return str(value).lower()  # The error that follows lists the choices.
             if not any(word in str(annotation) for word in ("bool", "False")):
                 raise ValueError("true or false does not fit here; put it in quotes if it is text")
         return value

@@ -1,12 +1,12 @@
 """YAML as people mean it: `1e-3` is a number, and `no`, `007` and `2026-01-01` stay as typed."""
 
-import codecs
 import re
 from pathlib import Path
 from typing import Any, ClassVar
 
 import yaml
 
+from jaxtrain.config.decoding import detect_encoding, warn_of_cp1252
 from jaxtrain.errors import UserError
 
 MAX_BYTES = 1_000_000
@@ -40,7 +40,16 @@ def read_yaml(path: Path) -> Any:
         ) from None
     if len(raw) > MAX_BYTES:
         raise UserError(f"{path} is over 1 MB, the limit for a config. Is it a data file?")
-    return parse_yaml(_decode(raw), str(path))
+    encoding = detect_encoding(raw)
+    if encoding == "cp1252":
+        warn_of_cp1252(path, raw, "save it as UTF-8")
+    text = raw.decode(encoding or "utf-8", "replace")
+    # Comments may be in any encoding, since nothing reads them.
+    if not encoding and "\ufffd" in re.sub(r"(?<!\S)#.*", "", text):
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    # Text pasted from a web page is often indented with no-break spaces.
+    text = re.sub(r"(?m)(^|:)[ \xa0]+", lambda match: match[0].replace("\xa0", " "), text)
+    return parse_yaml(text, str(path))
 
 
 def parse_yaml(text: str, place: str) -> Any:
@@ -61,18 +70,6 @@ def parse_yaml(text: str, place: str) -> Any:
     except (yaml.YAMLError, RecursionError, ValueError, KeyError) as error:
         cause = str(error).splitlines()[0]
         raise UserError(f"{place} is not YAML that can be read: {cause}.") from None
-
-
-def _decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = raw.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = raw.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = raw.decode("cp1252", errors="replace")
-    # Text pasted from a web page is often indented with no-break spaces.
-    return re.sub(r"(?m)(^|:)[ \xa0]+", lambda match: match[0].replace("\xa0", " "), text)
 
 
 def _check_size_and_keys(root: yaml.Node, place: str) -> None:

@@ -1,1 +1,1 @@
-"""Sources, encoders, example order and packing. NumPy comes out."""
+"""Sources, encoders, example order and packing. The outputs are NumPy arrays."""

@@ -1,22 +1,18 @@
-"""Batches of examples that all have one shape: tables, arrays and images.
+"""A data set as batches; and those whose examples all have one shape, such as images."""
 
-A batch is a dict of arrays whose first axis is rows. `weights` says how much each target counts,
-and is 0 for the filler that gives every batch the same shape.
-"""
-
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from jaxtrain.data.augment import DRAWS_PER_IMAGE, augment_images
-from jaxtrain.data.dataset import Column, Dataset, Ragged
-from jaxtrain.data.order import ExampleOrder, seeded
-from jaxtrain.data.packing import round_up
-
-Batch = dict[str, np.ndarray]
+from jaxtrain.data.augment import Augmenter
+from jaxtrain.data.dataset import WEIGHT, Column, Dataset, Ragged
+from jaxtrain.data.order import ExampleOrder
+from jaxtrain.data.packing import Shape, round_up
+from jaxtrain.data.streams import Batch, Changes
 
 
 class Step(NamedTuple):
@@ -24,11 +20,22 @@ class Step(NamedTuple):
 
     passes: list[Batch]
     weight: float
+    room: int = 0
+    """The passes that its one program can loop over. 0 if each pass is a program of its own."""
+
+
+class Use(NamedTuple):
+    """A shape that some steps take."""
+
+    shape: Shape
+    room: int
+    alone: bool
+    """Whether it holds the whole step."""
 
 
 class ScoringBatch(NamedTuple):
     batch: Batch
-    places: np.ndarray
+    indices: np.ndarray
     """For each output on every host, its index in the results; -1 for filler."""
 
 
@@ -43,8 +50,16 @@ class Batches(ABC):
     local_rows: Callable[[int], slice] = slice
     """Which of a batch's rows this host loads. Batches hold only those."""
     class_weights: np.ndarray | None = None
-    scoring_scale: int = 1
-    """An accelerator needs this many times a CPU's batch to be kept busy."""
+    is_weighted: bool = False
+    """Whether each example counts as its `WEIGHT` says."""
+    accelerated: bool = False
+    """An accelerator is best with few shapes and large batches, and loops over passes itself."""
+    peers: Sequence[Dataset] = ()
+    """The data sets that share one scoring program with this one."""
+    is_foreseen: bool = False
+    """Whether nothing but the peers will be scored. The CPU's one shape is then cut to fit them."""
+    scoring_scale: ClassVar[int] = 8
+    """How many times a CPU's batch an accelerator scores."""
 
     @property
     @abstractmethod
@@ -52,8 +67,16 @@ class Batches(ABC):
         """The microbatch size at which a step is one pass."""
 
     @abstractmethod
-    def largest(self, rows: int) -> Batch:
-        """A whole batch of the largest shape that `step` gives with this microbatch size."""
+    def example(self, shape: Shape) -> Batch:
+        """A whole training batch of this shape."""
+
+    @abstractmethod
+    def largest(self, rows: int) -> Use:
+        """What needs the most memory, of all that `step` gives with this microbatch size."""
+
+    @abstractmethod
+    def uses(self, rows: int, steps: range) -> set[Use]:
+        """All that `step` gives for these steps."""
 
     @abstractmethod
     def step(self, step: int, rows: int) -> Step:
@@ -61,61 +84,94 @@ class Batches(ABC):
 
     @abstractmethod
     def scoring_rows(self) -> int:
-        """Rows to score at once if memory allows: enough to keep the devices busy."""
+        """Rows to score at once if memory allows. Unless foreseen, one of a few for any data."""
+
+    @abstractmethod
+    def scoring_example(self, rows: int) -> Batch:
+        """A whole batch of the shape that `scoring` gives."""
 
     @abstractmethod
     def scoring(self, rows: int) -> Iterator[ScoringBatch]:
-        """Every example once, unchanged, in batches of one shape with at most `rows` rows."""
+        """Every example once, unchanged, in batches of one shape."""
 
+    @abstractmethod
     def one_row(self) -> Batch:
         """The smallest batch, for tracing shapes."""
-        return self.largest(1)
+
+    def two_rows(self) -> Batch:
+        """For tracing a user's code, whose `squeeze()` would drop the axis of a single row."""
+        return self.scoring_example(2)
+
+    def outputs(self) -> int:
+        """How many real ones `scoring` gives."""
+        return len(self.dataset)
 
     def tokens(self, first: int, stop: int) -> int | None:
         """Real tokens in these steps, if the data is text."""
         return None
 
-    def _evenly(self, needed: int, most: int) -> int:
-        """The fewest rows that cover `needed` in as few batches as `most` would."""
-        return round_up(needed / -(-needed // most), self.row_multiple)
+    def _scoring_rows(self, needed: float, ample: int, few: int) -> int:
+        """`ample` rows keep a CPU busy, and a small input gets `few`. On an accelerator, filler
+        costs less than a second program."""
+        if self.accelerated:
+            return self.scoring_scale * ample * self.row_multiple
+        if self.is_foreseen:
+            passes = math.ceil(needed / (ample * self.row_multiple))
+            return round_up(needed / passes, self.row_multiple)
+        return (ample if needed > ample * self.row_multiple else few) * self.row_multiple
 
 
 @dataclass(frozen=True, kw_only=True)
 class DenseBatches(Batches):
-    augment: Collection[str] = ()
+    augmenter: Augmenter | None = None
     padded_length: int = 0
-    """Texts are padded to this length with zeros, for a model that knows nothing of packing."""
+    """Waveforms are padded to this length with zeros, as are texts for a model that cannot pack."""
+    output_width: int = 0
+    """With thousands of classes, the outputs and not the inputs fill the memory."""
 
     @property
     def rows_per_step(self) -> int:
         return round_up(min(self.order.batch_size, len(self.dataset)), self.row_multiple)
 
-    def largest(self, rows: int) -> Batch:
-        return self._batch(*_filled(np.zeros(1, int), rows))
+    def example(self, shape: Shape) -> Batch:
+        return self._batch(**self._choose(0, shape.rows))
+
+    def one_row(self) -> Batch:
+        return self.scoring_example(1)
+
+    def largest(self, rows: int) -> Use:
+        passes = -(-self.rows_per_step // rows)
+        return Use(Shape(rows, 0), passes if self.accelerated else 0, passes == 1)
+
+    def uses(self, rows: int, steps: range) -> set[Use]:
+        return {self.largest(rows)}
 
     def step(self, step: int, rows: int) -> Step:
         examples = self.order.at(step)
         whole = self._choose(step, round_up(len(examples), rows))
         starts, local = range(0, len(examples), rows), self.local_rows(rows)
-        passes = [self._batch(*(part[i : i + rows][local] for part in whole)) for i in starts]
-        if self.class_weights is None:
-            return Step(passes, len(examples))
-        labels = self.dataset.select(examples).column("targets")
-        return Step(passes, float(self.class_weights[np.asarray(labels)].sum()))
+        passes = [
+            self._batch(**{name: part[i : i + rows][local] for name, part in whole.items()})
+            for i in starts
+        ]
+        weights, _ = self._mixed_weights(whole["examples"], whole)
+        return Step(passes, float(weights[: len(examples)].sum()), self.largest(rows).room)
 
     def stacked(self, first: int, count: int) -> Batch:
         """`count` one-pass steps, stacked on a new first axis."""
-        rows = self.rows_per_step
-        chosen = zip(
-            *(self._choose(step, rows) for step in range(first, first + count)), strict=True
-        )
-        flat = self._batch(*(np.concatenate(parts) for parts in chosen))
-        return {name: part.reshape(count, rows, *part.shape[1:]) for name, part in flat.items()}
+        steps = [self._choose(step, self.rows_per_step) for step in range(first, first + count)]
+        return self._batch(**{name: np.stack([each[name] for each in steps]) for name in steps[0]})
 
     def scoring_rows(self) -> int:
-        values = max(self.one_row()["inputs"].size, 1)
-        per_device = int(np.clip(2**18 // values, 16, 1024)) * self.scoring_scale
-        return self._evenly(len(self.dataset), per_device * self.row_multiple)
+        values = max(sum(math.prod(each.shape) for each in self.one_row().streams.values()), 1)
+        ample = int(np.clip(2**18 // max(values, self.output_width // 8), 16, 1024))
+        ample = 4 if self.dataset.is_audio else ample  # A clip is as much work as ten pictures.
+        return self._scoring_rows(
+            max(map(len, (self.dataset, *self.peers))), ample, ample // 8 or 1
+        )
+
+    def scoring_example(self, rows: int) -> Batch:
+        return self._batch(*_filled(np.zeros(1, int), rows))
 
     def scoring(self, rows: int) -> Iterator[ScoringBatch]:
         for start in range(0, len(self.dataset), rows):
@@ -124,35 +180,56 @@ class DenseBatches(Batches):
             batch = self._batch(examples[local], real[local])
             yield ScoringBatch(batch, np.where(real, examples, -1))
 
-    def _choose(self, step: int, rows: int) -> tuple[np.ndarray, ...]:
-        """For each row of a step: its example, whether it is real, and any random numbers."""
+    def _choose(self, step: int, rows: int) -> dict[str, np.ndarray]:
+        """For each row of a step: its example, whether it is real, and how to change it."""
         examples = self.order.at(step)
-        if not self.augment:
-            return _filled(examples, rows)
-        random = seeded(self.order.seed, "augment", step)
-        draws = random.random_sample((len(examples), DRAWS_PER_IMAGE))
-        return *_filled(examples, rows), _filled(draws, rows)[0]
+        drawn = self.augmenter.draw(self.order, step) if self.augmenter else {}
+        chosen = dict(zip(("examples", "real"), _filled(examples, rows), strict=True))
+        return chosen | {name: _filled(part, rows)[0] for name, part in drawn.items()}
 
-    def _batch(
-        self, examples: np.ndarray, real: np.ndarray, draws: np.ndarray | None = None
-    ) -> Batch:
-        batch = {name: self._dense(column) for name, column in self.dataset.take(examples).items()}
-        if draws is not None:
-            batch["inputs"] = augment_images(batch["inputs"], self.augment, draws)
-        batch["weights"] = real.astype(np.float32)
+    def _batch(self, examples: np.ndarray, real: np.ndarray, **drawn: Any) -> Batch:
+        """`examples` may have an axis of steps before its rows."""
+        columns = {
+            name: (dense := self._dense(column)).reshape(*examples.shape, *dense.shape[1:])
+            for name, column in self.dataset.take(examples.ravel()).items()
+        }
+        streams = {name: columns[name] for name in self.dataset.streams}
+        if self.augmenter and self.augmenter.target_shape:
+            shape = *examples.shape, *self.augmenter.target_shape
+            columns["targets"] = columns["targets"].reshape(shape)
+        weights, target_share = self._mixed_weights(examples, drawn)
+        if "partner" in drawn:
+            # Each row brings its partner along, so no device or pass needs another's rows.
+            drawn |= {"partner": self._batch(drawn["partner"], real), "target_share": target_share}
+        changes = Changes(**drawn) if drawn else None
+        return Batch(streams, real * weights, columns.get("targets"), changes)
+
+    def _mixed_weights(self, examples: np.ndarray, drawn: Mapping[str, Any]) -> tuple[Any, Any]:
+        """Each row's weight, and the share of it that is its partner's.
+
+        Aiming at targets mixed by that share gives the gradient of the two examples' own weighted
+        losses, mixed as their pixels are. That holds for cross-entropies and the squared error.
+        """
+        weights = self._weights(examples)
+        if "partner" not in drawn:
+            return weights, None
+        theirs = drawn["share"] * self._weights(drawn["partner"])
+        weights = (1 - drawn["share"]) * weights + theirs
+        return weights, theirs / np.where(weights > 0, weights, 1)
+
+    def _weights(self, examples: np.ndarray) -> np.ndarray:
+        chosen, weights = self.dataset.select(examples), np.ones(examples.shape, np.float32)
         if self.class_weights is not None:
-            batch["weights"] *= self.class_weights[batch["targets"]]
-        return batch
+            weights *= self.class_weights[np.asarray(chosen.column("targets"))]
+        return weights * np.asarray(chosen.column(WEIGHT)) if self.is_weighted else weights
 
-    def _dense(self, column: Column) -> np.ndarray:
-        if not isinstance(column, Ragged):
-            return np.asarray(column)
-        padded = np.zeros((len(column), self.padded_length), np.int32)
-        padded[np.arange(self.padded_length) < column.lengths()[:, None]] = column.values
-        return padded
+    def _dense(self, column: Column) -> Any:
+        return (
+            column.padded(self.padded_length) if isinstance(column, Ragged) else np.asarray(column)
+        )
 
 
 def _filled(examples: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray]:
     """`examples`, repeated to fill `rows`, and which rows are real."""
-    places = np.arange(rows)
-    return examples[places % len(examples)], places < len(examples)
+    row = np.arange(rows)
+    return examples[row % len(examples)], row < len(examples)

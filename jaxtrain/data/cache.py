@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import logging
 import math
 import os
 import shutil
 import tempfile
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,14 +15,19 @@ from typing import IO, Any
 
 import numpy as np
 
-from jaxtrain.config.cache import cache_folder
+from jaxtrain.config.cache import MARKER, cache_folder, mark_used, prune
+from jaxtrain.config.units import format_size
 from jaxtrain.data.dataset import Column, Ragged
 from jaxtrain.errors import JaxtrainError
 
-FORMAT_VERSION = 1
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 11
 """Part of every key. Raise it when the same data and settings would be encoded differently."""
 _MANIFEST = "manifest.json"
 _SPILL_BYTES = 256 * 2**20
+_CHECKED_WHOLE, _PROBES, _PROBE_BYTES = 2**30, 4096, 4096
+"""A larger file is too slow to read at every start, so it is checked in that many places."""
 
 Arrays = dict[str, np.ndarray]
 Piece = Mapping[str, Column]
@@ -50,18 +57,18 @@ class Store:
         self._files[name].write(np.ascontiguousarray(rows, dtype).reshape(-1).view(np.uint8).data)
         shape[0] += len(rows)
 
-    def write(self, split: str, pieces: Iterable[Piece]) -> dict[str, Column]:
+    def write(self, group: str, pieces: Iterable[Piece]) -> dict[str, Column]:
         """Joins the pieces of each column, and returns the whole columns."""
         for piece in pieces:
             for column, rows in piece.items():
-                name = f"{split}.{column}"
+                name = f"{group}.{column}"
                 if isinstance(rows, Ragged):
                     if name not in self.layout:
                         self.append(f"{name}.offsets", np.zeros(1, np.int64))
                     written = self.layout[name][1][0] if name in self.layout else 0
                     self.append(f"{name}.offsets", rows.offsets[1:] + written)
                 self.append(name, rows.values if isinstance(rows, Ragged) else rows)
-        return columns_of(split, self.arrays(f"{split}."))
+        return columns_of(group, self.arrays(f"{group}."))
 
     def arrays(self, prefix: str = "") -> Arrays:
         return {name: self._read(name) for name in self._files if name.startswith(prefix)}
@@ -85,18 +92,23 @@ class Store:
         return np.frombuffer(file.read(), dtype).reshape(shape)
 
 
-def columns_of(split: str, arrays: Arrays) -> dict[str, Column]:
-    """The columns that `Store.write` wrote for a split."""
+def columns_of(group: str, arrays: Arrays) -> dict[str, Column]:
+    """The columns that `Store.write` wrote under a name."""
     columns: dict[str, Column] = {}
     for name, values in arrays.items():
-        if name.startswith(f"{split}.") and not name.endswith(".offsets"):
+        if name.startswith(f"{group}.") and not name.endswith(".offsets"):
             offsets = arrays.get(f"{name}.offsets")
             columns[name.split(".")[1]] = values if offsets is None else Ragged(values, offsets)
     return columns
 
 
-def cached(key: object, build: Callable[[Store], Any]) -> tuple[Any, Arrays]:
-    """What `build` returns, which must suit JSON, and what it stores; built once for each key."""
+def cached(
+    key: object, build: Callable[[Store], Any], size: Callable[[], int] = int
+) -> tuple[Any, Arrays]:
+    """What `build` returns, which must suit JSON, and what it stores; built once for each key.
+
+    `size` gives the bytes that it will store, where that is known.
+    """
     digest = hashlib.sha256(json.dumps([FORMAT_VERSION, key], sort_keys=True).encode())
     folder = cache_folder("data") / digest.hexdigest()[:32]
     if entry := _load(folder):
@@ -107,25 +119,35 @@ def cached(key: object, build: Callable[[Store], Any]) -> tuple[Any, Arrays]:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             # Another process may have built it while this one waited.
-            return _load(folder) or _build(folder, build)
+            return _load(folder) or _build(folder, build, size())
     except OSError as error:
         raise JaxtrainError(
-            f"Could not prepare the data in {folder.parent}: {error}. Free some space there, or "
-            "set JAXTRAIN_CACHE to another folder."
+            f"Could not prepare the data in {folder.parent}: {error}. Free some space there "
+            "(`jaxtrain cache` shows what can go), or set JAXTRAIN_CACHE to another folder."
         ) from error
 
 
-def _build(folder: Path, build: Callable[[Store], Any]) -> tuple[Any, Arrays]:
+def _build(folder: Path, build: Callable[[Store], Any], size: int) -> tuple[Any, Arrays]:
     shutil.rmtree(folder, ignore_errors=True)
+    prune("data", size)
+    if size > (free := shutil.disk_usage(folder.parent).free) / 2:
+        logger.warning(
+            "The encoded data will take %s in %s, which has %s free. To need less, lower "
+            "data.shape or set data.limit; or set JAXTRAIN_CACHE to a larger disk.",
+            *(format_size(size), folder.parent, format_size(free)),
+        )
     folder.mkdir()
     try:
+        (folder / MARKER).touch()
         with Store(folder) as store:
             details = build(store)
             store.sync()
+            arrays = store.arrays()
             # The manifest comes last: without it, the files are never read.
-            manifest = {"details": details, "arrays": store.layout}
-            (folder / _MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
-            return details, store.arrays()
+            content = {"details": details, "arrays": store.layout}
+            manifest = json.dumps(content | {"crc32": _checksum(content, arrays)})
+            (folder / _MANIFEST).write_text(manifest, encoding="utf-8")
+            return details, arrays
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
@@ -135,15 +157,27 @@ def _load(folder: Path) -> tuple[Any, Arrays] | None:
     """The entry in a folder, or None unless it is whole."""
     try:
         manifest = json.loads((folder / _MANIFEST).read_text(encoding="utf-8"))
-        arrays = {}
+        stated, arrays = manifest.pop("crc32"), {}
         for name, (dtype, shape) in manifest["arrays"].items():
             if (folder / name).stat().st_size != math.prod(shape) * np.dtype(dtype).itemsize:
                 return None
             with (folder / name).open("rb") as file:
                 arrays[name] = _mapped(file, dtype, shape)
-        return manifest["details"], arrays
-    except (OSError, ValueError, KeyError, TypeError):
+        mark_used(folder)
+        return (manifest["details"], arrays) if stated == _checksum(manifest, arrays) else None
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
+
+
+def _checksum(manifest: Any, arrays: Arrays) -> int:
+    crc32 = zlib.crc32(json.dumps(manifest).encode())
+    for array in arrays.values():
+        content = array.reshape(-1).view(np.uint8)
+        if len(content) > _CHECKED_WHOLE:
+            starts = np.linspace(0, len(content) - _PROBE_BYTES, _PROBES).astype(np.int64)
+            content = np.concatenate([content[start : start + _PROBE_BYTES] for start in starts])
+        crc32 = zlib.crc32(content.data, crc32)
+    return crc32
 
 
 def _mapped(file: IO[bytes], dtype: str, shape: list[int]) -> np.ndarray:

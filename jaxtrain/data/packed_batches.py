@@ -4,81 +4,147 @@ Packing rearranges one step's own examples. It never moves an example to another
 gradient is that of the padded batch.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
+from jaxtrain.data.accelerator_shapes import ShapeChooser
 from jaxtrain.data.augment import TokenMasking
-from jaxtrain.data.batches import Batch, Batches, ScoringBatch, Step
-from jaxtrain.data.dataset import IGNORE, Column, Ragged
-from jaxtrain.data.order import seeded
-from jaxtrain.data.packing import Packer, Placement, Shape, round_up
+from jaxtrain.data.batches import Batches, ScoringBatch, Step, Use
+from jaxtrain.data.cpu_shapes import CpuShapes
+from jaxtrain.data.cpu_shapes_format_1 import COSTS, FirstCpuShapes
+from jaxtrain.data.dataset import IGNORE, WEIGHT, Dataset, Ragged
+from jaxtrain.data.order import ExampleOrder, seeded
+from jaxtrain.data.packing import Packer, PassCosts, Placement, Shape, pack, round_up
+from jaxtrain.data.streams import Batch, Tokens
 
-Reading = Literal["first", "last", "each", "next"]
+OutputsAt = Literal["first", "last", "each", "next"]
 """Where outputs are read: at a text's first or last token; or at each token, for that token's
 target or for the next one's."""
 
 _SAMPLED_EXAMPLES = 4096
+_FEWEST_STEPS = 128
+_FORESEEN_GROWTH = 4
+_MOST_MEASURED_TEXTS = 250_000
+"""Later epochs only shuffle the same texts, and measuring more would delay the start."""
 _SCORING_BLOCK = 8192
 _SCORING_TOKENS = 2048
+_SHORT_ROW, _MIDDLE_ROW, _LONG_ROW = 128, 512, 1024
 
 
 @dataclass(frozen=True, kw_only=True)
 class PackedBatches(Batches):
-    reading: Reading
+    outputs_at: OutputsAt
+    max_length: int
+    """No text that the encoder gives is longer."""
     length_multiple: int = 8
     masking: TokenMasking | None = None
-    _shapes: dict[int, list[Shape]] = field(default_factory=dict, init=False)
+    sized_for: int = 0
+    """The steps whose lengths decide the shapes."""
+    shaped_by: Sequence[Dataset] = ()
+    """The training sets that share its shapes, and so its programs. It is one of them."""
+    costs: PassCosts = COSTS
+    """By which the shapes are chosen."""
+    scoring_scale: ClassVar[int] = 2  # More tokens would be no faster, and slower to compile.
 
     @cached_property
     def _lengths(self) -> np.ndarray:
-        return self.dataset.lengths()
+        return self._sizes(self.dataset)
+
+    def _sizes(self, dataset: Dataset) -> np.ndarray:
+        """The places that each example takes in a row."""
+        return dataset.lengths()
+
+    @cached_property
+    def _runs(self) -> list[tuple[np.ndarray, ExampleOrder]]:
+        """The lengths and the order of each training set that takes these shapes."""
+        others = [(self._sizes(s), replace(self.order, examples=len(s))) for s in self.shaped_by]
+        return others or [(self._lengths, self.order)]
 
     @cached_property
     def _packer(self) -> Packer:
-        longest = int(self._lengths.max())
+        every = np.concatenate([lengths for lengths, _ in self._runs])
+        longest = int(every.max())
         multiple = self.length_multiple if longest > self.length_multiple / 2 else 8
-        return Packer(longest, float(self._lengths.mean()), self.row_multiple, multiple)
+        return Packer(longest, float(every.mean()), self.row_multiple, multiple)
 
     @cached_property
-    def _sample(self) -> list[np.ndarray]:
-        """The lengths in the first steps. It ignores the run's length, which may grow."""
-        steps = int(np.clip(_SAMPLED_EXAMPLES // self.order.batch_size, 8, 128))
-        return [self._lengths[self.order.at(step)] for step in range(steps)]
+    def _on_cpu(self) -> CpuShapes:
+        # The sample ignores the run's length, which may grow.
+        sampled = int(np.clip(_SAMPLED_EXAMPLES // self.order.batch_size, 8, _FEWEST_STEPS))
+        sample, later = self._foreseen(range(sampled)), range(sampled, self.sized_for)
+        if not self.sized_for:
+            return FirstCpuShapes(self._packer, COSTS, sample, self.order.steps_per_epoch, list)
+        steps = self.sized_for * len(self._runs)
+        return CpuShapes(self._packer, self.costs, sample, steps, lambda: self._foreseen(later))
+
+    @cached_property
+    def _chooser(self) -> ShapeChooser | None:
+        if not self.accelerated:
+            return None
+        steps = self._foreseen(range(max(_FORESEEN_GROWTH * self.sized_for, _FEWEST_STEPS)))
+        tops = [np.sort(lengths)[-self.order.batch_size :] for lengths, _ in self._runs]
+        longest = np.sort(np.concatenate(tops))[-self.order.batch_size :]
+        return ShapeChooser(
+            self._packer, self.costs, steps, longest, self.sized_for, len(self._runs)
+        )
 
     @cached_property
     def rows_per_step(self) -> int:  # type: ignore[override]
-        packer = self._packer
-        return int(max(packer.rows_needed(step, packer.full_length) for step in self._sample))
+        if self._chooser:
+            return self._chooser.unsplit[0].shape.rows
+        return self._on_cpu.rows_per_step
 
-    def shapes(self, rows: int) -> list[Shape]:
-        """The shapes that steps take with this microbatch size, the largest first."""
-        if rows not in self._shapes:
-            packer, epoch = self._packer, self.order.steps_per_epoch
-            if rows >= self.rows_per_step:
-                self._shapes[rows] = packer.whole_step_shapes(self._sample, epoch)
-            else:
-                self._shapes[rows] = packer.microbatch_shapes(self._sample, epoch, rows)
-        return self._shapes[rows]
-
-    def largest(self, rows: int) -> Batch:
-        return self._first_text_in(self.shapes(rows)[0])
+    def example(self, shape: Shape) -> Batch:
+        return self._first_text_in(shape, self._packer.slots(shape.length))
 
     def one_row(self) -> Batch:
-        return self._first_text_in(Shape(1, self._packer.full_length))
+        return self.example(Shape(1, self._packer.full_length))
+
+    def largest(self, rows: int) -> Use:
+        if self._chooser:
+            return self._use(*self._chooser.shapes(rows)[0])
+        return Use(self._on_cpu.shapes(rows)[0], 0, rows >= self.rows_per_step)
+
+    def uses(self, rows: int, steps: range) -> set[Use]:
+        if self._chooser:
+            chosen, unforeseen = self._chooser.shapes(rows), range(0)
+            if chosen[0].room == 1:
+                unforeseen = range(max(self._chooser.steps_seen, steps.start), steps.stop)
+            late = [self._chooser.cut(lengths, rows)[1] for lengths in self._lengths_in(unforeseen)]
+            return {self._use(*looped) for looped in chosen + late}
+        shapes, splits = self._on_cpu.shapes(rows), rows < self.rows_per_step
+        found: set[Use] = set()
+        for lengths in self._lengths_in(steps):
+            cut = self._on_cpu.cut(lengths, shapes)[1]
+            found |= {Use(shape, 0, len(cut) == 1 and not splits) for shape in cut}
+            if splits and len(found) == len(shapes):  # No later step can add a use.
+                break
+        return found
 
     def step(self, step: int, rows: int) -> Step:
         examples = self.order.at(step)
-        placement, shapes = self._packer.cut(self._lengths[examples], self.shapes(rows))
+        if self._chooser:
+            placement, (shape, room) = self._chooser.cut(self._lengths[examples], rows)
+            shapes = [shape] * -(-placement.rows // shape.rows)
+        else:
+            placement, shapes = self._on_cpu.cut(self._lengths[examples], self._on_cpu.shapes(rows))
+            room = 0
         texts = self._texts(examples, seeded(self.order.seed, "mask", step))
         starts = np.cumsum([0, *(shape.rows for shape in shapes)]).tolist()
-        longest = max(shape.length for shape in shapes)
-        whole = self._lay_out(texts, placement, Shape(starts[-1], longest)).batch
-        passes = [self._cut(whole, *where) for where in zip(starts, shapes, strict=False)]
-        return Step(passes, float(whole["weights"].sum()))
+        longest, slots = max(shape.length for shape in shapes), self._packer.slots
+        whole = self._lay_out(texts, placement, Shape(starts[-1], longest), slots(longest)).batch
+        passes = [
+            self._cut(whole, start, shape, slots(shape.length))
+            for start, shape in zip(starts, shapes, strict=False)
+        ]
+        return Step(passes, float(whole.weights.sum()), room)
+
+    def outputs(self) -> int:
+        return len(self.dataset) if self._one_output_each else int(self._lengths.sum())
 
     def tokens(self, first: int, stop: int) -> int:
         epochs, rest = divmod(stop - first, self.order.steps_per_epoch)
@@ -88,83 +154,138 @@ class PackedBatches(Batches):
         return int(epochs * self._lengths.sum() + sum(last))
 
     def scoring_rows(self) -> int:
-        length = self._packer.full_length
-        needed = self._packer.pack(self._lengths[:_SCORING_BLOCK], length).rows
-        return self._evenly(
-            needed, max(_SCORING_TOKENS * self.scoring_scale // length, 1) * self.row_multiple
-        )
+        (length, slots), lengths = self._scoring_row, self._scored[1]
+        needed = lengths.sum() / length
+        if self._cut_to_fit:
+            needed = pack(lengths[:_SCORING_BLOCK], length, slots).rows
+        return self._scoring_rows(needed, max(_SCORING_TOKENS // length, 1), 1)
+
+    def scoring_example(self, rows: int) -> Batch:
+        length, slots = self._scoring_row
+        return self._first_text_in(Shape(rows, length), slots)
 
     def scoring(self, rows: int) -> Iterator[ScoringBatch]:
-        length, done = self._packer.full_length, 0
+        (length, slots), done = self._scoring_row, 0
         for first in range(0, len(self.dataset), _SCORING_BLOCK):
             examples = np.arange(first, min(first + _SCORING_BLOCK, len(self.dataset)))
-            placement = self._packer.pack(self._lengths[examples], length)
+            placement = pack(self._lengths[examples], length, slots)
             # The same tokens are hidden at every evaluation, so that losses can be compared.
             texts = self._texts(examples, seeded(self.order.seed, "scoring mask", first))
             shape = Shape(round_up(placement.rows, rows), length)
-            whole, places = self._lay_out(texts, placement, shape)
-            places, done = np.where(places < 0, -1, places + done), done + int((places >= 0).sum())
+            whole, indices = self._lay_out(texts, placement, shape, slots)
+            indices, done = (
+                np.where(indices < 0, -1, indices + done),
+                done + int((indices >= 0).sum()),
+            )
             for start in range(0, shape.rows, rows):
-                batch = self._cut(whole, start, Shape(rows, length))
-                yield ScoringBatch(batch, places[start : start + rows])
+                batch = self._cut(whole, start, Shape(rows, length), slots)
+                yield ScoringBatch(batch, indices[start : start + rows])
 
-    def _first_text_in(self, shape: Shape) -> Batch:
-        texts = self._texts(np.zeros(1, int), seeded(0, "mask", 0))
-        return self._lay_out(texts, self._packer.pack(self._lengths[:1], shape.length), shape).batch
+    @property
+    def _cut_to_fit(self) -> bool:
+        return self.is_foreseen and not self.accelerated
 
-    def _cut(self, whole: Batch, start: int, shape: Shape) -> Batch:
-        outputs = self._packer.slots(shape.length) if "reads" in whole else shape.length
-        widths = dict.fromkeys(("reads", "targets", "weights"), outputs)
+    @cached_property
+    def _scored(self) -> tuple[int, np.ndarray]:
+        """Of the sets that share the scoring program: the longest text, and the largest set."""
+        lengths = [*map(self._sizes, self.peers), self._lengths]
+        return max(int(each.max()) for each in lengths), max(lengths, key=np.sum)
+
+    @cached_property
+    def _scoring_row(self) -> tuple[int, int]:
+        """Its length and slots. Up to 1,024 tokens, any input takes one of three lengths."""
+        longest, lengths = self._scored
+        if self._cut_to_fit:
+            packer = Packer(longest, float(lengths.mean()), self.row_multiple, 8)
+            return packer.full_length, packer.slots(packer.full_length)
+        # A large `max_length` must not raise the cost of attention for short texts.
+        needed = max(_LONG_ROW, 1 << (longest - 1).bit_length())
+        most = max(min(self.max_length, needed), longest)
+        most = round_up(most, self.length_multiple if most > self.length_multiple / 2 else 8)
+        choices = [_SHORT_ROW, most] + [_MIDDLE_ROW] * int(lengths.sum() > 8 * _SCORING_TOKENS)
+        length = min(length for length in choices if length >= longest)
+        return length, min(length // 8, 32)
+
+    def _lengths_in(self, steps: range) -> list[np.ndarray]:
+        most = max(_MOST_MEASURED_TEXTS // self.order.batch_size, 8)
+        return [self._lengths[self.order.at(step)] for step in steps[:most]]
+
+    def _foreseen(self, steps: range) -> list[np.ndarray]:
+        """The lengths in these steps of every run that takes these shapes."""
+        most = max(_MOST_MEASURED_TEXTS // self.order.batch_size, 8)
+        return [lengths[order.at(step)] for lengths, order in self._runs for step in steps[:most]]
+
+    def _use(self, shape: Shape, room: int) -> Use:
+        return Use(shape, room, room == 1)
+
+    def _first_text_in(self, shape: Shape, slots: int) -> Batch:
+        texts = self._texts(np.array([self._lengths.argmin()]), seeded(0, "mask", 0))
+        return self._lay_out(texts, Placement(*np.zeros((3, 1), int)), shape, slots).batch
+
+    def _cut(self, whole: Batch, start: int, shape: Shape, slots: int) -> Batch:
         rows, local = slice(start, start + shape.rows), self.local_rows(shape.rows)
-        return {
-            name: part[rows, : widths.get(name, shape.length)][local]
-            for name, part in whole.items()
-        }
 
-    def _texts(self, examples: np.ndarray, random: np.random.RandomState) -> dict[str, Column]:
-        texts = self.dataset.take(examples)
+        def cut(grid: Any, width: int) -> Any:
+            return None if grid is None else grid[rows, :width][local]
+
+        widths = dict.fromkeys(Tokens._fields, shape.length) | {"reads": slots}
+        streams: dict[str, Any] = {
+            name: Tokens(*map(cut, tokens, widths.values()))
+            for name, tokens in whole.streams.items()
+        }
+        outputs = slots if self._one_output_each else shape.length
+        return Batch(streams, cut(whole.weights, outputs), cut(whole.targets, outputs))
+
+    @property
+    def _one_output_each(self) -> bool:
+        return self.outputs_at in ("first", "last")
+
+    def _texts(self, examples: np.ndarray, random: np.random.RandomState) -> dict[str, Any]:
+        texts: dict[str, Any] = self.dataset.take(examples)
         if self.masking:
-            assert isinstance(texts["inputs"], Ragged)
-            texts["inputs"], texts["targets"] = self.masking(texts["inputs"], random)
+            last = self.dataset.streams[-1]
+            texts[last], texts["targets"] = self.masking(texts[last], random)
         return texts
 
     def _lay_out(
-        self, texts: dict[str, Column], placement: Placement, shape: Shape
+        self, texts: dict[str, Any], placement: Placement, shape: Shape, slots: int
     ) -> ScoringBatch:
-        ids, targets = texts["inputs"], texts.get("targets")
-        assert isinstance(ids, Ragged)
-        lengths = ids.lengths()
-        owner = np.repeat(np.arange(len(ids)), lengths)
-        positions = np.arange(len(owner)) - ids.offsets[owner]
-        cells = placement.row[owner], placement.start[owner] + positions
-        batch = {
-            "inputs": _scatter(ids.values, cells, shape),
-            "segments": _scatter(placement.slot[owner] + 1, cells, shape),
-            "positions": _scatter(positions, cells, shape),
-        }
-        if isinstance(types := texts.get("token_types"), Ragged):
-            batch["types"] = _scatter(types.values, cells, shape)
+        by_text, streams = (placement.row, placement.slot), {}
+        for name in self.dataset.streams:
+            ids, types, lengths = texts[name], texts.get(f"{name}+types"), texts[name].lengths()
+            owner = np.repeat(np.arange(len(ids)), lengths)
+            positions = np.arange(len(owner)) - ids.offsets[owner]
+            cells = placement.row[owner], placement.start[owner] + positions
+            reads = placement.start + (lengths - 1 if self.outputs_at == "last" else 0)
+            streams[name] = Tokens(
+                _scatter(ids.values, cells, shape),
+                _scatter(placement.slot[owner] + 1, cells, shape),
+                _scatter(positions, cells, shape),
+                None if types is None else _scatter(types.values, cells, shape),
+                _scatter(reads, by_text, Shape(shape.rows, slots))
+                if self._one_output_each
+                else None,
+            )
 
-        if self.reading in ("first", "last"):  # One output a text, in place of one a token.
-            cells = placement.row, placement.slot
-            shape = Shape(shape.rows, self._packer.slots(shape.length))
-            reads = placement.start + (lengths - 1 if self.reading == "last" else 0)
-            batch["reads"] = _scatter(reads, cells, shape)
-        weights = np.ones(len(cells[0]), np.float32)
+        if self._one_output_each:  # Else there is one for each token of the last stream.
+            cells, shape = by_text, Shape(shape.rows, slots)
+        targets, weights = texts.get("targets"), np.ones(len(cells[0]), np.float32)
+        if self.is_weighted:
+            weights = texts[WEIGHT] if self._one_output_each else texts[WEIGHT][owner]
         if isinstance(targets, Ragged):
             values = targets.values
-            if self.reading == "next":
+            if self.outputs_at == "next":
                 values = np.where(positions == lengths[owner] - 1, IGNORE, np.roll(values, -1))
             weights, targets = weights * (values != IGNORE), np.maximum(values, 0)
         if targets is not None:
-            batch["targets"] = _scatter(targets, cells, shape)
             if self.class_weights is not None:
                 weights = weights * self.class_weights[targets]
-        batch["weights"] = _scatter(weights, cells, shape)
+            targets = _scatter(targets, cells, shape)
+        batch = Batch(dict(streams), _scatter(weights, cells, shape), targets)
         return ScoringBatch(batch, _scatter(np.arange(len(weights)) + 1, cells, shape) - 1)
 
 
-def _scatter(values: np.ndarray, cells: tuple[np.ndarray, np.ndarray], shape: Shape) -> np.ndarray:
+def _scatter(values: np.ndarray, cells: tuple[np.ndarray, np.ndarray], shape: Shape) -> Any:
     dtype = np.float32 if values.dtype.kind == "f" else np.int32
     grid = np.zeros((*shape, *values.shape[1:]), dtype)
     grid[cells] = values

@@ -2,22 +2,29 @@
 
 import csv
 import json
-import os
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from jaxtrain.config.reading import ReadOptions
 from jaxtrain.data.source import Source
-from jaxtrain.data.sources.block import as_text
+from jaxtrain.data.sources.column_chunk import as_text
+from jaxtrain.data.sources.files import File
 from jaxtrain.data.sources.numerals import is_number
-from jaxtrain.data.submission import Sample
+from jaxtrain.data.sources.table import READERS
+from jaxtrain.data.splits import Subset
+from jaxtrain.data.submission import Sample, read_cells
 from jaxtrain.errors import JaxtrainError, UserError, did_you_mean
 
 Columns = dict[str, Any]
+_OUTPUT_NAME = re.compile(
+    r"prediction(_.+)?|probability_.+|features|feature_\d+|score|similarity", re.DOTALL
+)
 
 
 @dataclass(frozen=True)
@@ -31,72 +38,148 @@ class Predictions:
     """What a vector's numbers are called, in regression on several outputs."""
     features: np.ndarray | None = None
     """`[rows, width]`."""
+    extras: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """Further columns, by name."""
+    positive: int = 1
+    """Of two `labels`, the one whose probability a single column means."""
+
+    @classmethod
+    def joined(cls, blocks: Iterable["Predictions"], probabilities: bool) -> "Predictions":
+        """Keeps the `probabilities` only if asked to, since they may be most of the memory."""
+        parts = [block if probabilities else replace(block, probabilities=None) for block in blocks]
+
+        def whole(pieces: list[Any]) -> Any:
+            if isinstance(pieces[0], list):
+                return [item for piece in pieces for item in piece]
+            if isinstance(pieces[0], tuple):  # A user's model may give several outputs.
+                return tuple(whole([*each]) for each in zip(*pieces, strict=True))
+            if isinstance(pieces[0], dict):
+                return {key: whole([piece[key] for piece in pieces]) for key in pieces[0]}
+            return None if pieces[0] is None else np.concatenate(pieces)
+
+        names = "values", "probabilities", "features"
+        fields = {name: whole([getattr(part, name) for part in parts]) for name in names}
+        extras = {name: whole([part.extras[name] for part in parts]) for name in parts[0].extras}
+        return replace(parts[0], **fields, extras=extras)
 
 
-def check_request(
-    out: Path,
-    source: Source,
-    keep: Sequence[str] = (),
-    like: Path | None = None,
-    *,
-    labels: Sequence[Any] | None = None,
-    target_names: Sequence[str] = (),
-) -> None:
-    """Refuses what `write_predictions` would, so that no model runs in vain."""
-    _check_out(out, [*source.paths, *([like] if like else [])])
-    _kept(source, keep)
-    if like and keep:
-        raise UserError("--like decides the columns, so --keep cannot add any. Leave one out.")
-    if like:
-        sample = Sample(like, source)
-        if names := [str(name) for name in labels or target_names]:
-            sample.outputs_for(names, one_column_fits=bool(labels))
+class PredictionFile:
+    """A request to write predictions. Making one refuses what it can, before any model runs."""
 
+    def __init__(
+        self,
+        out: Path,
+        source: Source,
+        keep: Sequence[str] = (),
+        like: Path | None = None,
+        *,
+        labels: Sequence[Any] | None = None,
+        target_names: Sequence[str] = (),
+        has_probabilities: bool = False,
+        vector_width: int = 0,
+    ) -> None:
+        """`vector_width` is that of an embedding, where that is all that is predicted."""
+        source = source.with_index() if keep or like else source
+        self._suffix, self._source, self._kept = out.suffix.lower(), source, _kept(source, keep)
+        if self._suffix not in _WRITERS or out.is_dir():
+            raise UserError(f"--out: {out} must be a file that ends in .csv, .jsonl or .parquet.")
+        if like and keep:
+            raise UserError("--like decides the columns, so --keep cannot add any. Leave one out.")
+        self._sample = Sample(like, source) if like else None
+        self._has_odds, self._vector_width = has_probabilities, vector_width
+        self._has_many_classes = len(labels or ()) > 2
+        if self._sample and (names := [str(name) for name in labels or target_names]):
+            self._sample.outputs_for(names, one_column_fits=bool(labels))
 
-def write_predictions(
-    out: Path,
-    source: Source,
-    predictions: Predictions,
-    *,
-    keep: Sequence[str] = (),
-    like: Path | None = None,
-) -> None:
-    _check_out(out, [*source.paths, *([like] if like else [])])
-    if len(predictions.values) != len(source):
-        counts = f"{len(predictions.values):,} predictions for {len(source):,} rows"
-        raise JaxtrainError(f"There are {counts} of {source.name}.")
-    suffix, exact = out.suffix.lower(), []
-    if like:
-        sample = Sample(like, source)
-        columns = sample.filled(
-            predictions.values,
-            predictions.probabilities,
-            [str(name) for name in predictions.labels or predictions.target_names],
-        )
-        exact = sample.id_columns
-    else:
-        columns = _read(source, _kept(source, keep), as_typed=suffix == ".csv")
-        columns |= _outputs(predictions)
-    partial = out.with_name(f".{out.name}.{os.getpid()}.partial")
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
+    def is_earlier_output(self, path: Path) -> bool:
+        """It has our columns; or, for a submission, the sample's columns and ids."""
         try:
-            _WRITERS[suffix](partial, columns, exact)
-            partial.replace(out)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise JaxtrainError(f"Cannot write {out}: {error.strerror or error}.") from None
+            blocks = READERS[self._suffix](
+                File(path), ReadOptions(header=1, separator=",")
+            ).blocks()
+            names = list(cells := next(blocks).cells)
+            if self._sample and names == list(self._sample.cells):
+                earlier, ids = read_cells(path), self._sample.id_columns
+                return all(
+                    [c.lstrip("'") for c in earlier[n]] == self._sample.cells[n] for n in ids
+                )
+        except (UserError, StopIteration):
+            return False
+        # Ours come after any that were kept.
+        ours = list(takewhile(_OUTPUT_NAME.fullmatch, reversed(names)))
+        # Others write a `prediction` too, but seldom with our line ends, or our probabilities.
+        has_odds = any(name.startswith("probability_") for name in ours)
+        is_alike = b"\r\n" in File(path).head() if self._suffix == ".csv" else not self._has_odds
+        if width := self._vector_width:  # Others write features too, but seldom just as many.
+            first = cells["features"][0] if "features" in ours else None
+            is_as_wide = hasattr(first, "__len__") and len(first) == width  # type: ignore[arg-type]
+            return is_alike and (is_as_wide or ours[:1] == [f"feature_{width - 1}"])
+        return any(name.startswith("prediction") for name in ours) and (has_odds or is_alike)
+
+    def write(self, path: Path, blocks: Iterable[Predictions]) -> None:
+        if sample := self._sample:
+            whole = Predictions.joined(
+                blocks, not self._has_many_classes or len(sample.outputs) > 1
+            )
+            self._check_count(len(whole.values))
+            names = [str(name) for name in whole.labels or whole.target_names]
+            values = whole.extras.get("similarity", whole.values)
+            columns = sample.filled(values, whole.probabilities, names, whole.positive)
+            _WRITERS[self._suffix](path, [columns], sample.id_columns)
+        else:
+            _WRITERS[self._suffix](path, self._beside_kept(blocks), ())
+
+    def _beside_kept(self, blocks: Iterable[Predictions]) -> Iterator[Columns]:
+        kept, done = _read(self._source, self._kept, as_typed=self._suffix == ".csv"), 0
+        if self._suffix == ".parquet":  # One block alone may not show a column's type.
+            kept = {name: _to_arrow(cells) for name, cells in kept.items()}
+        for block in blocks:
+            for name in kept.keys() & block.extras.keys():
+                raise UserError(f"--keep: an output is named {name!r} too. Rename that column.")
+            rows, done = slice(done, done + len(block.values)), done + len(block.values)
+            outputs = _outputs(block)
+            if self._suffix == ".parquet" and block.labels and isinstance(block.values[0], list):
+                outputs["prediction"] = _to_arrow([block.labels[:1], *block.values])[1:]
+            yield {name: cells[rows] for name, cells in kept.items()} | outputs
+        self._check_count(done)
+
+    def _check_count(self, count: int) -> None:
+        if count != len(self._source):
+            counts = f"{count:,} predictions for {len(self._source):,} rows"
+            raise JaxtrainError(f"There are {counts} of {self._source.name}.")
 
 
-def _check_out(out: Path, inputs: Sequence[Path]) -> None:
-    if out.suffix.lower() not in _WRITERS or out.is_dir():
-        raise UserError(f"--out: {out} must be a file that ends in .csv, .jsonl or .parquet.")
-    if out.exists() and any(path.exists() and out.samefile(path) for path in inputs):
-        raise UserError(f"--out: writing {out} would overwrite an input. Choose another name.")
-    folder = next(parent for parent in out.absolute().parents if parent.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise UserError(f"--out: {folder} is not a folder that can be written to.")
+def write_scored(
+    path: Path, rows: Subset, targets: Sequence[str], predictions: Predictions, folds: Any = None
+) -> None:
+    """Held-out rows as CSV: each one's number, any fold, its target, any file, and its outputs."""
+    numbers = rows.source.rows[rows.rows] if isinstance(rows.source, Subset) else rows.rows
+    columns: Columns = {"row": numbers.tolist()} | (
+        {} if folds is None else {"fold": folds.tolist()}
+    )
+    outputs = _outputs(predictions)
+    named = [*filter(None, map(rows.find, targets))] or [*{"label"} & rows.columns.keys()]
+    for name in dict.fromkeys(named + _kept(rows, ())):
+        if rows.columns[name] == "array":
+            cells: Any = np.concatenate([chunk.arrays(name) for chunk in rows.chunks([name])])
+        else:
+            cells = _read(rows, [name], as_typed=rows.columns[name] != "list")[name]
+        is_taken = name in ("row", "fold") or name in outputs
+        columns[f"target_{name}" if is_taken else name] = cells
+    write_csv(path, [columns | outputs])
+
+
+def read_scored(path: Path, outputs: int) -> tuple[np.ndarray, np.ndarray]:
+    """The row numbers in such a file, and its last columns: the probabilities, or the values."""
+    try:
+        with path.open(encoding="utf-8", newline="") as file:
+            header, *lines = csv.reader(file)
+        if header[0] == "row" and all(map(_OUTPUT_NAME.fullmatch, header[-outputs:])):
+            rows = np.array([int(line[0]) for line in lines])
+            return rows, np.array([line[len(header) - outputs :] for line in lines], np.float64)
+    except (OSError, ValueError, IndexError, csv.Error):
+        pass
+    raise JaxtrainError(f"{path} is missing or damaged. Delete it, and run the same command.")
 
 
 def _kept(source: Source, keep: Sequence[str]) -> list[str]:
@@ -106,18 +189,21 @@ def _kept(source: Source, keep: Sequence[str]) -> list[str]:
         if column is None:
             hint = did_you_mean(name, source.columns)
             raise UserError(f"--keep: {source.name} has no column {name!r}. {hint}")
-        if re.fullmatch(r"prediction(_.+)?|probability_.+|features|feature_\d+", column):
+        if _OUTPUT_NAME.fullmatch(column) and column not in ("score", "similarity"):
             raise UserError(f"--keep: an output may be named {column!r} too. Rename that column.")
-        if source.columns[column] == "image" and not _names_images(source, column):
-            raise UserError(f"--keep: {column!r} holds pictures, which do not fit in a table.")
+        if source.columns[column] in ("image", "audio") and not names_files(source, column):
+            held = "pictures" if source.columns[column] == "image" else "recordings"
+            raise UserError(f"--keep: {column!r} holds {held}, which do not fit in a table.")
         columns.append(column)
     if source.layout == "table":
-        images = [name for name, kind in source.columns.items() if kind == "image"]
-        columns += [name for name in images if _names_images(source, name)]
+        columns += [name for name in source.columns if names_files(source, name)]
     return list(dict.fromkeys(columns))
 
 
-def _names_images(source: Source, column: str) -> bool:
+def names_files(source: Source, column: str) -> bool:
+    """Whether it holds the names of images or audio, rather than their content."""
+    if source.columns[column] not in ("image", "audio"):
+        return False
     return isinstance(next(source.chunks([column])).values(column)[0], str | int | float)
 
 
@@ -131,30 +217,35 @@ def _read(source: Source, names: list[str], *, as_typed: bool) -> Columns:
 
 def _outputs(predictions: Predictions) -> Columns:
     values, names = predictions.values, predictions.target_names
+    if not isinstance(values, list | np.ndarray):
+        raise UserError("A file holds one output, and this model has several. Use run.predict.")
     if predictions.labels is None and isinstance(values[0], np.ndarray):
         values = np.asarray(values)
     if isinstance(values, np.ndarray) and values.shape[1:] == (1,):
         values = values[:, 0]
-    columns: Columns = {"prediction": values}
+    columns: Columns = {} if values is predictions.features else {"prediction": values}
     if len(names) > 1 and predictions.probabilities is None:
         columns = dict(zip([f"prediction_{n}" for n in names], np.asarray(values).T, strict=True))
     if predictions.probabilities is not None:
         labels = predictions.labels or names or range(predictions.probabilities.shape[1])
         for label, column in zip(labels, predictions.probabilities.T, strict=True):
             columns[f"probability_{label}"] = column
+    columns |= predictions.extras
     if predictions.features is not None:
         columns["features"] = predictions.features
     return columns
 
 
-def _write_csv(path: Path, columns: Columns, exact: Collection[str]) -> None:
-    flat = dict(_flattened(columns))
+def write_csv(path: Path, blocks: Iterable[Columns], exact: Collection[str] = ()) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
         # With this line end the csv module quotes cells that hold either kind of break.
         writer = csv.writer(file, lineterminator="\r\n")
-        writer.writerow(map(_csv_cell, flat))
-        cells = (map(_csv_id if name in exact else _csv_cell, flat[name]) for name in flat)
-        writer.writerows(zip(*cells, strict=True))
+        for number, columns in enumerate(blocks):
+            flat = dict(_flattened(columns))
+            if not number:
+                writer.writerow(map(_csv_cell, flat))
+            cells = (map(_csv_id if name in exact else _csv_cell, flat[name]) for name in flat)
+            writer.writerows(zip(*cells, strict=True))
 
 
 def _flattened(columns: Columns) -> Iterator[tuple[str, Any]]:
@@ -178,15 +269,16 @@ def _csv_cell(cell: Any) -> str:
 
 
 def _csv_id(cell: str) -> str:
-    # An id such as -x3Fq must reach Kaggle unchanged, and can call nothing in a spreadsheet.
+    # An id such as -x3Fq must reach Kaggle unchanged, and cannot call a spreadsheet function.
     return cell if re.fullmatch(r"[\w.-]+", cell) else _csv_cell(cell)
 
 
-def _write_jsonl(path: Path, columns: Columns, exact: Collection[str]) -> None:
+def _write_jsonl(path: Path, blocks: Iterable[Columns], exact: Collection[str]) -> None:
     with path.open("w", encoding="utf-8", newline="\n") as file:
-        for row in zip(*columns.values(), strict=True):
-            record = dict(zip(columns, map(_json_value, row), strict=True))
-            file.write(json.dumps(record, ensure_ascii=False, default=str) + "\n")
+        for columns in blocks:
+            for row in zip(*columns.values(), strict=True):
+                record = dict(zip(columns, map(_json_value, row), strict=True))
+                file.write(json.dumps(record, ensure_ascii=False, default=str) + "\n")
 
 
 def _json_value(cell: Any) -> Any:
@@ -197,23 +289,30 @@ def _json_value(cell: Any) -> Any:
     return cell.item() if isinstance(cell, np.generic) else cell
 
 
-def _write_parquet(path: Path, columns: Columns, exact: Collection[str]) -> None:
+def _write_parquet(path: Path, blocks: Iterable[Columns], exact: Collection[str]) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    arrays = {}
-    for name, cells in columns.items():
-        if isinstance(cells, np.ndarray) and cells.ndim > 1:
-            cells = list(cells) if cells.ndim == 2 else cells.tolist()
-        try:
-            arrays[name] = pa.array(cells)
-        except (pa.ArrowException, OverflowError):  # a kept column of mixed types
-            arrays[name] = pa.array(map(as_text, cells))
-    pq.write_table(pa.table(arrays), path)
+    tables = (pa.table({name: _to_arrow(cells) for name, cells in each.items()}) for each in blocks)
+    first = next(tables)
+    with pq.ParquetWriter(path, first.schema) as writer:
+        for table in chain([first], tables):
+            writer.write_table(table.cast(first.schema))
 
 
-_WRITERS: dict[str, Callable[[Path, Columns, Collection[str]], None]] = {
-    ".csv": _write_csv,
+def _to_arrow(cells: Any) -> Any:
+    import pyarrow as pa
+
+    if isinstance(cells, np.ndarray) and cells.ndim > 1:
+        cells = list(cells) if cells.ndim == 2 else cells.tolist()
+    try:
+        return cells if isinstance(cells, pa.Array) else pa.array(cells)
+    except (pa.ArrowException, OverflowError):  # a kept column of mixed types
+        return pa.array(map(as_text, cells))
+
+
+_WRITERS: dict[str, Callable[[Path, Iterable[Columns], Collection[str]], None]] = {
+    ".csv": write_csv,
     ".jsonl": _write_jsonl,
     ".parquet": _write_parquet,
 }

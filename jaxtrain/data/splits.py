@@ -1,17 +1,24 @@
 """Seeded, stratified choices of rows, and views of a source that hold only those rows."""
 
+import math
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from PIL.Image import Image
 
-from jaxtrain.data.source import Chunk, ColumnKind, Source
+from jaxtrain.data.order import seeded
+from jaxtrain.data.source import Chunk, ColumnFacts, ColumnKind, Sound, Source
 from jaxtrain.errors import UserError
 
 
 def choose_rows(
-    strata: np.ndarray, limit: int | None, share: float | None, seed: int
+    strata: np.ndarray,
+    limit: int | None,
+    share: float | None,
+    seed: int,
+    groups: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """The sorted rows of train and of validation. `strata` holds each row's class."""
     rng = np.random.default_rng(seed)
@@ -27,10 +34,63 @@ def choose_rows(
             "or, for plain text, lower data.max_length."
         )
     size = min(max(round(share * len(rows)), 1), len(rows) - 1)
-    held_out = _sample(strata[rows], size, rng, at_least=1, leave=1)
+    if groups is None:
+        held_out = _sample(strata[rows], size, rng, at_least=1, leave=1)
+    else:
+        held_out = _sample_groups(strata[rows], _shuffled(groups[rows], seed, least=2), size)
     if not held_out.any():
         raise UserError("No class has two rows, so none can be spared. Remove data.validation.")
     return rows[~held_out], rows[held_out]
+
+
+def choose_folds(
+    strata: np.ndarray, folds: int, seed: int, groups: np.ndarray | None = None
+) -> np.ndarray:
+    """The fold that holds out each row, counted from 1."""
+    from sklearn.model_selection import KFold, StratifiedGroupKFold, StratifiedKFold
+
+    if len(strata) < folds:
+        raise UserError(f"data.train has {len(strata)} rows, too few for data.folds. Lower it.")
+    counts = np.bincount(strata)
+    is_stratified = folds <= counts.max() < len(strata)
+    if groups is None:
+        kind = StratifiedKFold if is_stratified else KFold
+        splitter = kind(folds, shuffle=True, random_state=seed)
+    else:  # Its own shuffle differs between versions, and a run may continue on another.
+        splitter, groups = StratifiedGroupKFold(folds), _shuffled(groups, seed, least=folds)
+    numbers = np.zeros(len(strata), np.int32)
+    with warnings.catch_warnings(action="ignore"):  # A rare class need not be in every fold.
+        splits = splitter.split(strata, strata * is_stratified, groups)
+        for number, (_, held_out) in enumerate(splits, 1):
+            numbers[held_out] = number
+    if len(np.unique(numbers)) < folds:
+        raise UserError("The groups of data.group leave a fold empty. Lower data.folds.")
+    return numbers
+
+
+def _shuffled(groups: np.ndarray, seed: int, least: int) -> np.ndarray:
+    """The same groups, numbered from 0 in a seeded order."""
+    distinct, numbers = np.unique(groups, return_inverse=True)
+    if len(distinct) < least:
+        raise UserError(
+            f"The column in data.group has {len(distinct)} distinct values, and this split needs "
+            f"{least}. Choose another column{', or lower data.folds' * (least > 2)}."
+        )
+    return seeded(seed, "groups", 0).permutation(len(distinct))[numbers]
+
+
+def _sample_groups(strata: np.ndarray, groups: np.ndarray, size: int) -> np.ndarray:
+    """A mask of whole groups, with about `size` rows. A group counts as its commonest class."""
+    sizes = np.bincount(groups)
+    pairs, counts = np.unique(np.stack([groups, strata]), axis=1, return_counts=True)
+    by_count = np.lexsort((-counts, pairs[0]))
+    classes = pairs[1, by_count][np.searchsorted(pairs[0], np.arange(len(sizes)))]
+    place = np.zeros(len(sizes))
+    for own in (classes == each for each in np.unique(classes)):
+        place[own] = (np.cumsum(sizes[own]) - sizes[own] / 2) / sizes[own].sum()
+    queue = np.argsort(place, kind="stable")
+    taken = np.abs(np.cumsum(sizes[queue])[:-1] - size).argmin() + 1
+    return np.isin(groups, queue[:taken])
 
 
 def _sample(
@@ -43,7 +103,7 @@ def _sample(
     class_size = np.repeat(counts, counts)
     rank = np.arange(len(order)) - np.repeat(np.cumsum(counts) - counts, counts)
     # Each class is spread evenly over a queue, so any head of the queue is in proportion.
-    # Its first rows jump the queue, so that a rare class is not left out.
+    # Its first rows go to the front, so that a rare class is not left out.
     place = (rank + 0.5) / class_size - np.maximum(at_least - rank, 0)
     allowed = np.flatnonzero(rank < class_size - leave)
     mask = np.zeros(len(strata), bool)
@@ -60,7 +120,7 @@ class Rows(Chunk):
         start: int,
         chunk: Chunk,
         picked: np.ndarray,
-        cells: dict[tuple[str, str], Any],
+        cells: dict[tuple[str | None, ...], Any],
     ) -> None:
         """`cells` remembers the chunk's columns, for all the views that share it."""
         self.source, self.start = source, start
@@ -75,8 +135,8 @@ class Rows(Chunk):
     def texts(self, column: str) -> list[str]:
         return self._pick("texts", column)
 
-    def numbers(self, column: str) -> np.ndarray:
-        return self._pick("numbers", column)
+    def numbers(self, column: str, decimal: str | None = None) -> np.ndarray:
+        return self._pick("numbers", column, decimal)
 
     def arrays(self, column: str) -> np.ndarray:
         return self._pick("arrays", column)
@@ -90,10 +150,13 @@ class Rows(Chunk):
     def images(self, column: str) -> Iterator[Image]:
         return (self.image(column, index) for index in range(len(self)))
 
-    def _pick(self, view: str, column: str) -> Any:
-        if (view, column) not in self._cells:
-            self._cells[view, column] = getattr(self._chunk, view)(column)
-        cells = self._cells[view, column]
+    def sound(self, column: str, index: int, rate: int, most: float = math.inf) -> Sound:
+        return self._chunk.sound(column, int(self._picked[index]), rate, most)
+
+    def _pick(self, view: str, *arguments: str | None) -> Any:
+        if (key := (view, *arguments)) not in self._cells:
+            self._cells[key] = getattr(self._chunk, view)(*arguments)
+        cells = self._cells[key]
         if isinstance(cells, np.ndarray):
             return cells[self._picked]
         return [cells[index] for index in self._picked.tolist()]
@@ -102,7 +165,7 @@ class Rows(Chunk):
 def read(source: Source, columns: Sequence[str], at_once: int = 8192) -> Iterator[Rows]:
     """Every row in order, at most `at_once` at a time."""
     for chunk in source.chunks(list(dict.fromkeys(columns))):
-        cells: dict[tuple[str, str], Any] = {}
+        cells: dict[tuple[str | None, ...], Any] = {}
         for first in range(0, len(chunk), at_once):
             picked = np.arange(first, min(first + at_once, len(chunk)))
             yield Rows(source, chunk.start + first, chunk, picked, cells)
@@ -114,6 +177,9 @@ class Subset(Source):
     def __init__(self, source: Source, rows: np.ndarray) -> None:
         self.source, self.rows = source, rows
         self.name, self.layout, self.paths = source.name, source.layout, source.paths
+        self.options, self.targets = source.options, source.targets
+        self.category_orders = source.category_orders
+        self.whole: Source = source.whole if isinstance(source, Subset) else source
 
     @property
     def fingerprint(self) -> str:
@@ -127,8 +193,11 @@ class Subset(Source):
     def __len__(self) -> int:
         return len(self.rows)
 
-    def locate(self, row: int) -> str:
-        return self.source.locate(int(self.rows[row]))
+    def about(self, column: str) -> ColumnFacts:
+        return self.source.about(column)
+
+    def places(self, rows: Sequence[int]) -> list[str]:
+        return self.source.places(self.rows[list(rows)].tolist())
 
     def chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
         for chunk in self.source.chunks(columns):

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -22,7 +22,7 @@ class Sample:
     """A sample submission, with each of its rows matched to a row of `source`."""
 
     def __init__(self, path: Path, source: Source) -> None:
-        self.path, self.cells = path, _read_sample(path)
+        self.path, self.cells = path, read_cells(path)
         names = list(self.cells)
         # The id is the first column, unless another one is clearly it.
         known = [n for n in names if source.find(n) and _all_differ(self.cells[n])]
@@ -33,15 +33,16 @@ class Sample:
     def _matching_rows(self, source: Source) -> list[int]:
         name = self.id_columns[0] if self.id_columns else ""
         ids = [cell.strip() for cell in self.cells.get(name, [])]
-        images = [column for column, kind in source.columns.items() if kind == "image"]
+        files = [column for column, kind in source.columns.items() if kind in ("image", "audio")]
         is_folder = source.layout == "images"
-        column = "path" if is_folder else source.find(name) or next(iter(images), None)
+        column = "path" if is_folder else source.find(name) or next(iter(files), None)
+        levels = (c for c in source.index_columns if sorted(_texts(source, c)) == sorted(ids))
+        column = column or next(levels, None)
         if not ids or column is None:
             return self._rows_in_order(source, name, ids)
         rows: dict[str, set[int]] = {}
-        texts = (text for chunk in source.chunks([column]) for text in chunk.texts(column))
-        for row, text in enumerate(texts):
-            for spelling in _spellings(text.strip(), is_folder or column in images):
+        for row, text in enumerate(_texts(source, column)):
+            for spelling in _spellings(text.strip(), is_folder or column in files):
                 rows.setdefault(spelling, set()).add(row)
         for wanted in ids:
             if len(found := rows.get(wanted, ())) != 1:
@@ -81,7 +82,7 @@ class Sample:
         return [index for index in chosen if index is not None]
 
     def filled(
-        self, values: Any, probabilities: np.ndarray | None, names: Sequence[str]
+        self, values: Any, probabilities: np.ndarray | None, names: Sequence[str], positive: int
     ) -> dict[str, Any]:
         """The sample's columns, holding predictions. `names` are the classes or the targets."""
         columns: dict[str, Any] = dict(self.cells)
@@ -90,8 +91,18 @@ class Sample:
         chosen = self.outputs_for(names, one_column_fits=not is_vector)
         if chosen is None and probabilities is not None and self._wants_probability(names):
             named = _match(self.outputs[0], names)
-            chosen = [_positive_class(names) if named is None else named]
+            chosen = [positive if named is None else named]
             log.info(f"{self.outputs[0]} is the probability of {names[chosen[0]]!r}.")
+        elif chosen is None and probabilities is not None and len(names) == 2:
+            log.info(
+                f"{self.outputs[0]} holds labels. If the competition scores probabilities, as ROC "
+                f"AUC does, write 0.5 in that column of {self.path.name} and predict again."
+            )
+        if chosen is None and is_vector and first.size > 1:
+            raise UserError(
+                f"--like: {self.path} has one column to fill, and the model gives {first.size} "
+                "numbers for each row. Leave out --like."
+            )
         if chosen is None:
             picked = [values[row] for row in self.rows]
             return columns | {self.outputs[0]: np.squeeze(picked, 1) if is_vector else picked}
@@ -103,7 +114,7 @@ class Sample:
         return len(labels) == 2 and any(is_number(c) and not c.strip().isdigit() for c in cells)
 
 
-def _read_sample(path: Path) -> dict[str, list[str]]:
+def read_cells(path: Path) -> dict[str, list[str]]:
     if not path.is_file():
         raise UserError(f"--like: there is no file at {path}.")
     file = next(iter(files_in(path).values()), File(path)) if path.suffix == ".zip" else File(path)
@@ -116,6 +127,10 @@ def _read_sample(path: Path) -> dict[str, list[str]]:
     if not cells:
         raise UserError(f"--like: {path} has no rows.")
     return cells
+
+
+def _texts(source: Source, column: str) -> Iterator[str]:
+    return (text for chunk in source.chunks([column]) for text in chunk.texts(column))
 
 
 def _all_differ(cells: list[str]) -> bool:
@@ -138,7 +153,3 @@ def _match(column: str, names: Sequence[str]) -> int | None:
         if keys.count(wanted) == 1:
             return keys.index(wanted)
     return None
-
-
-def _positive_class(labels: Sequence[str]) -> int:
-    return 0 if labels[0].lower() in ("1", "true", "yes", "y", "positive", "pos") else 1

@@ -4,23 +4,23 @@ import logging
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import jax
 import psutil
-from jax._src.xla_bridge import backends_are_initialized  # It has no public name.
 from jax.experimental.compilation_cache import compilation_cache
 
-from jaxtrain.config.cache import cache_folder
 from jaxtrain.config.schema import HardwareConfig
 from jaxtrain.config.units import parse_size
 from jaxtrain.errors import UserError
 from jaxtrain.hardware.chips import find_chip
 from jaxtrain.hardware.distributed import from_main, host_count, join_hosts
-from jaxtrain.hardware.host_memory import share_one_heap
+from jaxtrain.hardware.jax_internals import backends_are_initialized, hush_idle_cuda_plugin
 from jaxtrain.hardware.nvml import visible_gpus
 from jaxtrain.hardware.precision import native_precisions
+from jaxtrain.hardware.program_cache import folder_for_jax
 
 logger = logging.getLogger(__name__)
 
@@ -36,13 +36,11 @@ _our_settings: dict[str, Any] = {}
 
 def start_backend(hardware: HardwareConfig) -> list[jax.Device]:
     """The devices to train on, over all hosts. It is safe to call this for each run."""
-    too_late = backends_are_initialized()
-    if not too_late:
-        _set_gpu_flags(hardware.deterministic)
-        share_one_heap()
+    if not backends_are_initialized():
+        set_gpu_flags(hardware.deterministic)
     join_hosts(hardware.distributed)
-    _use_compilation_cache()
     devices = _find_devices(hardware.platform)
+    _use_compilation_cache(devices[0])
     platform = devices[0].platform
     if jax.process_count() > host_count():
         raise UserError(
@@ -54,7 +52,7 @@ def start_backend(hardware: HardwareConfig) -> list[jax.Device]:
             "hardware.deterministic came too late: JAX had already started, so this run may not "
             "repeat bit for bit. Restart Python, and train before any other use of JAX."
         )
-    # Otherwise an array made with no sharding would land on an accelerator that was declined.
+    # Otherwise an array made with no sharding would land on an accelerator that was not chosen.
     declined = platform != jax.default_backend()
     _set_unless_user_has("jax_default_device", platform if declined else None)
     return devices
@@ -68,7 +66,9 @@ def _xla_flags() -> list[str]:
     return os.environ.get("XLA_FLAGS", "").split()
 
 
-def _set_gpu_flags(deterministic: bool) -> None:
+def set_gpu_flags(deterministic: bool = False) -> None:
+    """They take effect only if JAX has not yet opened its devices."""
+    hush_idle_cuda_plugin()
     if deterministic and not _is_deterministic():
         os.environ["XLA_FLAGS"] = " ".join([*_xla_flags(), _DETERMINISTIC])
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # Setting both names is an error.
@@ -85,13 +85,12 @@ def _set_unless_user_has(option: str, value: Any) -> bool:
     return True
 
 
-def _use_compilation_cache() -> None:
-    folder = cache_folder("compilation")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        logger.warning("Compiled programs are not kept: %s. Set JAXTRAIN_CACHE elsewhere.", error)
-        return
+def _use_compilation_cache(device: jax.Device) -> None:
+    keys_hold_stacks = device.platform == "tpu" and jax.__version_info__ < (0, 12, 1)
+    if keys_hold_stacks and "JAX_TRACEBACK_IN_LOCATIONS_LIMIT" not in os.environ:
+        # The cache key covers the call stacks in a Splash kernel, down to a notebook cell's name.
+        jax.config.update("jax_traceback_in_locations_limit", 0)
+    folder = folder_for_jax(device)
     if _set_unless_user_has("jax_compilation_cache_dir", str(folder)):
         # By default JAX keeps only slow compilations, and the quick ones add up.
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -131,8 +130,14 @@ def _how_to_get(platform: str) -> str:
 
 def unused_gpu() -> str | None:
     """The name of a GPU that the driver sees while JAX has only the CPU."""
-    gpus = visible_gpus() if jax.default_backend() == "cpu" else []
-    return gpus[0].name if gpus else None
+    is_idle = jax.default_backend() == "cpu"
+    return _first_gpu(os.environ.get("CUDA_VISIBLE_DEVICES")) if is_idle else None
+
+
+@cache
+def _first_gpu(allowed: str | None) -> str | None:
+    """Asked once for each choice of GPUs, so that a driver that hangs is waited for once."""
+    return next((gpu.name for gpu in visible_gpus()), None)
 
 
 def _count(devices: Sequence[jax.Device]) -> str:
@@ -149,6 +154,8 @@ def describe(devices: Sequence[jax.Device]) -> str:
 
 def device_report(devices: Sequence[jax.Device] | None = None) -> dict[str, Any]:
     """What `jaxtrain devices` prints. A reading that is unavailable is left out."""
+    if not backends_are_initialized():
+        set_gpu_flags()
     devices = devices or _find_devices("auto")
     local = [device for device in devices if device.process_index == jax.process_index()]
     gpus = visible_gpus() if devices[0].platform == "gpu" else []
@@ -192,11 +199,16 @@ def memory_limit(devices: Sequence[jax.Device], setting: str) -> int:
 
 
 def _capacity(devices: Sequence[jax.Device]) -> int | None:
-    reported = min((device.memory_stats() or {}).get("bytes_limit", -1) for device in devices)
-    if reported > 0:
-        return reported
+    """Less what is in use, such as an earlier model in the same notebook."""
+    stats = [device.memory_stats() or {} for device in devices]
+    if min(each.get("bytes_limit", -1) for each in stats) > 0:
+        return max(min(each["bytes_limit"] - each.get("bytes_in_use", 0) for each in stats), 1)
     chip = find_chip(devices[0].device_kind)
     return int(chip.memory * (GPU_SHARE if devices[0].platform == "gpu" else 1)) if chip else None
+
+
+def free_host_memory() -> int:
+    return min(psutil.virtual_memory().available, _ram() - psutil.Process().memory_info().rss)
 
 
 def _ram() -> int:

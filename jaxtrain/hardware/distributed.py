@@ -1,4 +1,4 @@
-"""Several hosts: joining them, and keeping them of one mind.
+"""Several hosts: joining them, and making them agree.
 
 Hosts talk through the coordinator's key-value store and not through device collectives, which
 would have to be ordered against those of a checkpoint being saved in the background. Every host
@@ -16,11 +16,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
-from jax._src import distributed as runtime  # The key-value store has no public name.
-from jax._src.xla_bridge import backends_are_initialized
 
 from jaxtrain.config.schema import DistributedConfig
 from jaxtrain.errors import JaxtrainError, UserError
+from jaxtrain.hardware.jax_internals import backends_are_initialized, key_value_store
 
 T = TypeVar("T")
 
@@ -132,7 +131,7 @@ def _exchange(purpose: str, value: Any) -> list[Any]:
     """Every host's value, in the order of the hosts."""
     if host_count() == 1:
         return [value]
-    store: Any = runtime.global_state.client
+    store = key_value_store()
     turn, me = next(_rounds), jax.process_index()
     try:
         store.key_value_set(f"jaxtrain/{turn}/{me}", json.dumps([purpose, value]))

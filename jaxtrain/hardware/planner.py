@@ -19,31 +19,31 @@ T = TypeVar("T")
 Sharding = Literal["data", "fsdp"]
 
 
-class Layout(NamedTuple):
+class Strategy(NamedTuple):
     sharding: Sharding
     microbatch_size: int
     """Rows per pass, over all devices."""
     remat: bool
 
 
-def choose_layout(
+def choose_strategy(
     hardware: HardwareConfig,
     *,
     rows: int,
     data_devices: int,
     limit: int,
-    measure: Callable[[Layout], int],
+    measure: Callable[[Strategy], int],
     can_remat: bool,
     has_batch_norm: bool,
     state_bytes: int,
     ample_rows: int | None = None,
-) -> tuple[Layout, int]:
-    """The fastest layout for a step of `rows`, and its peak bytes per device.
+) -> tuple[Strategy, int]:
+    """The fastest strategy for a step of `rows`, and its peak bytes per device.
 
     `measure` compiles the step and returns that peak. `state_bytes` is the whole state, unsplit.
     A pass of more than `ample_rows` would take more memory and be no faster.
     """
-    peak = cache(lambda layout: _measure_or_read_error(lambda: measure(layout), limit))
+    peak = cache(lambda strategy: measure_or_read_error(lambda: measure(strategy), limit))
     copied = state_bytes // hardware.tensor_parallel
     resident = {"data": copied, "fsdp": copied // data_devices}
     allowed = _allowed_shardings(hardware, data_devices)
@@ -62,7 +62,7 @@ def choose_layout(
     if len(shardings) == 2:
         # Every extra pass sums the gradients across devices again, which costs about what FSDP's
         # gathering does. So FSDP goes first where it would save passes.
-        first = peak(Layout("data", sizes[0], remats[0]))
+        first = peak(Strategy("data", sizes[0], remats[0]))
         saving = resident["data"] - resident["fsdp"]
         if first > limit and (first - saving <= limit or saving > limit / 2):
             shardings.reverse()
@@ -74,16 +74,16 @@ def choose_layout(
     if has_batch_norm:
         attempts.append((allowed[-1], remats[-1], sizes))
     for sharding, remat, choices in attempts:
-        layouts = {size: Layout(sharding, size, remat) for size in choices}
-        if size := _largest_that_fits(layouts, peak, resident[sharding], limit):
+        strategies = {size: Strategy(sharding, size, remat) for size in choices}
+        if size := _largest_that_fits(strategies, peak, resident[sharding], limit):
             if has_batch_norm and size < whole:
                 _warn_of_split_batch(size, rows)
-            return layouts[size], peak(layouts[size])
+            return strategies[size], peak(strategies[size])
 
     leanest = min(
-        (Layout(allowed[-1], size, remats[-1]) for size in (sizes[0], sizes[-1])), key=peak
+        (Strategy(allowed[-1], size, remats[-1]) for size in (sizes[0], sizes[-1])), key=peak
     )
-    need = f"A step needs {format_size(peak(leanest))} even with {describe_layout(leanest)}"
+    need = f"A step needs {format_size(peak(leanest))} even with {describe_strategy(leanest)}"
     raise _does_not_fit(need, limit, hardware)
 
 
@@ -94,7 +94,7 @@ def choose_evaluation_rows(
 
     `state_bytes` is what each device holds whatever the rows. It only guides the search.
     """
-    peak = cache(lambda size: _measure_or_read_error(lambda: measure(size), limit))
+    peak = cache(lambda size: measure_or_read_error(lambda: measure(size), limit))
     sizes = microbatch_sizes(rows, data_devices)
     size = _largest_that_fits({size: size for size in sizes}, peak, state_bytes, limit)
     if size is None:
@@ -155,9 +155,9 @@ def _allowed_remats(hardware: HardwareConfig, can_remat: bool) -> list[bool]:
     return [False, True] if hardware.remat == "auto" else [hardware.remat]
 
 
-def describe_layout(layout: Layout) -> str:
-    remat = "rematerialisation" if layout.remat else "no rematerialisation"
-    return f"{layout.sharding} sharding, microbatches of {layout.microbatch_size} and {remat}"
+def describe_strategy(strategy: Strategy) -> str:
+    remat = "rematerialisation" if strategy.remat else "no rematerialisation"
+    return f"{strategy.sharding} sharding, microbatches of {strategy.microbatch_size} and {remat}"
 
 
 def _warn_of_split_batch(size: int, rows: int) -> None:
@@ -178,6 +178,8 @@ def _does_not_fit(need: str, limit: int, hardware: HardwareConfig) -> UserError:
     helps = [f"set {' and '.join(fixed)} to auto"] if fixed else []
     helps += [
         "train fewer weights, with model.lora or model.freeze",
+        "hold a transformer's frozen weights in fewer bits, with model.quantize: int8 or int4, "
+        "which changes the result",
         "use optimizer.name: adafactor, which keeps less state",
         "shorten data.max_length, or shrink data.shape",
         "use a smaller model, or more or larger devices",
@@ -204,30 +206,30 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
-def out_of_memory_advice(layout: Layout) -> str:
+def out_of_memory_advice(strategy: Strategy) -> str:
     """For a step that was planned to fit and did not."""
     helps = ["a lower hardware.memory_limit"]
-    if layout.microbatch_size > 1:
-        helps.append(f"hardware.microbatch_size: {layout.microbatch_size // 2}")
-    if not layout.remat:
+    if strategy.microbatch_size > 1:
+        helps.append(f"hardware.microbatch_size: {strategy.microbatch_size // 2}")
+    if not strategy.remat:
         helps.append("hardware.remat: true")
-    if layout.sharding == "data":
+    if strategy.sharding == "data":
         helps.append("hardware.sharding: fsdp if there are several devices")
     return (
-        f"The device ran out of memory with {describe_layout(layout)}. If something else holds "
+        f"The device ran out of memory with {describe_strategy(strategy)}. If something else holds "
         "its memory, such as an earlier run in this notebook, free that. Otherwise run the same "
         f"command with {', or '.join(helps)}. It continues from the last checkpoint."
     )
 
 
-def _measure_or_read_error(measure: Callable[[], int], limit: int) -> int:
+def measure_or_read_error(measure: Callable[[], int], limit: int) -> int:
     """The TPU compiler refuses a program that is too big, but says how big it is."""
     try:
         return measure()
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        figure = re.search(r"(?:Used |temporaries \(|size=)([\d.]+)([KMGT]?)", str(error))
+        figure = re.search(r"(?:Used |temporaries \(|\(size=)([\d.]+)([KMGT]?)", str(error))
         if figure is None:
             return 2 * limit
         return max(limit + 1, int(float(figure[1]) * 1024 ** " KMGT".index(figure[2] or " ")))

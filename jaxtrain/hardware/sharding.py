@@ -16,6 +16,7 @@ from jaxtyping import PyTree
 
 from jaxtrain.config.units import format_size
 from jaxtrain.errors import UserError
+from jaxtrain.hardware.stacks import stack_at
 
 DATA, MODEL = "data", "model"
 
@@ -27,6 +28,8 @@ _SHORT_VECTOR = 8192
 
 active_mesh = jax.make_user_context(None)
 """The mesh of what is being traced: set by `with active_mesh(mesh)`, read as `.value`."""
+active_platform = jax.make_user_context("cpu")
+"""Likewise, the platform that it is traced for: `cpu`, `gpu` or `tpu`."""
 
 
 def make_mesh(devices: Sequence[jax.Device], tensor_parallel: int = 1) -> Mesh:
@@ -58,11 +61,13 @@ def batch_sharding(mesh: Mesh, axis: int = 0) -> NamedSharding:
 def state_shardings(abstract_tree: PyTree, mesh: Mesh, fsdp: bool) -> PyTree:
     """A sharding for each leaf, from the end of its path and its shape alone.
 
-    So a weight, its gradient and its optimiser moments are all split alike.
+    So a weight, its gradient and its optimiser moments are all split alike. A stack of layers is
+    split as each of its layers would be.
     """
 
     def rule(path: tuple, leaf: Any) -> NamedSharding:
-        shape = np.shape(leaf)
+        layers: list[str | None] = [None] if stack_at(path) else []
+        shape = np.shape(leaf)[len(layers) :]
         names: list[str | None] = [None] * len(shape)
         axis = _tensor_parallel_axis(path, len(shape))
         if axis is not None and mesh.shape[MODEL] > 1 and shape[axis] % mesh.shape[MODEL] == 0:
@@ -70,8 +75,9 @@ def state_shardings(abstract_tree: PyTree, mesh: Mesh, fsdp: bool) -> PyTree:
         if fsdp and mesh.shape[DATA] > 1 and (len(shape) > 1 or math.prod(shape) > _SHORT_VECTOR):
             free = [i for i, n in enumerate(shape) if not names[i] and n % mesh.shape[DATA] == 0]
             if free:
-                # Splitting a block's inner width would tempt the compiler to gather the batch.
+                # Splitting a block's inner width could make the compiler gather the batch.
                 names[max(free, key=lambda i: (i != axis, shape[i]))] = DATA
+        names = layers + names
         while names and names[-1] is None:  # Spelt as jit spells its outputs, so its cache hits.
             names.pop()
         return NamedSharding(mesh, PartitionSpec(*names))
@@ -108,7 +114,7 @@ def keep_rows(activations: PyTree) -> PyTree:
     return jax.tree.map(pin, activations)
 
 
-def place(array: np.ndarray, sharding: Sharding) -> jax.Array:
+def to_device(array: np.ndarray, sharding: Sharding) -> jax.Array:
     """Uploads an array that every host has whole. Each device gets only its own part."""
     if sharding.is_fully_addressable:
         return jax.device_put(array, sharding)
@@ -127,7 +133,7 @@ def local_rows(mesh: Mesh, rows: int) -> slice:
     return slice(min(mine) * each, (max(mine) + 1) * each)
 
 
-def place_rows(local_tree: PyTree, mesh: Mesh, axis: int = 0) -> PyTree:
+def shard_rows(local_tree: PyTree, mesh: Mesh, axis: int = 0) -> PyTree:
     """Uploads this host's `local_rows` of a batch, and returns the whole batch."""
     sharding = batch_sharding(mesh, axis)
     if sharding.is_fully_addressable:
@@ -160,6 +166,13 @@ def to_host(tree: PyTree) -> PyTree:
         return x
 
     return jax.device_get(jax.tree.map(gather, tree))
+
+
+def free(tree: PyTree) -> None:
+    """Gives device memory back now. A notebook's tracebacks and outputs keep references alive."""
+    for leaf in jax.tree.leaves(tree):
+        if isinstance(leaf, jax.Array) and not leaf.is_deleted():
+            leaf.delete()
 
 
 def bytes_per_device(tree: PyTree) -> int:

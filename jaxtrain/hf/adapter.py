@@ -1,48 +1,49 @@
 """LoRA adapters as peft stores them: saving one, reading it back, and merging it into its base.
 
-Where transformers fuses several layers into one (GPT-2's `c_attn`), their adapters become one
-adapter of the summed rank: the first factors side by side, the second ones along a diagonal.
+Where transformers fuses several layers into one (GPT-2's `c_attn`, Phi-3's `qkv_proj`), their
+adapters become one of the summed rank: first factors side by side, second ones along a diagonal.
 """
 
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
+from jaxtrain.config.model import Rounding
+from jaxtrain.data.encoders.image_processor import processor_settings
 from jaxtrain.errors import JaxtrainError, UserError
 from jaxtrain.hf import files
-from jaxtrain.hf.checkpoint import some
 from jaxtrain.hf.pretrained import Pretrained
-from jaxtrain.hf.saving import task_config, write_model, write_preprocessor
+from jaxtrain.hf.saving import head_config, write_model, write_preprocessor
+from jaxtrain.hf.sentence_files import copy_sentence_files
+from jaxtrain.hf.state_dict import some
 from jaxtrain.hf.tensors import Reader, Tensor, open_tensors, write_tensors
 from jaxtrain.hf.weight_map import SAME, Row
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 MODEL_CONFIG = "model_config.json"
-"""The adapted model's config. Named config.json, it would make the folder pass for a model."""
+"""The adapted model's config. Named config.json, it would make the folder look like a model."""
 
-_PREFIX = "base_model.model."
-_PEFT_TASKS = {
-    "ForSequenceClassification": "SEQ_CLS",
-    "ForTokenClassification": "TOKEN_CLS",
-    "ForCausalLM": "CAUSAL_LM",
-    "LMHeadModel": "CAUSAL_LM",
-}
+PREFIX = "base_model.model."
+_OLDER_HEAD_NAMES = {"regression": "classification"}
 
 
 def save_adapter(
     base: Pretrained,
     folder: Path,
-    weights: Mapping[str, np.ndarray],
-    task: str,
+    weights: Mapping[str, Tensor | np.ndarray],
+    head: str,
     labels: Sequence[object] | None = None,
-    multi_label: bool = False,
+    problem_type: str | None = None,
     *,
     alpha: float,
     dropout: float = 0.0,
+    base_weights: Sequence[int] = (),
 ) -> None:
     """`weights` holds what was trained: every `lora_a` and `lora_b`, and perhaps the head."""
     given = {path: Tensor.of(array) for path, array in weights.items()}
@@ -52,16 +53,16 @@ def save_adapter(
     targets = sorted({layer.rpartition("/")[2] for layer in layers})
     rank = given[f"{layers[0]}/lora_a"].shape[1]
 
-    tensors, head_modules = _head_tensors(base, task, given)
+    tensors, head_modules = _head_tensors(base, head, given)
     counts = {}
-    for row, module, adapted in _adapted_rows(base, task, targets):
+    for row, module, adapted in _adapted_rows(base, head, targets):
         a, b = _fuse(row, adapted, given)
         tensors[f"{module}.lora_A.weight"], tensors[f"{module}.lora_B.weight"] = a, b
         counts[module] = len(adapted)
     fused = {module.rpartition(".")[2]: count for module, count in counts.items() if count > 1}
     config = {
         "peft_type": "LORA",
-        "task_type": _PEFT_TASKS.get(base.family.head(base.settings, task).suffix),
+        "task_type": base.family.head(base.settings, head).peft_task,
         "base_model_name_or_path": base.name,
         "revision": base.revision,
         "inference_mode": True,
@@ -70,15 +71,15 @@ def save_adapter(
         "lora_dropout": dropout,
         "rank_pattern": {name: count * rank for name, count in fused.items()},
         "alpha_pattern": {name: count * alpha for name, count in fused.items()},
-        "fan_in_fan_out": next(_adapted_rows(base, task, targets))[0].codec is SAME,
+        "fan_in_fan_out": next(_adapted_rows(base, head, targets))[0].codec is SAME,
         "target_modules": _pattern(list(counts)),
         "modules_to_save": head_modules or None,
     }
-    model_config = task_config(base, task, labels, multi_label)
+    model_config = head_config(base, head, labels, problem_type)
     folder.mkdir(parents=True, exist_ok=True)
-    write_tensors(folder / ADAPTER_WEIGHTS, {_PREFIX + n: t for n, t in tensors.items()})
+    write_tensors(folder / ADAPTER_WEIGHTS, {PREFIX + n: t for n, t in tensors.items()})
     write_preprocessor(base, folder)
-    ours = {"task": task, "lora_targets": targets}
+    ours = {"task": head, "lora_targets": targets, "base_weights": base_weights}
     files.write_json(folder / MODEL_CONFIG, {**model_config, "jaxtrain": ours})
     files.write_json(folder / files.ADAPTER_CONFIG, config)
 
@@ -90,11 +91,13 @@ class Adapter:
     folder: Path
     base_name: str
     base_revision: str | None
-    task: str
+    head: str
     rank: int
     alpha: float
     targets: list[str]
     model_config: dict[str, Any]
+    base_weights: list[int] | None
+    """Their checksums, if the base was a run's `base/`, which a later run may take over."""
 
     @classmethod
     def open(cls, folder: Path) -> "Adapter":
@@ -110,11 +113,12 @@ class Adapter:
             folder=folder,
             base_name=peft["base_model_name_or_path"],
             base_revision=peft["revision"],
-            task=ours["task"],
+            head=_OLDER_HEAD_NAMES.get(ours["task"], ours["task"]),
             rank=peft["r"],
             alpha=peft["lora_alpha"],
             targets=ours["lora_targets"],
             model_config=model_config,
+            base_weights=ours.get("base_weights"),
         )
 
     def weights(self, base: Pretrained) -> dict[str, Reader]:
@@ -123,14 +127,14 @@ class Adapter:
 
     def tensors(self, base: Pretrained) -> dict[str, Tensor]:
         file = self.folder / ADAPTER_WEIGHTS
-        stored = {name.removeprefix(_PREFIX): t for name, t in open_tensors(file).items()}
+        stored = {name.removeprefix(PREFIX): t for name, t in open_tensors(file).items()}
         found: dict[str, Tensor] = {}
-        for row in base.family.rows(base.settings, self.task):
+        for row in base.family.rows(base.settings, self.head):
             if row.ours[0].startswith("head/") and row.theirs in stored:
                 found |= row.load(stored.pop(row.theirs))
             for name in row.copies:
                 stored.pop(name, None)
-        for row, module, adapted in _adapted_rows(base, self.task, self.targets):
+        for row, module, adapted in _adapted_rows(base, self.head, self.targets):
             a, b = (stored.pop(f"{module}.lora_{factor}.weight", None) for factor in "AB")
             if a is None or b is None:
                 raise UserError(f"{file} lacks {module}. Was it trained on {base.name}?")
@@ -140,32 +144,80 @@ class Adapter:
         return found
 
 
-def merge_adapter(adapter_folder: Path, base: Pretrained, out: Path) -> None:
+def round_stochastically(total: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Up or down, so as to be right on average. It overwrites `total`, and its draws are fixed.
+
+    Much of an adapter's change is under half a step of bfloat16, and to the nearest, a weight
+    would round back to what it was.
+    """
+    if dtype.itemsize == 2:
+        total = np.ascontiguousarray(total, np.float32)
+        dropped = np.uint16(2 ** (23 - jnp.finfo(dtype).nmant) - 1)
+        bits, draws = total.reshape(-1).view(np.uint32), np.random.PCG64(0)
+        for part in np.array_split(bits, bits.size // 2**22 + 1):  # A whole matrix may be a GB.
+            part += draws.random_raw(part.size // 4 + 1).view(np.uint16)[: part.size] & dropped
+            part &= ~np.uint32(dropped)
+    return total.astype(dtype, copy=False)
+
+
+def narrowed(trained: Tensor, dtype: np.dtype) -> Tensor:
+    """A weight that trained whole, at the base's precision."""
+    if trained.dtype.itemsize <= dtype.itemsize:
+        return trained.astype(dtype)
+    return Tensor(trained.shape, dtype, lambda: round_stochastically(trained.read().copy(), dtype))
+
+
+def merge_adapter(
+    adapter_folder: Path, base: Pretrained, out: Path, rounding: Rounding = "stochastic"
+) -> None:
     """Writes the adapted model as a whole one, at the base's precision."""
     adapter = Adapter.open(adapter_folder)
-    trained, stored = adapter.tensors(base), base.checkpoint.load(adapter.task)
+    if base.family.modality == "image":  # It may have been trained at another resolution.
+        processor = files.read_json(adapter_folder / files.IMAGE_PROCESSOR)
+        base = base.with_resolution(processor_settings(processor)["shape"])
+    write_model(base, out, merged_tensors(adapter, base, rounding), adapter.model_config)
+    tokenizer = files.TOKENIZER, files.TOKENIZER_CONFIG, files.CHAT_TEMPLATE
+    for name in (files.GENERATION_CONFIG, *tokenizer):
+        if (adapter_folder / name).is_file():
+            shutil.copyfile(adapter_folder / name, out / name)
+    copy_sentence_files(files.ModelFiles(str(adapter_folder), adapter_folder, None), out)
+
+
+def merged_tensors(
+    adapter: Adapter, base: Pretrained, rounding: Rounding | None
+) -> dict[str, Tensor]:
+    """The adapted model by transformers' names. A tensor is merged when it is read.
+
+    Without `rounding`, the sums stay in float32.
+    """
+    base = base.with_vocabulary(base.family.settings(adapter.model_config).get("vocab_size", 0))
+    trained, stored = adapter.tensors(base), base.state_dict.load(adapter.head)
     dtype = max(stored.values(), key=lambda tensor: np.prod(tensor.shape)).dtype
-    merged = {path: t.astype(dtype) for path, t in trained.items() if path.startswith("head/")}
+    cast = narrowed if rounding == "stochastic" else Tensor.astype
+    merged = {path: cast(t, dtype) for path, t in trained.items() if path.startswith("head/")}
 
     def merge(layer: str) -> np.ndarray:
         change = trained[f"{layer}/lora_a"].read() @ trained[f"{layer}/lora_b"].read()
         kernel = stored[f"{layer}/kernel"].read()
         total = kernel.astype(np.float32) + adapter.alpha / adapter.rank * change
-        return total.astype(kernel.dtype)
+        if rounding == "stochastic":
+            return round_stochastically(total, kernel.dtype)
+        return total.astype(kernel.dtype) if rounding else total
 
-    for _, _, adapted in _adapted_rows(base, adapter.task, adapter.targets):
+    for _, _, adapted in _adapted_rows(base, adapter.head, adapter.targets):
         for layer in adapted:
             path = f"{layer}/kernel"
-            merged[path] = stored[path]._replace(read=partial(merge, layer))
-    write_model(base, out, base.checkpoint.save(adapter.task, merged), adapter.model_config)
+            like = stored[path] if rounding else stored[path].astype(np.dtype(np.float32))
+            merged[path] = like._replace(read=partial(merge, layer))
+    return base.state_dict.save(adapter.head, merged)
 
 
 def _adapted_rows(
-    base: Pretrained, task: str, targets: Sequence[str]
+    base: Pretrained, head: str, targets: Sequence[str]
 ) -> Iterator[tuple[Row, str, dict[str, int]]]:
     """Each adapted row, its module in transformers, and its adapted layers with their places."""
-    for row in base.family.rows(base.settings, task):
-        if row.ours[0].startswith("backbone/blocks/") and row.ours[0].endswith("/kernel"):
+    for row in base.family.by_module(base.family.rows(base.settings, head)):
+        if "/blocks/" in row.ours[0] and row.ours[0].endswith("/kernel"):
             layers = [path.removesuffix("/kernel") for path in row.ours]
             adapted = {
                 layer: place
@@ -173,27 +225,29 @@ def _adapted_rows(
                 if layer.rpartition("/")[2] in targets
             }
             if adapted:
-                yield row, base.family.module_name(row.theirs).removesuffix(".weight"), adapted
+                name = base.family.saved_name(base.family.module_name(row.theirs), head)
+                yield row, name.removesuffix(".weight"), adapted
 
 
 def _fuse(
     row: Row, adapted: Mapping[str, int], weights: Mapping[str, Tensor]
 ) -> tuple[Tensor, Tensor]:
     firsts = [weights[f"{layer}/lora_a"].read() for layer in adapted]
-    seconds = []
+    seconds, shares = [], row.shares or [1] * len(row.ours)
     for layer, place in adapted.items():
         b = weights[f"{layer}/lora_b"].read()
-        before, after = place * b.shape[1], (len(row.ours) - place - 1) * b.shape[1]
-        seconds.append(np.pad(b, [(0, 0), (before, after)]))
+        width = b.shape[1] * sum(shares) // shares[place]
+        span = row.spans(width)[place]
+        seconds.append(np.pad(b, [(0, 0), (span.start, width - span.stop)]))
     return Tensor.of(np.hstack(firsts).T), Tensor.of(np.vstack(seconds).T)
 
 
 def _unfuse(row: Row, adapted: Mapping[str, int], a: Tensor, b: Tensor) -> dict[str, Tensor]:
-    rank, width = a.shape[0] // len(adapted), b.shape[0] // len(row.ours)
+    rank, spans = a.shape[0] // len(adapted), row.spans(b.shape[0])
 
     def factors(index: int, layer: str) -> dict[str, Tensor]:
         ranks = slice(index * rank, (index + 1) * rank)
-        outputs = slice(adapted[layer] * width, (adapted[layer] + 1) * width)
+        outputs = spans[adapted[layer]]
         return {
             f"{layer}/lora_a": a.rearranged(lambda x: x[ranks].T),
             f"{layer}/lora_b": b.rearranged(lambda x: x[outputs, ranks].T),
@@ -203,16 +257,16 @@ def _unfuse(row: Row, adapted: Mapping[str, int], a: Tensor, b: Tensor) -> dict[
 
 
 def _head_tensors(
-    base: Pretrained, task: str, weights: Mapping[str, Tensor]
+    base: Pretrained, head: str, weights: Mapping[str, Tensor]
 ) -> tuple[dict[str, Tensor], list[str]]:
     """peft replaces whole modules, so a trained head is saved with all that is tied into it."""
-    head = base.family.head(base.settings, task)
+    head_rows = base.family.head(base.settings, head).rows
     if not any(path.startswith("head/") for path in weights):
         return {}, []
     tensors: dict[str, Tensor] = {}
-    for row in base.family.rows(base.settings, task):
-        names = [row.theirs, *row.copies] if row in head.rows else row.copies
-        tensors |= {name: base.checkpoint.save_row(row, weights) for name in names}
+    for row in base.family.rows(base.settings, head):
+        names = [row.theirs, *row.copies] if row in head_rows else row.copies
+        tensors |= {name: base.state_dict.save_row(row, weights) for name in names}
     inside = f"{base.family.prefix}."  # BERT's pooler is in transformers' backbone.
     modules = {".".join(name.split(".")[: 2 if name.startswith(inside) else 1]) for name in tensors}
     return tensors, sorted(modules)

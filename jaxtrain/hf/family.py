@@ -1,124 +1,62 @@
-"""What jaxtrain must know about a family of models, and the pieces that families share."""
+"""What jaxtrain must know about a family of models."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Literal
 
 from flax import nnx
 
 from jaxtrain.errors import UserError
-from jaxtrain.hf.weight_map import Row, layer_norm, linear, tensor, within
-from jaxtrain.models.heads import ClassifierHead, LanguageModel, VocabularyHead
-from jaxtrain.models.parts import Network
-
-Settings = Mapping[str, Any]
-"""A config.json, with the family's defaults filled in."""
+from jaxtrain.hf.heads import EMBEDDING, NO_HEAD, Head
+from jaxtrain.hf.settings import Settings
+from jaxtrain.hf.weight_map import Row, within
 
 TOKEN_EMBEDDING = "backbone/stem/tokens/embedding"
-
-_ACTIVATIONS = {
-    "gelu": "gelu",
-    "gelu_python": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_fast": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "relu": "relu",
-    "silu": "silu",
-    "swish": "silu",
-}
-
-
-def not_implemented(key: str, value: Any, supported: str) -> UserError:
-    return UserError(
-        f"The model's config.json sets {key} to {value!r}, which jaxtrain does not implement "
-        f"(it supports {supported}). Choose another model.pretrained."
-    )
-
-
-def activation(settings: Settings, key: str) -> str:
-    """Our name for the activation that a setting names."""
-    if settings[key] not in _ACTIVATIONS:
-        raise not_implemented(key, settings[key], ", ".join(_ACTIVATIONS))
-    return _ACTIVATIONS[settings[key]]
-
-
-def first_set(settings: Settings, *keys: str) -> Any:
-    return next(settings[key] for key in keys if settings.get(key) is not None)
-
-
-class Head(NamedTuple):
-    suffix: str
-    """How the name of transformers' class ends, such as `ForMaskedLM`."""
-    attach: Callable[[Any, Any, nnx.Rngs], Network]
-    """Takes a backbone, the number of outputs and the random streams."""
-    rows: list[Row]
-    tied: tuple[str, ...] = ()
-    """The name of the output matrix, if it is the token embedding."""
-
-
-def classifier(
-    suffix: str, width: int, name: str, *, dense: str | None = None, **options: Any
-) -> Head:
-    """A `ClassifierHead` with these options, whose layers transformers calls `name` and `dense`."""
-
-    def attach(backbone: nnx.Module, outputs: int, rngs: nnx.Rngs) -> Network:
-        return Network(backbone, ClassifierHead(width, outputs, rngs, **options))
-
-    rows = linear("head/classifier", name, options.get("bias", True))
-    return Head(suffix, attach, (linear("head/dense", dense) if dense else []) + rows)
-
-
-def causal_lm(suffix: str, settings: Settings) -> Head:
-    return _language_head(suffix, settings, "lm_head", None, [])
-
-
-def masked_lm(
-    settings: Settings, activation: str, *, dense: str, norm: str, output: str, bias: str
-) -> Head:
-    # BERT and RoBERTa hold the bias twice. Untied, the output layer's is the one in use.
-    names = list(dict.fromkeys([bias, f"{output}.bias"]))
-    if not settings["tie_word_embeddings"]:
-        names.reverse()
-    rows = [
-        *linear("head/dense", dense),
-        *layer_norm("head/norm", norm),
-        Row(("head/bias",), names[0], copies=tuple(names[1:])),
-    ]
-    return _language_head("ForMaskedLM", settings, output, activation, rows)
-
-
-def _language_head(
-    suffix: str, settings: Settings, output: str, activation: str | None, rows: list[Row]
-) -> Head:
-    tied = settings["tie_word_embeddings"]
-
-    def attach(backbone: Any, _: int | None, rngs: nnx.Rngs) -> Network:
-        head = VocabularyHead(
-            backbone.spec, settings["vocab_size"], rngs, tied=tied, activation=activation
-        )
-        return LanguageModel(backbone, head)
-
-    if tied:
-        return Head(suffix, attach, rows, tied=(f"{output}.weight",))
-    return Head(suffix, attach, rows + tensor("head/embedding", f"{output}.weight"))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
     name: str
     """How the names of transformers' classes start, such as `Bert`."""
+    library: Literal["transformers", "timm"] = "transformers"
+    """Whose config.json it has, and so who loads it."""
     prefix: str
-    """The attribute that holds the backbone in those classes."""
-    preprocessor: str
+    """The attribute that holds the backbone in those classes, if one does."""
+    modality: Literal["text", "image", "audio"]
+    processor: str
     """The tokenizer or image processor class, where a model's own files name none."""
+    attends: bool
+    causal: bool
+    """Whether a token sees only those before it."""
     defaults: Settings
-    """What transformers assumes for the settings that a config.json leaves out."""
+    """What transformers assumes for the settings that a config.json leaves out.
+
+    Its config classes would tell us, but importing them takes seconds.
+    """
+    dropouts: tuple[str, ...]
+    """The settings that are dropout rates, other than `attention_dropouts`."""
+    attention_dropouts: tuple[str, ...] = ()
+    """The settings for dropout on attention's probabilities."""
     backbone: Callable[[Settings, nnx.Rngs], nnx.Module]
     backbone_rows: Callable[[Settings], list[Row]]
     heads: Callable[[Settings], dict[str, Head]]
-    """By task. Regression uses the head of classification."""
-    max_positions: Callable[[Settings], int] | None = None
-    """None for a model that reads images."""
+    """By the name that a task asks for."""
+    max_positions: Callable[[Settings], int | None] = lambda settings: None
+    """The most tokens that a text may have, if there is a limit."""
+    max_samples: Callable[[Settings], int] = lambda settings: 0
+    """The length of the waveforms that it takes."""
+    token_types: Callable[[Settings], int] = lambda settings: 0
+    """How many kinds of token have an embedding, such as the two halves of a pair."""
+    patch_grid: Callable[[Settings], tuple[int, int]] | None = None
+    """The rows and columns of patches, if transformers reads only pictures of `image_size`."""
+    overrides_tokenizer: bool = False
+    """Whether transformers may ignore a class that a model's files name."""
+    placeholder: str | None = None
+    """A token that may follow the last one with an embedding, and never stands in a text."""
+    text_config: str | None = None
+    """The key of config.json that holds the settings, if the model is part of a larger one."""
+    built_in_code: str | None = None
+    """A module that `auto_map` may name, since transformers now runs its own copy of it."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Second names for settings. In transformers they win over the family's own."""
     fixed: Settings = field(default_factory=dict)
@@ -126,38 +64,89 @@ class Family:
     check: Callable[[Settings], object] = lambda settings: None
     """Raises for any other setting that is not implemented."""
     ignored: tuple[str, ...] = ()
-    """Patterns of stored tensors that no task of ours needs."""
+    """Patterns of stored tensors that no head of ours needs."""
     carried: tuple[str, ...] = ()
     """Patterns of stored tensors that we do not need but transformers does."""
     renamed: Mapping[str, str] = field(default_factory=dict)
     """Replacements, in order, that turn a name in a file into the name of transformers' module."""
+    split: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """Layers that are one tensor in a file, with the modules that transformers makes of each."""
 
-    def head(self, settings: Settings, task: str) -> Head:
+    def settings(self, config: Settings) -> Settings:
+        """Those of a config.json, with the defaults."""
+        if self.text_config:
+            outer = {key: config[key] for key in config.keys() & {"tie_word_embeddings"}}
+            config = {**(config.get(self.text_config) or {}), **outer}
+        renamed = {self.aliases[key]: value for key, value in config.items() if key in self.aliases}
+        return {**self.defaults, **config, **renamed}
+
+    def head(self, settings: Settings, name: str) -> Head:
         heads = self.heads(settings)
-        kind = "classification" if task in ("regression", "custom") else task
-        if kind not in heads:
+        if heads.keys() & {"masked_lm", "causal_lm"} and not self.text_config:
+            # As in Gemma3TextModel, what precedes "For" in a head's class is in the backbone's.
+            part = heads.get("classification", NO_HEAD).suffix.rpartition("For")[0]
+            heads = heads | {EMBEDDING: NO_HEAD._replace(suffix=part + NO_HEAD.suffix)}
+        if name not in heads:
             raise UserError(
-                f"A {self.name} model cannot do task: {task}. Choose another model.pretrained, "
-                f"or one of these tasks: {', '.join([*heads, 'regression'])}."
+                f"A {self.name} model has no {name} head. Choose another model.pretrained, "
+                f"or a task that uses one of its heads: {', '.join(heads)}."
             )
-        return heads[kind]
+        return heads[name]
 
-    def rows(self, settings: Settings, task: str) -> list[Row]:
-        """The whole weight map for a task."""
-        head = self.head(settings, task)
+    def pooling_settings(self, settings: Settings, head: str, pooling: str | None) -> Settings:
+        """What a config.json must say for transformers to pool as `model.pooling` asks."""
+        if pooling is None or head == EMBEDDING:  # That task records it in files of its own.
+            return {}
+        if head != "classification" or self.modality != "text":
+            raise UserError(
+                "model.pooling is for a task with one output for each text. Remove the setting."
+            )
+        own: dict[str, Settings] = {"last" if self.causal else "first": {}}
+        choices = self.head(settings, head).poolings or own
+        if pooling not in choices:
+            raise UserError(
+                f"model.pooling: transformers could not load a {self.name} classifier that pools "
+                f"by {pooling}. Use {' or '.join(choices)}, or remove the setting."
+            )
+        return choices[pooling]
+
+    def rows(self, settings: Settings, head: str) -> list[Row]:
+        """The weight map of the backbone and one head."""
+        top = self.head(settings, head)
         backbone = within("backbone", self.prefix, self.backbone_rows(settings))
+        if not top.prefixed:
+            backbone = [
+                r._replace(theirs=r.theirs.removeprefix(f"{self.prefix}.")) for r in backbone
+            ]
         return [
-            row._replace(copies=head.tied) if row.ours == (TOKEN_EMBEDDING,) else row
-            for row in backbone + head.rows
+            row._replace(copies=top.tied) if row.ours == (TOKEN_EMBEDDING,) else row
+            for row in backbone + top.rows
         ]
+
+    def saved_name(self, name: str, head: str) -> str:
+        """With no head, transformers' class is the backbone itself."""
+        return name.removeprefix(f"{self.prefix}.") if head == EMBEDDING else name
 
     def module_name(self, name: str) -> str:
         for old, new in self.renamed.items():
             name = name.replace(old, new)
         return name
 
+    def by_module(self, rows: list[Row]) -> list[Row]:
+        """With a row for each part of a `split` layer, since peft adapts those one by one."""
+
+        def parts(row: Row) -> list[Row]:
+            for whole, names in self.split.items():
+                if f".{whole}." in row.theirs:
+                    pairs = zip(row.ours, names, strict=True)
+                    return [Row((o,), row.theirs.replace(whole, n), row.codec) for o, n in pairs]
+            return [row]
+
+        return [part for row in rows for part in parts(row)]
+
     def spellings(self, name: str) -> list[str]:
         """The names under which files of any age store a tensor."""
         old = name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
         names = [name, old, self.module_name(name)]
-        return list(dict.fromkeys(names + [n.removeprefix(f"{self.prefix}.") for n in names]))
+        bare = [n.removeprefix(f"{self.prefix}.") for n in names]
+        return list(dict.fromkeys([*names, *bare, f"{self.prefix}.{bare[0]}"]))

@@ -1,13 +1,17 @@
 """A model's files: in a folder, or at one commit of the hub and fetched when they are needed."""
 
 import json
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jaxtrain.errors import JaxtrainError, UserError
+from jaxtrain.errors import JaxtrainError, UserError, listing
+from jaxtrain.hf.conversion import converted_commit
+
+logger = logging.getLogger(__name__)
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -16,13 +20,17 @@ TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 GENERATION_CONFIG = "generation_config.json"
 IMAGE_PROCESSOR = "preprocessor_config.json"
+NORMALIZER = "normalizer.json"
 ADAPTER_CONFIG = "adapter_config.json"
+CHAT_TEMPLATE = "chat_template.jinja"
+MULTIMODAL_PROCESSOR = [IMAGE_PROCESSOR, "processor_config.json", "chat_template.json"]
 
 _TOKENIZER_EXTRAS = [
     TOKENIZER_CONFIG,
     "special_tokens_map.json",
     "added_tokens.json",
-    "chat_template.jinja",
+    CHAT_TEMPLATE,
+    NORMALIZER,
 ]
 VOCABULARIES = [
     TOKENIZER,
@@ -30,7 +38,9 @@ VOCABULARIES = [
     "vocab.json",
     "merges.txt",
     "tokenizer.model",
+    "spiece.model",
     "sentencepiece.bpe.model",
+    "spm.model",
 ]
 
 
@@ -60,21 +70,36 @@ class ModelFiles:
     def locate(cls, name: str | Path, revision: str | None) -> "ModelFiles":
         folder = Path(name).expanduser()
         if folder.is_dir():
-            if not (folder / CONFIG).is_file():
-                adapter = (folder / ADAPTER_CONFIG).is_file()
-                fix = (
-                    "Merge the adapter into its base" if adapter else "Use save_pretrained's folder"
+            if not any((folder / each).is_file() for each in (CONFIG, ADAPTER_CONFIG)):
+                inside = listing([str(path) for path in _models_below(folder)])
+                raise UserError(
+                    f"model.pretrained: {folder} has no {CONFIG}. Use save_pretrained's folder."
+                    + (f" Inside it there is {inside}." if inside else "")
                 )
-                raise UserError(f"model.pretrained: {folder} has no {CONFIG}. {fix}.")
             return cls(str(folder.resolve()), folder.resolve(), None)
         if folder.exists() or isinstance(name, Path) or name.startswith(("/", ".", "~")):
             raise UserError(f"model.pretrained: {name} is not a folder. Give a folder or hub name.")
 
-        from huggingface_hub import hf_hub_download
+        from huggingface_hub import errors, hf_hub_download
 
         with _explained(name, revision):
-            snapshot = Path(hf_hub_download(name, CONFIG, revision=revision)).parent
-        return cls(name, snapshot, snapshot.name)
+            try:
+                config = Path(hf_hub_download(name, CONFIG, revision=revision))
+            except errors.EntryNotFoundError:
+                config = Path(hf_hub_download(name, ADAPTER_CONFIG, revision=revision))
+            if commit := converted_commit(name, config.parent):
+                config = Path(hf_hub_download(name, config.name, revision=commit))
+        return cls(name, config.parent, config.parent.name)
+
+    @property
+    def is_adapter(self) -> bool:
+        """Some adapters come with a copy of their base's config.json."""
+        if not self.fetch([ADAPTER_CONFIG]):
+            return False
+        if self.fetch([WEIGHTS, WEIGHT_INDEX], progress=True):
+            logger.warning("%s holds a whole model, so its adapter is not applied.", self.name)
+            return False
+        return True
 
     def fetch(self, names: Sequence[str], progress: bool = False) -> list[Path]:
         """Those of these files that the model has."""
@@ -91,6 +116,16 @@ class ModelFiles:
                 )
         return [file for file in files if file.is_file()]
 
+    def confirm_absent(self, *names: str) -> None:
+        """For a file that must be there. Older clients fail silently if the hub is unreachable."""
+        if self.commit:
+            from huggingface_hub import HfApi
+
+            with _explained(self.name, self.commit):
+                listed = set(names) & set(HfApi().list_repo_files(self.name, revision=self.commit))
+                if listed or converted_commit(self.name, self.folder):
+                    raise ConnectionError("the hub did not answer at first")
+
     def optional_json(self, name: str) -> dict[str, Any]:
         return next(map(read_json, self.fetch([name])), {})
 
@@ -104,14 +139,17 @@ class ModelFiles:
             return whole
         shards = sorted(set(self.optional_json(WEIGHT_INDEX).get("weight_map", {}).values()))
         if not shards:
+            self.confirm_absent(WEIGHTS, WEIGHT_INDEX)
+            nor = ", nor a copy of it by the hub's conversion bot" if self.commit else ""
             raise UserError(
-                f"model.pretrained: {self.name} has no {WEIGHTS}. Pickled weights, such as "
+                f"model.pretrained: {self.name} has no {WEIGHTS}{nor}. Pickled weights, such as "
                 "pytorch_model.bin, can run code, so jaxtrain never loads them. If you trust "
                 "them, convert them: load the model with transformers, call "
                 "save_pretrained('converted'), and set model.pretrained to that folder."
             )
         files = self.fetch([name for name in shards if Path(name).name == name], progress=True)
         if missing := sorted(set(shards) - {file.name for file in files}):
+            self.confirm_absent(missing[0])
             raise UserError(
                 f"{WEIGHT_INDEX} lists {missing[0]}, which is not among the files of {self.name}. "
                 "Copy or download the model again."
@@ -129,6 +167,14 @@ def _silent_bar() -> Any:
     return Silent
 
 
+def _models_below(folder: Path) -> list[Path]:
+    """The nearest ones. Kaggle mounts a model as NAME/FRAMEWORK/VARIATION/VERSION."""
+    for depth in range(1, 5):
+        if found := sorted(folder.glob("*/" * depth + CONFIG)):
+            return [config.parent for config in found]
+    return []
+
+
 @contextmanager
 def _explained(name: str, revision: str | None) -> Iterator[None]:
     """Turns the hub's errors into advice."""
@@ -136,9 +182,10 @@ def _explained(name: str, revision: str | None) -> Iterator[None]:
 
     token = (
         "create a token at https://huggingface.co/settings/tokens and set the environment variable "
-        "HF_TOKEN to it. On Colab, add it under Secrets and run "
-        "os.environ['HF_TOKEN'] = google.colab.userdata.get('HF_TOKEN') in a cell first."
+        "HF_TOKEN to it. On Colab or Kaggle, add it as a secret of that name, let the notebook "
+        "read it, and run the set-up cell again."
     )
+    connection = "the connection (on Kaggle, turn on Internet in the notebook's settings)"
     try:
         yield
     except errors.GatedRepoError as error:
@@ -159,11 +206,12 @@ def _explained(name: str, revision: str | None) -> Iterator[None]:
         raise UserError(
             f"model.pretrained: {name} has no {CONFIG} on the hub. Choose a transformers model."
         ) from error
-    except errors.LocalEntryNotFoundError as error:
+    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
         raise UserError(
             f"model.pretrained: {name} is not a folder, is not wholly in the Hugging Face cache, "
-            "and could not be fetched. Check the name, HF_HUB_OFFLINE and the connection "
-            "(on Kaggle, turn on Internet in the notebook's settings)."
+            f"and could not be fetched. Check the name, HF_HUB_OFFLINE and {connection}."
         ) from error
     except (OSError, errors.HTTPError) as error:
-        raise JaxtrainError(f"Downloading {name} failed: {error}. Run it again.") from error
+        raise JaxtrainError(
+            f"Downloading {name} failed: {error}. Check {connection}, and run it again."
+        ) from error

@@ -2,17 +2,19 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from flax import nnx
 
+from jaxtrain.data.encoders.image_processor import processor_settings, resized
 from jaxtrain.errors import JaxtrainError, UserError, did_you_mean
-from jaxtrain.hf.checkpoint import Checkpoint, some
-from jaxtrain.hf.families import FAMILIES
-from jaxtrain.hf.family import Family, Settings, not_implemented
+from jaxtrain.hf import timm
+from jaxtrain.hf.families import FAMILIES, TIMM_FAMILIES
+from jaxtrain.hf.families.nearest import nearest
+from jaxtrain.hf.family import Family
 from jaxtrain.hf.files import (
     CONFIG,
     GENERATION_CONFIG,
@@ -22,6 +24,8 @@ from jaxtrain.hf.files import (
     ModelFiles,
     read_json,
 )
+from jaxtrain.hf.settings import Settings, not_implemented
+from jaxtrain.hf.state_dict import StateDict, some
 from jaxtrain.hf.tensors import Reader, open_tensors
 from jaxtrain.hf.tokenizer import load_tokenizer
 from jaxtrain.models.heads import OUTPUT_LAYER
@@ -29,12 +33,7 @@ from jaxtrain.models.parts import Network
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_MAX_LENGTH = 1024
-_FIXED_IN_EVERY_FAMILY = {
-    "add_cross_attention": False,
-    "pruned_heads": {},
-    "quantization_config": None,
-}
+_FIXED_IN_EVERY_FAMILY = {"add_cross_attention": False, "pruned_heads": {}}
 
 
 @dataclass(frozen=True)
@@ -43,24 +42,81 @@ class Pretrained:
     family: Family
     config: dict[str, Any]
     """The config.json, as it is written."""
+    is_grown: bool = False
+    """Whether `config` has been given a larger vocabulary than the files have."""
+    other_tokenizer: ModelFiles | None = None
+    resolution: tuple[int, int] | None = None
+    """The height and width of its pictures, if they are not those of its files."""
 
     @classmethod
     def open(cls, name: str | Path, revision: str | None = None) -> "Pretrained":
         """Pins a hub model to a commit, and reads its config. A folder has no revisions."""
-        located = ModelFiles.locate(name, revision)
+        return cls.of(ModelFiles.locate(name, revision))
+
+    @classmethod
+    def of(cls, located: ModelFiles) -> "Pretrained":
+        if not (located.folder / CONFIG).is_file():
+            raise UserError(f"{located.name} is an adapter. Merge it into its base with peft.")
         config = read_json(located.folder / CONFIG)
+        if config.get("quantization_config"):
+            raise UserError(
+                f"model.pretrained: {located.name} is already quantised (quantization_config). "
+                "Name the 16-bit model that it was made from, and set model.quantize: int4."
+            )
         model = cls(located, _family(located.name, config), config)
-        for key, value in {**_FIXED_IN_EVERY_FAMILY, **model.family.fixed}.items():
-            if config.get(key) not in (None, value):
-                raise not_implemented(key, config[key], repr(value))
         try:
+            given = {**config, **model.settings}
+            for key, value in {**_FIXED_IN_EVERY_FAMILY, **model.family.fixed}.items():
+                if given.get(key) not in (None, value):
+                    raise not_implemented(key, given[key], repr(value))
+            if model.family.library == "timm":
+                timm.check(config)
             model.family.check(model.settings)
-        except (KeyError, TypeError, ZeroDivisionError) as error:
+        except UserError:  # It is a ValueError, and already says what is wrong.
+            raise
+        except (LookupError, TypeError, ValueError, ZeroDivisionError) as error:
             raise UserError(
                 f"model.pretrained: a setting in the {CONFIG} of {located.name} is missing or "
                 f"wrong ({error!r}). Correct it, or download the model again."
             ) from error
         return model
+
+    def with_vocabulary(self, size: int) -> "Pretrained":
+        """With rows for at least this many tokens. New ones are the mean, as in transformers."""
+        rows = self.settings.get("vocab_size", size)
+        if size <= rows or (size == rows + 1 and self._ends_in_placeholder):
+            return self
+        return replace(self, config=self.config_with(vocab_size=size), is_grown=True)
+
+    def with_resolution(self, shape: Sequence[int]) -> "Pretrained":
+        """For pictures of this height and width."""
+        size = shape[0], shape[1]
+        is_same = size == processor_settings(self.image_processor)["shape"][:2]
+        return self if is_same else replace(self, resolution=size)
+
+    def at_resolution(self, config: dict[str, Any]) -> dict[str, Any]:
+        """A config.json of this model, for `resolution`."""
+        if self.resolution and self.family.library == "timm":
+            return timm.with_resolution(config, self.resolution)
+        if self.resolution and self.family.patch_grid:
+            height, width = self.resolution
+            return config | {"image_size": height if height == width else [height, width]}
+        return config
+
+    def with_tokenizer_of(self, adapter: ModelFiles) -> "Pretrained":
+        """An adapter may have been trained with another chat template, or with added tokens."""
+        return replace(self, other_tokenizer=adapter) if _has_vocabulary(adapter) else self
+
+    @property
+    def tokenizer_source(self) -> ModelFiles:
+        return self.other_tokenizer or self.files
+
+    def config_with(self, **settings: Any) -> dict[str, Any]:
+        """The config.json with these settings changed, wherever the family keeps them."""
+        if key := self.family.text_config:
+            outer = {name: settings[name] for name in settings.keys() & {"tie_word_embeddings"}}
+            return self.config | outer | {key: (self.config.get(key) or {}) | settings}
+        return self.config | settings
 
     @property
     def name(self) -> str:
@@ -77,29 +133,21 @@ class Pretrained:
 
     @property
     def settings(self) -> Settings:
-        aliases = self.family.aliases
-        renamed = {aliases[key]: value for key, value in self.config.items() if key in aliases}
-        return {**self.family.defaults, **self.config, **renamed}
-
-    @property
-    def reads_images(self) -> bool:
-        return self.family.max_positions is None
-
-    @property
-    def is_decoder(self) -> bool:
-        return "causal_lm" in self.family.heads(self.settings)
+        return self.family.settings(self.at_resolution(self.config))
 
     @property
     def max_positions(self) -> int | None:
-        return self.family.max_positions(self.settings) if self.family.max_positions else None
+        return self.family.max_positions(self.settings)
 
     @property
     def uses_token_types(self) -> bool:
-        return self.settings.get("type_vocab_size", 0) > 1
+        return self.family.token_types(self.settings) > 1
 
     @property
     def labels(self) -> list[str] | None:
         """The labels of the stored head, in the order of its outputs, if it has any."""
+        if self.family.library == "timm":
+            return timm.labels(self.config)
         names = self.config.get("id2label")
         architectures = self.config.get("architectures") or ["Classification"]
         if not names or not architectures[0].endswith("Classification"):
@@ -109,16 +157,22 @@ class Pretrained:
     @cached_property
     def image_processor(self) -> dict[str, Any]:
         """The preprocessor_config.json, which always names its `image_processor_type`."""
+        if self.resolution:
+            return resized(replace(self, resolution=None).image_processor, self.resolution)
+        if self.family.library == "timm":
+            return timm.image_processor(self.config)
         stored = self.files.optional_json(IMAGE_PROCESSOR)
         if not stored:
+            self.files.confirm_absent(IMAGE_PROCESSOR)
             raise UserError(
                 f"model.pretrained: {self.name} has no {IMAGE_PROCESSOR}. "
                 "Save the model's image processor beside it with save_pretrained."
             )
-        older = stored.get("feature_extractor_type") or self.family.preprocessor
-        return {
-            "image_processor_type": older.replace("FeatureExtractor", "ImageProcessor")
-        } | stored
+        older = stored.get("feature_extractor_type") or self.family.processor
+        name = stored.get("image_processor_type") or older.replace(
+            "FeatureExtractor", "ImageProcessor"
+        )
+        return stored | {"image_processor_type": name}
 
     @cached_property
     def end_ids(self) -> list[int]:
@@ -128,35 +182,36 @@ class Pretrained:
         return [ids] if isinstance(ids, int) else list(ids or [])
 
     @cached_property
-    def checkpoint(self) -> Checkpoint:
+    def generation(self) -> dict[str, Any]:
+        """The special tokens and limits of generation. Older models have them in config.json."""
+        given = {**self.settings} | self.files.optional_json(GENERATION_CONFIG)
+        wanted = "_id", "_tokens", "max_target_positions", "language", "task"
+        return {key: given[key] for key in given if key.endswith(wanted)}
+
+    @cached_property
+    def state_dict(self) -> StateDict:
         """Downloads the weights, but reads only their names and shapes."""
         shards = [open_tensors(file) for file in self.files.weight_files()]
         tensors = {name: tensor for shard in shards for name, tensor in shard.items()}
-        return Checkpoint(self.name, self.family, self.settings, tensors)
+        stored = StateDict(self.name, self.family, self.settings, tensors)
+        if self.resolution and (grid := self.family.patch_grid):
+            return stored.regridded(grid(self.family.settings(self.config)), grid(self.settings))
+        return stored.grown() if self.is_grown else stored
 
     def tokenizer(self) -> Any:
         """transformers' tokenizer."""
         # Given no vocabulary, transformers makes a tokenizer that maps every word to "unknown".
-        if all(file.name not in VOCABULARIES for file in self.files.tokenizer_files()):
+        if not _has_vocabulary(self.tokenizer_source):
+            self.tokenizer_source.confirm_absent(*VOCABULARIES)
             raise UserError(
                 f"model.pretrained: {self.name} has no {TOKENIZER}. "
                 "Save the model's tokenizer beside it with save_pretrained."
             )
-        return load_tokenizer(self.files)
+        return load_tokenizer(self.tokenizer_source, self.family)
 
-    def max_length(self, wanted: int | None) -> int:
-        """`data.max_length` if the model can read that many tokens, or else its default."""
-        limit = self.max_positions or DEFAULT_MAX_LENGTH
-        if wanted is not None and wanted > limit:
-            raise UserError(
-                f"data.max_length is {wanted}, but {self.name} reads at most {limit} tokens. "
-                f"Set it to {limit} or less."
-            )
-        return wanted or min(limit, DEFAULT_MAX_LENGTH)
-
-    def head_has_bias(self, task: str) -> bool:
+    def head_has_bias(self, head: str) -> bool:
         """Whether the layer at `OUTPUT_LAYER` has one. A decoder's, for whole texts, has none."""
-        rows = self.family.head(self.settings, task).rows
+        rows = self.family.head(self.settings, head).rows
         return any(row.ours == (f"{OUTPUT_LAYER}/bias",) for row in rows)
 
     def lora_targets(self, names: Sequence[str] | None) -> list[str] | None:
@@ -165,14 +220,27 @@ class Pretrained:
             return None
         ours: dict[str, set[str]] = {}
         theirs: dict[str, set[str]] = {}
-        for row in self.family.backbone_rows(self.settings):
-            if row.ours[0].startswith("blocks/layers/0/") and row.ours[0].endswith("/kernel"):
+        heads, modules = self.family.heads(self.settings), dict[str, set[str]]()
+        rows = {row for head in heads for row in self.family.rows(self.settings, head)}
+        for row in self.family.by_module(list(rows)):
+            if "/blocks/layers/0/" in row.ours[0] and row.ours[0].endswith("/kernel"):
                 layers = {path.split("/")[-2] for path in row.ours}
                 ours |= {layer: {layer} for layer in layers}
                 for name in (row.theirs, self.family.module_name(row.theirs)):
                     parts = name.partition(".0.")[2].split(".")[:-1]
                     for start in range(len(parts)):  # peft matches any ending of a name.
                         theirs.setdefault(".".join(parts[start:]), set()).update(layers)
+                        modules.setdefault(".".join(parts[start:]), set()).update(row.ours)
+        named = {path for name in names for path in modules.get(name, ())}
+        for name in modules.keys() & names - ours.keys():
+            alike = {
+                p for paths in modules.values() for p in paths if p.split("/")[-2] in theirs[name]
+            }
+            if alike - named:
+                raise UserError(
+                    f"model.lora.targets: {name!r} is only some of the layers of its kind, and "
+                    f"jaxtrain adapts all or none. Write {name.rpartition('.')[2]!r}."
+                )
         known = theirs | ours
         for name in names:
             if name not in known:
@@ -181,29 +249,40 @@ class Pretrained:
         return sorted({layer for name in names for layer in known[name]})
 
     def build(
-        self, task: str, outputs: int | None, dropout: float | None, rngs: nnx.Rngs
+        self,
+        head: str,
+        outputs: int | None,
+        dropout: float | None,
+        rngs: nnx.Rngs,
+        attention_dropout: float | None = None,
     ) -> Network:
-        """The network, with fresh weights. A language model ignores `outputs`."""
-        settings = dict(self.settings)
+        """The network, with fresh weights. Only a classifier reads `outputs`."""
+        family, settings = self.family, dict(self.settings)
         if dropout is not None:
-            settings |= {key: dropout for key in self.family.defaults if "drop" in key}
-        head = self.family.head(settings, task)
-        return head.attach(self.family.backbone(settings, rngs), outputs, rngs)
+            settings |= dict.fromkeys(family.dropouts + family.attention_dropouts, dropout)
+        if attention_dropout is not None:
+            if not family.attends:
+                raise UserError(
+                    f"model.attention_dropout: {self.name} has no attention. Remove the setting."
+                )
+            settings |= dict.fromkeys(family.attention_dropouts, attention_dropout)
+        return family.head(settings, head).attach(family.backbone(settings, rngs), outputs, rngs)
 
     def weights(
-        self, task: str, shapes: Mapping[str, Sequence[int]], keep_head: bool = True
+        self, head: str, shapes: Mapping[str, Sequence[int]], keep_head: bool = True
     ) -> dict[str, Reader]:
         """A reader, in our layout and at the stored precision, for each stored path of `shapes`.
 
         Adapters and parts of a new head are left out, to keep their fresh weights. `keep_head`
-        says that the stored classifier's labels are the run's. A pooler is kept either way.
+        says that the stored output layer means what the run's does: for a classifier, that its
+        labels are the run's. A pooler is kept either way.
         """
-        stored = self.checkpoint.load(task)
-        if not (keep_head and self._classifier_fits(task, shapes)):
+        stored = self.state_dict.load(head)
+        if not (keep_head and self._output_layer_fits(head, shapes)):
             stored = {p: t for p, t in stored.items() if not p.startswith(f"{OUTPUT_LAYER}/")}
         for path, tensor in stored.items():
             if path in shapes and tensor.shape != tuple(shapes[path]):
-                raise self.checkpoint.mismatch(
+                raise self.state_dict.mismatch(
                     f"give {path} the shape {tensor.shape}, not {tuple(shapes[path])}"
                 )
         fresh = {path for path in shapes.keys() - stored.keys() if "/lora_" not in path}
@@ -214,30 +293,54 @@ class Pretrained:
             logger.info("%s has %s: keeping its backbone and starting a new head.", self.name, had)
         return {path: tensor.read for path, tensor in stored.items() if path in shapes}
 
-    def architecture(self, task: str) -> str:
-        """The name of transformers' class for a task."""
-        return self.family.name + self.family.head(self.settings, task).suffix
+    def architecture(self, head: str) -> str:
+        """The name of transformers' class for a head."""
+        return self.family.name + self.family.head(self.settings, head).suffix
 
-    def _classifier_fits(self, task: str, shapes: Mapping[str, Sequence[int]]) -> bool:
+    @cached_property
+    def _ends_in_placeholder(self) -> bool:
+        if self.family.placeholder is None:
+            return False
+        added = self.tokenizer_source.optional_json(TOKENIZER).get("added_tokens") or []
+        wanted = self.settings["vocab_size"], self.family.placeholder
+        return any((token["id"], token["content"]) == wanted for token in added)
+
+    def _output_layer_fits(self, head: str, shapes: Mapping[str, Sequence[int]]) -> bool:
         # A classifier of tokens and one of texts may share their names and their shapes.
-        suffix = self.family.head(self.settings, task).suffix
-        same_task = (self.config.get("architectures") or [suffix])[0].endswith(suffix)
+        suffix = self.family.head(self.settings, head).suffix
+        same_head = (self.config.get("architectures") or [suffix])[0].endswith(suffix)
         path = f"{OUTPUT_LAYER}/kernel"
-        kernel = self.checkpoint.load(task).get(path)
-        return same_task and kernel is not None and kernel.shape == tuple(shapes.get(path, ()))
+        kernel = self.state_dict.load(head).get(path)
+        return same_head and kernel is not None and kernel.shape == tuple(shapes.get(path, ()))
+
+
+def _has_vocabulary(files: ModelFiles) -> bool:
+    return any(file.name in VOCABULARIES for file in files.tokenizer_files())
 
 
 def _family(name: str, config: Settings) -> Family:
+    if architecture := timm.architecture(config):
+        if architecture not in TIMM_FAMILIES:
+            raise timm.refusal(name, architecture, TIMM_FAMILIES)
+        return TIMM_FAMILIES[architecture]
     supported = ", ".join(FAMILIES)
-    if any(key.startswith("AutoModel") for key in config.get("auto_map") or {}):
-        raise UserError(
-            f"model.pretrained: {name} needs remote code, which jaxtrain never runs. If it is "
-            f"really one of {supported}, convert it: load it with that class of transformers, call "
-            "save_pretrained, and remove auto_map from the new config.json."
-        )
     kind = config.get("model_type")
-    if not isinstance(kind, str) or kind not in FAMILIES:
+    family = FAMILIES.get(kind) if isinstance(kind, str) else None
+    modules = {  # Each is named as `module.Class`, perhaps after `repository--`.
+        str(code).rpartition("--")[2].partition(".")[0]
+        for key, code in (config.get("auto_map") or {}).items()
+        if key.startswith("AutoModel")
+    }
+    if modules - {family.built_in_code if family else None}:
         raise UserError(
-            f"model.pretrained: {name} has model_type {kind!r}. Choose one of: {supported}."
+            f"model.pretrained: {name} needs remote code, which jaxtrain never runs. "
+            f"{nearest(config)}If it is really one of {supported}, convert it: load it with that "
+            "class of transformers, call save_pretrained, and remove auto_map from the new "
+            "config.json."
         )
-    return FAMILIES[kind]
+    if family is None:
+        raise UserError(
+            f"model.pretrained: {name} has model_type {kind!r}. {nearest(config)}"
+            f"Choose one of: {supported}."
+        )
+    return family

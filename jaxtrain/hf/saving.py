@@ -7,30 +7,36 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrain.hf import files
+from jaxtrain.data.encoders.conversation import ConversationInput
+from jaxtrain.data.encoders.language import layout_template
+from jaxtrain.data.encoders.subwords import TokenInput
+from jaxtrain.data.encoders.text import FieldsInput, SentenceInput, TextInput
+from jaxtrain.hf import files, timm
+from jaxtrain.hf.feature_extractor import feature_extractor
 from jaxtrain.hf.pretrained import Pretrained
 from jaxtrain.hf.tensors import Tensor, write_tensors
 from jaxtrain.hf.tokenizer import is_mislabelled
 
 _OF_THE_OLD_HEAD = {"id2label", "label2id", "num_labels", "_num_labels", "problem_type"}
-_OF_THE_OLD_FILES = {"_name_or_path", "torch_dtype", "finetuning_task"}
+_OF_THE_OLD_FILES = {"_name_or_path", "torch_dtype", "finetuning_task", "auto_map"}
 
 
 def save_model(
     base: Pretrained,
     folder: Path,
-    weights: Mapping[str, np.ndarray],
-    task: str,
+    weights: Mapping[str, Tensor | np.ndarray],
+    head: str,
     labels: Sequence[object] | None = None,
-    multi_label: bool = False,
+    problem_type: str | None = None,
 ) -> None:
     """Writes a whole model. Paths that `weights` leaves out are copied from the base as they are.
 
-    `labels` names each output: the classes, or the target columns of a regression.
+    `labels` names each output: the classes, or the target columns of a regression. `problem_type`
+    is transformers' name for the loss, by which its pipeline turns logits into scores.
     """
     given = {path: Tensor.of(array) for path, array in weights.items()}
-    config = task_config(base, task, labels, multi_label)
-    write_model(base, folder, base.checkpoint.save(task, given), config)
+    config = head_config(base, head, labels, problem_type)
+    write_model(base, folder, base.state_dict.save(head, given), config)
 
 
 def write_model(
@@ -39,47 +45,101 @@ def write_model(
     folder.mkdir(parents=True, exist_ok=True)
     write_tensors(folder / files.WEIGHTS, tensors)
     write_preprocessor(base, folder)
+    config = base.at_resolution(config)
     # transformers casts every tensor to this type, so it must not round the trained ones.
     floats = {tensor.dtype.name for tensor in tensors.values() if "float" in tensor.dtype.name}
     dtype = floats.pop() if len(floats) == 1 else "float32"
-    files.write_json(folder / files.CONFIG, {**config, "dtype": dtype})
+    typed = {
+        key: {name: value[name] for name in value if name != "torch_dtype"} | {"dtype": dtype}
+        for key, value in config.items()
+        if isinstance(value, dict) and value.keys() & {"dtype", "torch_dtype"}
+    }  # Each part of a multimodal model may name its own.
+    files.write_json(folder / files.CONFIG, {**config, **typed, "dtype": dtype})
 
 
-def task_config(
-    base: Pretrained, task: str, labels: Sequence[object] | None, multi_label: bool
+def head_config(
+    base: Pretrained, head: str, labels: Sequence[object] | None, problem_type: str | None
 ) -> dict[str, Any]:
     """The base's config.json, changed to describe the new head."""
+    if base.family.library == "timm":
+        return timm.with_head(base.config, labels, problem_type)
     stale = _OF_THE_OLD_HEAD | _OF_THE_OLD_FILES
     config = {key: value for key, value in base.config.items() if key not in stale}
-    config["architectures"] = [base.architecture(task)]
+    config["architectures"] = [base.architecture(head)]
     if labels is not None:
         config["id2label"] = {str(index): str(label) for index, label in enumerate(labels)}
         config["label2id"] = {str(label): index for index, label in enumerate(labels)}
-    if task == "regression":
-        config["problem_type"] = "regression"
-    elif task == "classification":
-        config["problem_type"] = f"{'multi' if multi_label else 'single'}_label_classification"
+    if problem_type is not None:
+        config["problem_type"] = problem_type
     return config
 
 
 def write_preprocessor(base: Pretrained, folder: Path) -> None:
-    """The tokenizer or the image processor, and the settings for generation."""
-    if base.reads_images:
+    """The tokenizer, image processor or feature extractor, and the settings for generation."""
+    if base.family.library == "timm":  # Its config.json holds all that.
+        return
+    if base.family.modality == "image":
         files.write_json(folder / files.IMAGE_PROCESSOR, base.image_processor)
         return
     _copy(_text_files(base), folder)
+    if base.family.modality == "audio":
+        files.write_json(folder / files.IMAGE_PROCESSOR, feature_extractor(base))
+        if not base.tokenizer_source.tokenizer_files():  # A classifier may have none.
+            return
     # An adapter's folder has no config.json for AutoTokenizer to tell the class from.
-    named = {"tokenizer_class": base.config.get("tokenizer_class") or base.family.preprocessor}
-    stored = base.files.optional_json(files.TOKENIZER_CONFIG)
-    if is_mislabelled(base.files):
+    named = {"tokenizer_class": base.config.get("tokenizer_class") or base.family.processor}
+    stored = base.tokenizer_source.optional_json(files.TOKENIZER_CONFIG)
+    if is_mislabelled(base.tokenizer_source):
         stored["tokenizer_class"] = "TokenizersBackend"
     files.write_json(folder / files.TOKENIZER_CONFIG, named | stored)
+
+
+def stop_at(base: Pretrained, folder: Path, end_ids: Sequence[int]) -> None:
+    """Makes transformers stop where we do. A base model does not stop at the end-of-turn token."""
+    if added := [token for token in end_ids if token not in base.end_ids]:
+        names = ("bos_token_id", "pad_token_id")
+        stored = base.files.optional_json(files.GENERATION_CONFIG) or {
+            name: base.config[name] for name in names if base.config.get(name) is not None
+        }
+        stored.pop("_from_model_config", None)  # transformers would then go back to config.json.
+        files.write_json(
+            folder / files.GENERATION_CONFIG, stored | {"eos_token_id": base.end_ids + added}
+        )
+
+
+def tokenise_as_trained(folder: Path, inputs: TokenInput) -> None:
+    """Makes transformers cut texts, split words and lay out chats as training did."""
+    stored, length = files.read_json(folder / files.TOKENIZER_CONFIG), inputs.shape[0]
+    if (stored.get("model_max_length") or length) < length:  # An earlier run may have set it.
+        stored["model_max_length"] = length
+    if isinstance(inputs, TextInput | FieldsInput):
+        stored |= {"model_max_length": length, "truncation_side": "right"}
+    elif isinstance(inputs, SentenceInput) and (folder / files.TOKENIZER).is_file():
+        # As one step of several, as in Llama 3, ByteLevel would put a space before every piece.
+        whole = files.read_json(folder / files.TOKENIZER)
+        if (splitter := whole.get("pre_tokenizer") or {}).get("type") == "ByteLevel":
+            stored["add_prefix_space"] = splitter["add_prefix_space"] = True  # Classes read either.
+            files.write_json(folder / files.TOKENIZER, whole)
+    elif isinstance(inputs, ConversationInput) and inputs.layout == "plain":
+        template = layout_template("plain", inputs.tokens)
+        (folder / files.CHAT_TEMPLATE).write_text(template, encoding="utf-8")
+    files.write_json(folder / files.TOKENIZER_CONFIG, stored)
+
+
+def transcribe_in(folder: Path, language: str) -> None:
+    """Makes transformers open each transcript as training did, and not guess its language."""
+    stored = files.read_json(folder / files.GENERATION_CONFIG)
+    stored = {
+        key: stored[key] for key in stored.keys() - {"forced_decoder_ids", "_from_model_config"}
+    }
+    named = {"language": language, "task": stored.get("task") or "transcribe"}
+    files.write_json(folder / files.GENERATION_CONFIG, dict(sorted((stored | named).items())))
 
 
 def fetch_base(base: Pretrained) -> None:
     """Downloads all that saving reads, so that a trained model never waits on the network."""
     base.files.weight_files()
-    if base.reads_images:
+    if base.family.modality == "image":
         base.files.fetch([files.IMAGE_PROCESSOR])
     else:
         _text_files(base)
@@ -99,7 +159,9 @@ def copy_base(base: Pretrained, folder: Path) -> Pretrained:
 
 
 def _text_files(base: Pretrained) -> list[Path]:
-    return base.files.tokenizer_files() + base.files.fetch([files.GENERATION_CONFIG])
+    for_images = files.MULTIMODAL_PROCESSOR if base.family.text_config else []
+    others = base.files.fetch([files.GENERATION_CONFIG, *for_images])
+    return base.tokenizer_source.tokenizer_files() + others
 
 
 def _copy(sources: Sequence[Path], folder: Path) -> None:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -24,6 +24,7 @@ _DTYPES: dict[str, np.dtype] = {
     "BOOL": np.dtype(np.bool_),
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_SLAB_BYTES = 2**25
 
 Reader = Callable[[], np.ndarray]
 
@@ -36,8 +37,10 @@ class Tensor(NamedTuple):
     read: Reader
 
     @classmethod
-    def of(cls, array: np.ndarray) -> "Tensor":
+    def of(cls, array: Any) -> "Tensor":
         """An array that is on a device stays there until it is read."""
+        if isinstance(array, cls):
+            return array
         return cls(tuple(array.shape), np.dtype(array.dtype), lambda: np.asarray(array))
 
     def rearranged(self, view: Callable[[np.ndarray], np.ndarray]) -> "Tensor":
@@ -92,8 +95,14 @@ def write_tensors(file: Path, tensors: Mapping[str, Tensor]) -> None:
         with unfinished.open("wb") as stream:
             stream.write(len(text).to_bytes(8, "little") + text)
             for name in names:
-                array = np.ascontiguousarray(tensors[name].read(), tensors[name].dtype)
-                stream.write(array.reshape(-1).view(np.uint8).data)
+                _write(stream, tensors[name])
         unfinished.replace(file)
     finally:
         unfinished.unlink(missing_ok=True)
+
+
+def _write(stream: BinaryIO, tensor: Tensor) -> None:
+    """Some rows at a time, or a transposed tensor would be in memory twice."""
+    array = np.atleast_1d(tensor.read())
+    for rows in np.array_split(array, array.nbytes // _SLAB_BYTES + 1):
+        stream.write(np.ascontiguousarray(rows, tensor.dtype).reshape(-1).view(np.uint8).data)

@@ -1,23 +1,11 @@
-"""The one place that imports transformers."""
+"""A model's tokenizer, by way of transformers, which is slow to import."""
 
 import os
-import sys
 from typing import Any
 
 from jaxtrain.errors import UserError
-from jaxtrain.hf.files import TOKENIZER, TOKENIZER_CONFIG, ModelFiles
-
-_hide_pytorch = False
-
-
-def never_import_pytorch() -> None:
-    """Halves the time that transformers takes to import where PyTorch is installed.
-
-    transformers then offers no models for the rest of the process, so only a process that is
-    jaxtrain's alone may call this. A notebook is not.
-    """
-    global _hide_pytorch
-    _hide_pytorch = True
+from jaxtrain.hf.family import Family
+from jaxtrain.hf.files import CONFIG, TOKENIZER, TOKENIZER_CONFIG, ModelFiles
 
 
 def is_mislabelled(files: ModelFiles) -> bool:
@@ -32,23 +20,48 @@ def is_mislabelled(files: ModelFiles) -> bool:
     return (files.optional_json(TOKENIZER).get("decoder") or {}).get("type") == "ByteLevel"
 
 
-def load_tokenizer(files: ModelFiles) -> Any:
+def load_tokenizer(files: ModelFiles, family: Family) -> Any:
     # Otherwise it announces that it has no models without PyTorch, which reads like a fault.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    hide = _hide_pytorch and not {"torch", "transformers"} & sys.modules.keys()
-    if hide:
-        sys.modules["torch"] = None  # type: ignore[assignment]
+    loader = _tokenizer_class(files, family)
     try:
-        from transformers import AutoTokenizer, TokenizersBackend
-    finally:
-        if hide:
-            del sys.modules["torch"]  # transformers has seen, and remembers. SciPy would trip.
-    loader = TokenizersBackend if is_mislabelled(files) else AutoTokenizer
-    try:
-        return loader.from_pretrained(files.folder, trust_remote_code=False)
+        tokenizer = loader.from_pretrained(files.folder, trust_remote_code=False)
     except Exception as error:  # The tokenizers library raises plain exceptions.
         reason = str(error).strip().partition("\n")[0]
         raise UserError(
             f"Cannot load the tokenizer of {files.name}: {reason} "
             "Save it again with save_pretrained, so that it has a tokenizer.json."
         ) from error
+    if type(tokenizer).__name__ == "DebertaV2Tokenizer" and not tokenizer("").input_ids:
+        _wrap_texts(tokenizer)
+    return tokenizer
+
+
+def _wrap_texts(tokenizer: Any) -> None:
+    """transformers 5.0 builds DeBERTa's tokenizer with no [CLS], where a classifier reads."""
+    from tokenizers.processors import BertProcessing
+
+    tokenizer.backend_tokenizer.post_processor = BertProcessing(
+        (tokenizer.sep_token, tokenizer.sep_token_id), (tokenizer.cls_token, tokenizer.cls_token_id)
+    )
+
+
+def _tokenizer_class(files: ModelFiles, family: Family) -> Any:
+    """The class that `AutoTokenizer` would choose, or `AutoTokenizer` itself in an odd case.
+
+    It is slow to import where PyTorch is installed, since it brings in the models' configs.
+    """
+    import transformers
+
+    if is_mislabelled(files):
+        return transformers.TokenizersBackend
+    stored = files.optional_json(TOKENIZER_CONFIG)
+    named = stored.get("tokenizer_class") or files.optional_json(CONFIG).get("tokenizer_class")
+    name = named or family.processor
+    if name != "PreTrainedTokenizerFast":  # Any other `Fast` class is left from version 4.
+        name = str(name).removesuffix("Fast")
+    if family.overrides_tokenizer and name != family.processor:
+        return transformers.AutoTokenizer
+    found = getattr(transformers, name, None)
+    is_plain = isinstance(found, type) and issubclass(found, transformers.TokenizersBackend)
+    return found if is_plain and "auto_map" not in stored else transformers.AutoTokenizer

@@ -4,6 +4,7 @@ A row joins our path, transformers' name, and a codec that holds both conversion
 """
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -30,15 +31,23 @@ class Row(NamedTuple):
     codec: Codec = SAME
     copies: tuple[str, ...] = ()
     """Other names under which transformers holds this same parameter."""
+    shares: tuple[int, ...] = ()
+    """How the widths of `ours` compare, unless they are equal."""
+    others: tuple[str, ...] = ()
+    """Names to read it from, in a file that has none of those above. They are never written."""
+
+    def spans(self, width: int) -> list[slice]:
+        """Where each of `ours` lies among this many outputs."""
+        ends = list(accumulate(self.shares or [1] * len(self.ours), initial=0))
+        return [slice(width * a // ends[-1], width * b // ends[-1]) for a, b in pairwise(ends)]
 
     def load(self, stored: Tensor) -> dict[str, Tensor]:
         whole = stored.rearranged(self.codec.load)
-        width = whole.shape[-1] // len(self.ours)
 
-        def part(index: int) -> Tensor:
-            return whole.rearranged(lambda x: x[..., index * width : (index + 1) * width])
+        def part(span: slice) -> Tensor:
+            return whole.rearranged(lambda x: x[..., span])
 
-        return {path: part(index) for index, path in enumerate(self.ours)}
+        return dict(zip(self.ours, map(part, self.spans(whole.shape[-1])), strict=True))
 
     def save(self, parts: Sequence[Tensor]) -> Tensor:
         if len(parts) == 1:
@@ -74,8 +83,8 @@ def rms_norm(ours: str, theirs: str) -> list[Row]:
     return tensor(f"{ours}/scale", f"{theirs}.weight")
 
 
-def layer_norm(ours: str, theirs: str) -> list[Row]:
-    return rms_norm(ours, theirs) + tensor(f"{ours}/bias", f"{theirs}.bias")
+def layer_norm(ours: str, theirs: str, bias: bool = True) -> list[Row]:
+    return rms_norm(ours, theirs) + (tensor(f"{ours}/bias", f"{theirs}.bias") if bias else [])
 
 
 def batch_norm(ours: str, theirs: str) -> list[Row]:
@@ -90,7 +99,8 @@ def within(ours: str, theirs: str, rows: Sequence[Row]) -> list[Row]:
     """The rows of a module, named from outside it."""
     return [
         row._replace(
-            ours=tuple(f"{ours}/{path}" for path in row.ours), theirs=f"{theirs}.{row.theirs}"
+            ours=tuple(f"{ours}/{path}" for path in row.ours),
+            theirs=f"{theirs}.{row.theirs}".removeprefix("."),
         )
         for row in rows
     ]

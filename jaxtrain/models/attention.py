@@ -1,44 +1,71 @@
-"""The one attention module: packed rows, grouped heads, rotary positions and a cache."""
+"""The one attention module: packed rows, grouped heads, windows, rotary positions and a cache."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from jaxtrain.hardware.attention import attention
+from jaxtrain.kernels.attention import attention
+from jaxtrain.kernels.mask import NO_WINDOW, AttentionMask
+from jaxtrain.kernels.products import biased_product, widens_products
+from jaxtrain.models.cache import KeyValueCache
 from jaxtrain.models.layers import TransformerSpec, linear, norm, residual_linear
-from jaxtrain.models.parts import Dropout, read_slots
+from jaxtrain.models.parts import Dropout, kept, read_slots
 from jaxtrain.models.rotary import rotate
 
 Heads = Float[Array, "rows length heads features"]
 
 
-@jax.tree_util.register_dataclass
-@dataclass
-class KeyValueCache:
-    """One block's keys and values for the text so far. A token's place is its position."""
-
-    keys: Heads
-    values: Heads
-
-    def write(self, keys: Heads, values: Heads, start: Int[Array, ""]) -> None:
-        self.keys = jax.lax.dynamic_update_slice_in_dim(self.keys, keys, start, axis=1)
-        self.values = jax.lax.dynamic_update_slice_in_dim(self.values, values, start, axis=1)
-
-
-class Layout(NamedTuple):
-    """Where each token of a row stands. The fields mean what they do in `Tokens`."""
+class AttentionContext(NamedTuple):
+    """What attention needs besides the tokens' vectors. The first three are as in `Tokens`."""
 
     segments: Int[Array, "rows length"]
     positions: Int[Array, "rows length"]
     reads: Int[Array, "rows slots"] | None = None
     cache: KeyValueCache | None = None
+    bias: Float[Array, "#rows #heads length keys"] | None = None
+    """Added to the scores. With a cache, there is a key for each of its places."""
+    distances: Float[Array, "distances width"] | None = None
+    """A vector for each distance between tokens, for attention that scores those too."""
 
     def at_reads(self, values: Int[Array, "rows length"]) -> Int[Array, "rows slots"]:
         return values if self.reads is None else jnp.take_along_axis(values, self.reads, axis=1)
+
+    def bias_at_reads(self) -> Float[Array, "#rows #heads slots keys"] | None:
+        if self.bias is None or self.reads is None:
+            return self.bias
+        return jnp.take_along_axis(self.bias, self.reads[:, None, :, None], axis=2)
+
+
+def _by_biased_product(layer: nnx.Linear) -> bool:
+    """The gradient comes back split by heads, and a TPU is slow to add that up for the bias."""
+    return type(layer) is nnx.Linear and layer.bias is not None and widens_products()
+
+
+def _project(
+    layer: nnx.Linear, x: Float[Array, "rows length width"], scale: float = 1.0
+) -> Float[Array, "rows length all_features"]:
+    """`scale` is for `_by_biased_product` layers, where scaling the weights costs least."""
+    if not _by_biased_product(layer):
+        return kept(layer(x))
+    assert layer.bias is not None
+    parts = x, layer.kernel[...] * scale, layer.bias[...] * scale
+    return kept(biased_product(*(part.astype(layer.dtype or jnp.float32) for part in parts)))
+
+
+class ByLayer(nnx.Module):
+    """The windows and rotations of the layers in a loop, which slices them as it does weights."""
+
+    def __init__(self, specs: Sequence[TransformerSpec]) -> None:
+        windows = [spec.window or NO_WINDOW for spec in specs]
+        still = (0.0,) * max(len(spec.rotary or ()) for spec in specs)
+        self.windows = tuple(sorted(set(windows)))
+        self.window = nnx.Variable(np.array(windows, np.int32))
+        self.speeds = nnx.Variable(np.array([spec.rotary or still for spec in specs], np.float32))
+        self.gain = nnx.Variable(np.array([spec.rotary_gain for spec in specs], np.float32))
 
 
 class Attention(nnx.Module):
@@ -46,49 +73,56 @@ class Attention(nnx.Module):
         queries, keys = spec.heads * spec.head_width, spec.key_heads * spec.head_width
         self.spec = spec
         self.query = linear(spec.width, queries, spec.query_key_value_bias, rngs)
-        self.key = linear(spec.width, keys, spec.query_key_value_bias, rngs)
+        self.key = linear(spec.width, keys, spec.query_key_value_bias and spec.key_bias, rngs)
         self.value = linear(spec.width, keys, spec.query_key_value_bias, rngs)
         self.output = residual_linear(queries, spec.output_bias, spec, rngs)
         self.query_norm = norm(spec.head_width, spec, rngs) if spec.query_key_norm else None
         self.key_norm = norm(spec.head_width, spec, rngs) if spec.query_key_norm else None
         self.probability_dropout = Dropout(spec.attention_dropout, rngs)
         self.dropout = Dropout(spec.attention_output_dropout, rngs)
+        self.by_layer: ByLayer | None = nnx.data(None)
+        """In a loop over layers that differ, this overrules `spec`."""
 
     def __call__(
-        self, x: Float[Array, "rows length width"], layout: Layout
+        self, x: Float[Array, "rows length width"], context: AttentionContext
     ) -> Float[Array, "rows slots width"]:
-        """Every token gives a key and a value; only those at `layout.reads` ask."""
-        query_positions = layout.at_reads(layout.positions)
-        query = self._split(self.query(read_slots(x, layout.reads)))
+        """Every token gives a key and a value; only those at `context.reads` give a query."""
+        query_positions = context.at_reads(context.positions)
+        scale = self.spec.score_scale or self.spec.head_width**-0.5
+        early = scale if _by_biased_product(self.query) and self.query_norm is None else 1.0
+        query = self._split(_project(self.query, read_slots(x, context.reads), early))
         query = self._place(query, self.query_norm, query_positions)
-        key = self._place(self._split(self.key(x)), self.key_norm, layout.positions)
-        value = self._split(self.value(x))
-
-        key_segments, query_index = layout.segments, layout.reads
-        if layout.cache is not None:
-            layout.cache.write(key, value, start=layout.positions[0, 0])
-            key, value = layout.cache.keys, layout.cache.values
-            # The causal mask hides the places that are not yet written.
-            key_segments, query_index = jnp.ones(key.shape[:2], jnp.int32), query_positions
+        key = self._place(self._split(_project(self.key, x)), self.key_norm, context.positions)
+        value = self._split(_project(self.value, x))
 
         dropout_key = self.probability_dropout.key()
-        mixed = attention(
+        attend = attention if context.cache is None else context.cache.attend
+        mixed = attend(
             query,
             key,
             value,
-            query_segments=layout.at_reads(layout.segments),
-            key_segments=key_segments,
-            causal=self.spec.causal,
-            query_index=query_index,
+            query_segments=context.at_reads(context.segments),
+            key_segments=context.segments,
+            mask=self._mask_for(query, key, early, context),
+            query_index=context.reads,
+            scale=scale / early,
+            soft_cap=self.spec.score_cap,
             dropout_rate=0.0 if dropout_key is None else self.probability_dropout.rate,
             dropout_key=dropout_key,
         )
-        return self.dropout(self.output(mixed.reshape(*mixed.shape[:2], -1)))
+        return self.dropout(kept(self.output(mixed.reshape(*mixed.shape[:2], -1))))
 
-    def empty_cache(self, capacity: int) -> KeyValueCache:
-        shape = (1, capacity, self.spec.key_heads, self.spec.head_width)
-        dtype = self.key.dtype or jnp.float32
-        return KeyValueCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+    def _mask_for(
+        self, query: Heads, key: Heads, query_scale: float, context: AttentionContext
+    ) -> AttentionMask:
+        """A subclass may bias the scores by content. `query` is already `query_scale` times."""
+        return self._mask(context)
+
+    def _mask(self, context: AttentionContext) -> AttentionMask:
+        mask, own = AttentionMask(self.spec.causal, self.spec.window), self.by_layer
+        if own is not None and len(own.windows) > 1:
+            mask = mask._replace(window=own.window[...], windows=own.windows)
+        return mask._replace(bias=context.bias_at_reads())
 
     def _split(self, x: Float[Array, "rows length all_features"]) -> Heads:
         return x.reshape(*x.shape[:2], x.shape[2] // self.spec.head_width, self.spec.head_width)
@@ -99,8 +133,10 @@ class Attention(nnx.Module):
         head_norm: nnx.LayerNorm | nnx.RMSNorm | None,
         positions: Int[Array, "rows length"],
     ) -> Heads:
-        """Normalises and rotates in float32, if the model does either."""
-        y = x if head_norm is None else head_norm(x)
-        if self.spec.rotary is not None:
-            y = rotate(y, positions, self.spec.rotary)
+        """Normalises and rotates, each in float32, if the model does either."""
+        y = x if head_norm is None else head_norm(x).astype(x.dtype)
+        if self.by_layer is not None and self.spec.rotary is not None:
+            y = rotate(y, positions, self.by_layer.speeds[...], self.by_layer.gain[...])
+        elif self.spec.rotary:
+            y = rotate(y, positions, self.spec.rotary, self.spec.rotary_gain)
         return y.astype(x.dtype)

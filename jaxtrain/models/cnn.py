@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jaxtrain.hardware.convolution import convolve_3x3, halve
+from jaxtrain.kernels.convolution import convolve_3x3, halve
 from jaxtrain.models.mlp import DenseLayers, linear
 from jaxtrain.models.parts import BatchNorm, Blocks, Network, RowMask
 

@@ -1,22 +1,21 @@
-"""Text from a causal language model, a token at a time, with a key-value cache."""
+"""The two things that the devices do to generate text: read prompts, and write tokens."""
 
-import functools
-import logging
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from flax import nnx
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
 from jaxtrain.errors import UserError
-from jaxtrain.models.attention import KeyValueCache
+from jaxtrain.hardware.precision import active_precision
+from jaxtrain.models.cache import Arrivals, KeyValueCache, Rings, Tick
 from jaxtrain.models.heads import LanguageModel
 from jaxtrain.models.parts import Tokens
 
-logger = logging.getLogger(__name__)
+STEPS = 16
+"""Tokens that `write` adds to each row before the host may refill rows, or stop."""
+ENDED, NOT_FINITE = -1, -2
+"""What `write` gives in place of a token."""
 
 
 class Sampler(NamedTuple):
@@ -43,93 +42,68 @@ class Sampler(NamedTuple):
             best = jnp.where(jnp.cumsum(shares) - shares < self.top_p, best, jnp.inf)
         return jnp.where(logits >= best.min(), logits, -jnp.inf)
 
-    def __call__(self, logits: Float[Array, " vocabulary"], key: PRNGKeyArray) -> Int[Array, ""]:
+    def choose(self, logits: Float[Array, " vocabulary"], key: PRNGKeyArray) -> Int[Array, ""]:
         if self.temperature == 0:
             return jnp.argmax(logits)
         return jax.random.categorical(key, self.narrow(logits))
 
 
-def generate(
+class Texts(NamedTuple):
+    """Where the text in each row of the cache stands."""
+
+    tokens: Int[Array, " rows"]
+    """The newest, which is not yet in the cache."""
+    positions: Int[Array, " rows"]
+    """Of those tokens."""
+    starts: Int[Array, " rows"]
+    """The position of the prompt's last token."""
+    stops: Int[Array, " rows"]
+    """The position of the last token that may be written. An idle row has reached it."""
+    seeds: UInt32[Array, " rows"]
+
+
+def read(
+    model: LanguageModel, rings: list[Rings], prompts: Tokens, arrivals: Arrivals
+) -> list[Rings]:
+    """Puts packed prompts into the cache."""
+    caches = [KeyValueCache(own, arrivals) for own in rings]
+    model.backbone(prompts, caches=caches)
+    return [cache.rings for cache in caches]
+
+
+def write(
     model: LanguageModel,
-    prompt_ids: Sequence[int],
-    *,
-    max_new_tokens: int,
-    end_ids: Collection[int],
-    temperature: float = 0.0,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    seed: int = 0,
-) -> list[int]:
-    """The tokens that follow the prompt, up to but not including one of `end_ids`.
+    rings: list[Rings],
+    texts: Texts,
+    clock: Int[Array, ""],
+    end_ids: tuple[int, ...],
+    sampler: Sampler,
+) -> tuple[list[Rings], Int[Array, "rows steps"]]:
+    """The next `STEPS` tokens of each text. It returns early once all have ended."""
+    keys = jax.vmap(jax.random.key)(texts.seeds)
 
-    A temperature of 0 takes the likeliest token each time.
-    """
-    sampler = Sampler(temperature, top_k, top_p)
-    sampler.check()
-    count = _room(model, len(prompt_ids), max_new_tokens)
-    model = nnx.clone(model)  # The same weights; the caller's model keeps its mode.
-    model.eval()
-    model.backbone.blocks.remat = False
-    graph, state = nnx.split(model)
-    weights, structure = jax.tree.flatten(state)
-    weights = [jnp.asarray(weight) for weight in weights]
-    advance = _compile(graph, structure, sampler)
+    def unfinished(state: tuple) -> Array:
+        step, _, is_open, *_ = state
+        return (step < STEPS) & is_open.any()
 
-    capacity = _round_up(len(prompt_ids) + count)
-    caches = [block.attention.empty_cache(capacity) for block in model.backbone.blocks.layers]
-    ids = np.zeros((1, _round_up(len(prompt_ids))), np.int32)
-    ids[0, : len(prompt_ids)] = prompt_ids
-    start, length, key = 0, len(prompt_ids), jax.random.key(seed)
-    generated: list[int] = []
-    for _ in range(count):
-        token, caches = advance(weights, caches, ids, start, length, key)
-        if int(token) in end_ids:
-            break
-        generated.append(int(token))
-        ids, start, length = np.array([generated[-1:]], np.int32), start + length, 1
-    return generated
+    def advance(state: tuple) -> tuple:
+        step, tokens, is_open, written, rings = state
+        positions = texts.positions + step
+        caches = [KeyValueCache(own, Tick(clock + step, positions)) for own in rings]
+        newest = Tokens(tokens[:, None], jnp.ones_like(tokens)[:, None], positions[:, None])
+        hidden = model.backbone(newest, caches=caches)[:, 0]
+        # In 16 bits, so that a frozen output matrix is not widened at every step.
+        logits = model.logits(hidden.astype(active_precision.value))
+        # A draw depends on its text's seed and position alone, and not on the batch.
+        draws = jnp.where(positions == texts.starts, 0, positions)
+        tokens = jax.vmap(sampler.choose)(logits, jax.vmap(jax.random.fold_in)(keys, draws))
+        marked = jnp.where(jnp.isin(tokens, jnp.array(end_ids, jnp.int32)), ENDED, tokens)
+        marked = jnp.where(jnp.isfinite(hidden).all(axis=-1), marked, NOT_FINITE)
+        written = written.at[:, step].set(jnp.where(is_open, marked, ENDED))
+        is_open &= (marked >= 0) & (positions + 1 < texts.stops)
+        return step + 1, tokens, is_open, written, [cache.rings for cache in caches]
 
-
-@functools.lru_cache(maxsize=4)
-def _compile(graph: nnx.GraphDef, structure: Any, sampler: Sampler) -> Callable[..., Any]:
-    """One function reads the prompt and each later token, so it is compiled for two shapes."""
-
-    def advance(
-        weights: list[Array],
-        caches: list[KeyValueCache],
-        ids: Int[Array, "1 padded"],
-        start: Int[Array, ""],
-        length: Int[Array, ""],
-        key: PRNGKeyArray,
-    ) -> tuple[Int[Array, ""], list[KeyValueCache]]:
-        model = nnx.merge(graph, jax.tree.unflatten(structure, weights))
-        # The prompt's padding enters the cache too, but is overwritten before anything sees it.
-        positions = start + jnp.arange(ids.shape[1])[None]
-        tokens = Tokens(ids, jnp.ones_like(ids), positions, reads=jnp.full((1, 1), length - 1))
-        logits = model.logits(model.backbone(tokens, caches=caches))[0, 0]
-        return sampler(logits, jax.random.fold_in(key, start)), caches
-
-    return jax.jit(advance, donate_argnames="caches")
-
-
-def _room(model: LanguageModel, prompt_length: int, wanted: int) -> int:
-    """How many of the wanted tokens the model has positions for."""
-    if not isinstance(model, LanguageModel) or not model.backbone.spec.causal:
-        raise UserError("Only a causal language model generates text. Train with task: causal_lm.")
-    limit = model.backbone.stem.max_positions
-    if not 0 < prompt_length < limit:
-        raise UserError(
-            f"The prompt has {prompt_length} tokens. Give one of 1 to {limit - 1} tokens."
-        )
-    if prompt_length + wanted > limit:
-        logger.warning(
-            "The model has %d positions, which leaves room for %d new tokens.",
-            limit,
-            limit - prompt_length,
-        )
-    return max(0, min(wanted, limit - prompt_length))
-
-
-def _round_up(length: int) -> int:
-    """To a power of two, so that prompts of similar length share their compiled programs."""
-    return max(32, 1 << (length - 1).bit_length())
+    written = jnp.full((len(texts.tokens), STEPS), ENDED)
+    state = 0, texts.tokens, texts.positions < texts.stops, written, rings
+    *_, written, rings = jax.lax.while_loop(unfinished, advance, state)
+    return rings, written

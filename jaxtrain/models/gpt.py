@@ -18,6 +18,7 @@ def gpt(
     dropout: float,
     outputs: int | None,
     rngs: nnx.Rngs,
+    attention_dropout: float | None = None,
 ) -> Network:
     """A classifier with `outputs` outputs, or a language model if that is None."""
     spec = TransformerSpec(
@@ -31,7 +32,7 @@ def gpt(
         epsilon=1e-5,
         causal=True,
         stem_dropout=dropout,
-        attention_dropout=dropout,
+        attention_dropout=dropout if attention_dropout is None else attention_dropout,
         attention_output_dropout=dropout,
         mlp_dropout=dropout,
     )

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jaxtrain.models.layers import ACTIVATIONS, TransformerSpec, linear, norm, uniform
+from jaxtrain.models.layers import ACTIVATIONS, Embedding, TransformerSpec, linear, norm, uniform
 from jaxtrain.models.parts import Dropout, Network, RowMask, Tokens
 
 OUTPUT_LAYER = "head/classifier"
@@ -12,7 +12,7 @@ OUTPUT_LAYER = "head/classifier"
 
 
 class ClassifierHead(nnx.Module):
-    """A linear layer. Given an `activation`, a dense layer comes before it."""
+    """A linear layer. Given an `activation`, a dense layer comes before it, and perhaps a norm."""
 
     def __init__(
         self,
@@ -21,13 +21,16 @@ class ClassifierHead(nnx.Module):
         rngs: nnx.Rngs,
         *,
         activation: str | None = None,
+        dense_bias: bool = True,
+        norm_like: TransformerSpec | None = None,
         input_dropout: float = 0.0,
         dropout: float = 0.0,
         bias: bool = True,
     ) -> None:
         self.activation = activation
         self.input_dropout = Dropout(input_dropout, rngs)
-        self.dense = linear(width, width, True, rngs) if activation else None
+        self.dense = linear(width, width, dense_bias, rngs) if activation else None
+        self.norm = norm(width, norm_like, rngs) if norm_like else None
         self.dropout = Dropout(dropout, rngs)
         self.classifier = linear(width, outputs, bias, rngs)
 
@@ -35,7 +38,7 @@ class ClassifierHead(nnx.Module):
         x = self.input_dropout(x)
         if self.dense is not None and self.activation:
             x = ACTIVATIONS[self.activation](self.dense(x))
-        return self.classifier(self.dropout(x))
+        return self.classifier(self.dropout(x if self.norm is None else self.norm(x)))
 
 
 class VocabularyHead(nnx.Module):
@@ -52,11 +55,13 @@ class VocabularyHead(nnx.Module):
         *,
         tied: bool = True,
         activation: str | None = None,
+        dense_bias: bool = True,
+        bias: bool = True,
     ) -> None:
         self.activation = activation
-        self.dense = linear(spec.width, spec.width, True, rngs) if activation else None
+        self.dense = linear(spec.width, spec.width, dense_bias, rngs) if activation else None
         self.norm = norm(spec.width, spec, rngs) if activation else None
-        self.bias = nnx.Param(jnp.zeros(vocabulary)) if activation else None
+        self.bias = nnx.Param(jnp.zeros(vocabulary)) if activation and bias else None
         shape = (vocabulary, spec.width)
         self.embedding = None if tied else nnx.Param(uniform()(rngs.params(), shape, jnp.float32))
 
@@ -72,20 +77,28 @@ class LanguageModel(Network):
     Its last matrix product is left to the caller, who can then take it a chunk at a time.
     """
 
+    @property
+    def tokens(self) -> Embedding:
+        """The embedding of the tokens that it scores."""
+        return self.backbone.stem.tokens
+
     def before_logits(self, hidden: Float[Array, "*slots width"]) -> Float[Array, "*slots width"]:
         return self.head(hidden)
 
     def output_embedding(
         self,
-    ) -> tuple[Float[Array, "vocabulary width"], Float[Array, " vocabulary"] | None]:
+    ) -> tuple[Float[Array, "vocabulary width"], Float[Array, " vocabulary"] | None, float | None]:
+        """The matrix, the bias and the soft cap that make the logits."""
         own, bias = self.head.embedding, self.head.bias
-        matrix = self.backbone.stem.tokens.embedding if own is None else own
-        return matrix[...], None if bias is None else bias[...]
+        matrix = self.tokens.embedding if own is None else own
+        return matrix[...], None if bias is None else bias[...], self.backbone.spec.logit_cap
 
     def logits(self, hidden: Float[Array, "*slots width"]) -> Float[Array, "*slots vocabulary"]:
-        matrix, bias = self.output_embedding()
-        logits = jnp.einsum("...w,vw->...v", self.before_logits(hidden), matrix)
-        return logits if bias is None else logits + bias
+        matrix, bias, cap = self.output_embedding()
+        hidden = self.before_logits(hidden)
+        logits = jnp.einsum("...w,vw->...v", hidden, matrix, preferred_element_type=jnp.float32)
+        logits = logits if bias is None else logits + bias
+        return logits if cap is None else cap * jnp.tanh(logits / cap)
 
     def __call__(  # type: ignore[override]
         self, tokens: Tokens, mask: RowMask = None

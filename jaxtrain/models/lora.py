@@ -5,41 +5,51 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxtrain.errors import UserError, did_you_mean
+from jaxtrain.kernels.products import low_rank_product, thin_product, widens_products
 from jaxtrain.models.layers import uniform
 from jaxtrain.models.parts import Dropout, Network
 
 
-class LoraLinear(nnx.Linear):
-    """Takes over a linear layer's parameters, so that their paths stay the same."""
+def adapter_std(inputs: int) -> float:
+    """Of the first factor's fresh weights, as in peft."""
+    return 1 / math.sqrt(3 * inputs)
+
+
+class LoraLinear(nnx.Module):
+    """Wraps a linear layer. `PureModel` leaves `base` out of paths, so that they stay the same."""
 
     def __init__(
         self, base: nnx.Linear, rank: int, alpha: float, dropout: float, rngs: nnx.Rngs
     ) -> None:
         inputs, outputs = base.in_features, base.out_features
-        super().__init__(
-            0, 0, use_bias=base.use_bias, kernel_init=nnx.initializers.zeros, rngs=rngs
-        )
-        self.in_features, self.out_features = inputs, outputs
-        self.kernel, self.bias, self.dtype = base.kernel, base.bias, base.dtype
+        self.base = base
+        for _ in range(1 + base.use_bias):  # A seed must give the weights that saved runs had.
+            rngs.params()
         # One factor starts at zero, so training starts from the base model exactly.
-        initialise = uniform(1 / math.sqrt(3 * inputs))
+        initialise = uniform(adapter_std(inputs))
         self.lora_a = nnx.Param(initialise(rngs.params(), (inputs, rank), jnp.float32))
         self.lora_b = nnx.Param(jnp.zeros((rank, outputs)))
         self.lora_scale = alpha / rank
         self.lora_dropout = Dropout(dropout, rngs)
 
-    def __call__(  # type: ignore[override]
-        self, x: Float[Array, "*tokens inputs"]
-    ) -> Float[Array, "*tokens outputs"]:
-        y = super().__call__(x)
-        a = self.lora_a[...].astype(y.dtype)
-        b = (self.lora_b[...] * self.lora_scale).astype(y.dtype)
-        # Given more than two axes, the CPU compiler copies the wide gradient to transpose it.
-        rows = self.lora_dropout(x.astype(y.dtype)).reshape(-1, self.in_features)
-        return y + (rows @ a @ b).reshape(y.shape)
+    @property
+    def dtype(self) -> DTypeLike | None:
+        return self.base.dtype
+
+    def __call__(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens outputs"]:
+        base = self.base
+        dtype = base.dtype or jnp.result_type(x, base.kernel[...])
+        x, a = x.astype(dtype), self.lora_a[...].astype(dtype)
+        b = (self.lora_b[...] * self.lora_scale).astype(dtype)
+        dropped = self.lora_dropout(x)
+        if dropped is x and widens_products() and isinstance(base, nnx.Linear):
+            y = low_rank_product(x, base.kernel[...].astype(dtype), a, b)
+            return y if base.bias is None else y + base.bias[...].astype(dtype)
+        return base(x) + thin_product(dropped, a, b)
 
 
 def add_lora(
@@ -53,7 +63,8 @@ def add_lora(
     """Adapts, in place, the blocks' linear layers with these names. None means all of them."""
     layers = [
         (part, name, layer)
-        for block in model.backbone.blocks.layers
+        for stack in (model.backbone, getattr(model, "decoder", None))
+        for block in (stack.blocks.layers if stack else ())
         for part in vars(block).values()
         if isinstance(part, nnx.Module)
         for name, layer in sorted(vars(part).items())

@@ -1,4 +1,4 @@
-"""Word embeddings and an LSTM, over packed rows."""
+"""An LSTM, over the word embeddings of packed rows or over sequences of numbers."""
 
 from collections.abc import Sequence
 
@@ -25,22 +25,29 @@ class LstmLayer(nnx.Module):
     def __call__(
         self, x: Float[Array, "rows length inputs"], starts: Bool[Array, "rows length"]
     ) -> Float[Array, "rows length width"]:
-        recurrent = self.recurrent[...]
+        # One large product for all tokens leaves only the small recurrent one in the loop.
+        from_inputs, recurrent = self.project(x), self.recurrent[...]
+        dtype = from_inputs.dtype
 
         def step(memory: Memory, token: tuple[Array, Array]) -> tuple[Memory, Array]:
             projected, is_first = token
             # Forgetting at each text's first token is what lets several texts share a row.
             hidden, cell = (jnp.where(is_first[:, None], 0, part) for part in memory)
-            enter, forget, candidate, leave = jnp.split(projected + hidden @ recurrent, 4, axis=-1)
+            # Cast inside the loop, so that the weights' gradient is summed over tokens in float32.
+            gates = projected.astype(jnp.float32) + hidden.astype(dtype) @ recurrent.astype(dtype)
+            enter, forget, candidate, leave = jnp.split(gates, 4, axis=-1)
             cell = nnx.sigmoid(forget) * cell + nnx.sigmoid(enter) * jnp.tanh(candidate)
             hidden = nnx.sigmoid(leave) * jnp.tanh(cell)
             return (hidden, cell), hidden
 
-        # One large product for all tokens leaves only the small recurrent one in the loop.
-        projected = self.project(x).astype(jnp.float32)
-        empty = jnp.zeros((len(x), recurrent.shape[0]))
-        _, hidden = jax.lax.scan(step, (empty, empty), (projected.swapaxes(0, 1), starts.T))
+        empty = jnp.zeros((x.shape[0], recurrent.shape[0]))
+        _, hidden = jax.lax.scan(step, (empty, empty), (from_inputs.swapaxes(0, 1), starts.T))
         return hidden.swapaxes(0, 1)
+
+
+def _layers(inputs: int, hidden: Sequence[int], rngs: nnx.Rngs) -> Blocks:
+    widths = zip([inputs, *hidden], hidden, strict=False)
+    return Blocks(LstmLayer(before, width, rngs) for before, width in widths)
 
 
 class LstmBackbone(nnx.Module):
@@ -51,13 +58,32 @@ class LstmBackbone(nnx.Module):
             return jax.random.uniform(key, shape, dtype, -0.05, 0.05)
 
         self.embed = nnx.Embed(vocabulary, embedding, embedding_init=small, rngs=rngs)
-        widths = zip([embedding, *hidden], hidden, strict=False)
-        self.blocks = Blocks(LstmLayer(inputs, width, rngs) for inputs, width in widths)
+        self.blocks = _layers(embedding, hidden, rngs)
         self.dropout = Dropout(dropout, rngs)
 
     def __call__(self, tokens: Tokens, mask: RowMask = None) -> Float[Array, "rows slots width"]:
         hidden = self.blocks(self.embed(tokens.ids), tokens.positions == 0)
         return self.dropout(read_slots(hidden, tokens.reads))
+
+
+class SequenceBackbone(nnx.Module):
+    def __init__(
+        self, features: int, hidden: Sequence[int], dropout: float, rngs: nnx.Rngs
+    ) -> None:
+        self.blocks = _layers(features, hidden, rngs)
+        self.dropout = Dropout(dropout, rngs)
+
+    def __call__(
+        self, x: Float[Array, "rows time features"], mask: RowMask = None
+    ) -> Float[Array, "rows width"]:
+        return self.dropout(self.blocks(x, jnp.zeros(x.shape[:2], bool))[:, -1])
+
+
+def sequence_lstm(
+    features: int, outputs: int, hidden: Sequence[int], dropout: float, rngs: nnx.Rngs
+) -> Network:
+    backbone = SequenceBackbone(features, hidden, dropout, rngs)
+    return Network(backbone, linear(hidden[-1], outputs, rngs))
 
 
 def lstm(

@@ -1,31 +1,22 @@
 """The small parts that every built-in model shares."""
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxtrain.hardware.dropout import dropout
+from jaxtrain.data.streams import Tokens
 from jaxtrain.hardware.sharding import keep_rows
+from jaxtrain.kernels.dropout import dropout
+from jaxtrain.kernels.fused import KEPT
 
 RowMask = Bool[Array, " rows"] | None
 """Which rows are real. Filler rows complete a short batch, and BatchNorm must not count them."""
-
-
-class Tokens(NamedTuple):
-    """Rows of tokens. Each row holds one text or several, end to end, and then padding."""
-
-    ids: Int[Array, "rows length"]
-    segments: Int[Array, "rows length"]
-    """Which text of its row a token is from, counted from 1. Padding is 0."""
-    positions: Int[Array, "rows length"]
-    """Starts again from 0 with each text."""
-    types: Int[Array, "rows length"] | None = None
-    """Which half of a pair a token is from."""
-    reads: Int[Array, "rows slots"] | None = None
-    """The places in each row that the head reads. None means all of them."""
 
 
 def read_slots(
@@ -41,10 +32,30 @@ class Network(nnx.Module):
         self.backbone: Any = backbone
         self.head: Any = head
 
+    def pool(self, hidden: Float[Array, "rows *slots width"]) -> Float[Array, "rows *kept width"]:
+        """What the head reads of the backbone's features."""
+        return hidden
+
     def __call__(
         self, inputs: Float[Array, "rows ..."] | Tokens, mask: RowMask = None
     ) -> Float[Array, "rows *slots outputs"]:
-        return self.head(self.backbone(inputs, mask))
+        return self.head(self.pool(self.backbone(inputs, mask)))
+
+
+class _Count(nnx.RngCount):
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if index is ...:
+            self.set_value(value)
+        else:
+            super().__setitem__(index, value)
+
+
+def quick_to_trace(stream: nnx.RngStream) -> nnx.RngStream:
+    """The same stream. At each draw, Flax 0.12 asks a tracer for its sharding, and JAX answers with
+    an error that describes the trace so far: for a deep model, that is seconds of start-up."""
+    if hasattr(stream.count, "set_value"):
+        stream.count = _Count(stream.count[...], tag=stream.tag)
+    return stream
 
 
 class Dropout(nnx.Module):
@@ -53,7 +64,7 @@ class Dropout(nnx.Module):
     def __init__(self, rate: float, rngs: nnx.Rngs) -> None:
         self.rate = rate
         self.deterministic = False  # Module.train() and Module.eval() set this.
-        self.stream = rngs.dropout.fork() if rate else None
+        self.stream = quick_to_trace(rngs.dropout.fork()) if rate else None
 
     def key(self) -> PRNGKeyArray | None:
         """A fresh key, or None if nothing is to be dropped."""
@@ -77,6 +88,53 @@ class BatchNorm(nnx.BatchNorm):
         return super().__call__(x, mask=where)
 
 
+def kept(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Marks what a loop over blocks stores for its backward pass, which recomputes the rest.
+
+    By default it would store every value, as the compiler cannot see across the two loops.
+    """
+    return checkpoint_name(x, KEPT)
+
+
+class ScannedBlocks(nnx.Module):
+    """Like blocks in a row, as a loop over one block whose weights have a leading axis of layers.
+
+    It is compiled once, however deep. Its steps are slower, as no work crosses between layers.
+    """
+
+    def __init__(self, blocks: list[Any], remat: bool) -> None:
+        """Each of `blocks` holds the stacked weights already, and its own random streams."""
+        graph, _, *weights = nnx.split(blocks[0], nnx.RngState, ...)
+        streams = [nnx.state(block, nnx.RngState) for block in blocks]
+        self.block = nnx.merge(graph, jax.tree.map(lambda *x: jnp.stack(x), *streams), *weights)
+        self.block.stand_for(blocks)
+        self.count, self.remat = len(blocks), remat
+
+    def __call__(self, x: Float[Array, "rows ..."], *context: Any) -> Float[Array, "rows ..."]:
+        graph, state = nnx.split(self.block)
+        policy = None if self.remat else jax.checkpoint_policies.save_only_these_names(KEPT)
+
+        @partial(jax.checkpoint, prevent_cse=False, policy=policy)
+        def layer(x: Array, own: nnx.State) -> tuple[Array, None]:
+            return keep_rows(nnx.merge(graph, own)(keep_rows(x), *context)), None
+
+        return jax.lax.scan(layer, x, state)[0]
+
+    def map(self, function: Callable[[Any], Any]) -> Any:
+        """`function(block)` for each block, stacked."""
+        graph, state = nnx.split(self.block)
+        return jax.lax.map(lambda own: function(nnx.merge(graph, own)), state)
+
+    def fold(self, function: Callable[[Any, Int[Array, ""], Any], Any], carry: Any) -> Any:
+        """`carry = function(block, index, carry)` for each block. It is not for training."""
+        graph, state = nnx.split(self.block)
+
+        def layer(carry: Any, own: tuple[nnx.State, Array]) -> tuple[Any, None]:
+            return function(nnx.merge(graph, own[0]), own[1], carry), None
+
+        return jax.lax.scan(layer, carry, (state, jnp.arange(self.count)))[0]
+
+
 class Blocks(nnx.Module):
     """Blocks in a row. With `remat`, the backward pass recomputes each instead of storing it."""
 
@@ -84,7 +142,15 @@ class Blocks(nnx.Module):
         self.layers: list[Any] = nnx.data(list(blocks))
         self.remat = False  # Set from the memory plan.
 
+    def scan(self, layers: range) -> None:
+        """Makes these blocks one. Later blocks move up the list."""
+        these = slice(layers.start, layers.stop)
+        self.layers[these] = [ScannedBlocks(self.layers[these], self.remat)]
+
     def call(self, block: Any, *args: Any) -> Any:
+        if isinstance(block, ScannedBlocks):
+            return block(*args)
+
         def run(module: Any, x: Array, *context: Any) -> Any:
             return keep_rows(module(keep_rows(x), *context))
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import jax
@@ -14,16 +15,18 @@ from jaxtrain.errors import UserError
 from jaxtrain.models.heads import ClassifierHead
 from jaxtrain.models.layers import uniform
 from jaxtrain.models.parts import BatchNorm, Blocks, Network, RowMask
+from jaxtrain.models.residual import DropPath, rising_rates
 
 Images = Float[Array, "rows height width channels"]
 
 
-class Shape(NamedTuple):
+class BlockShape(NamedTuple):
     """The channels and stride of a convolution, or of a block of them."""
 
     inputs: int
     outputs: int
     stride: int = 1
+    groups: int = 1
 
     @property
     def changes(self) -> bool:
@@ -41,37 +44,48 @@ class ResNetSpec:
     """The stride of the first stage. The later ones have 2."""
     stride_early: bool = False
     """A bottleneck strides in its 1x1 convolution, as first published, not in its 3x3."""
+    deep_stem: tuple[int, ...] = ()
+    """The widths between the stem's 3x3 convolutions. Without them it is a single 7x7."""
+    groups: int = 1
+    """Of a bottleneck's 3x3 convolution, as in ResNeXt."""
+    group_width: int = 64
+    """The channels of each group, in a block with 256 outputs."""
+    pools_shortcut: bool = False
+    """A shortcut averages, where a stride would skip three pixels in four."""
+    path_dropout: float = 0.0
+    """Stochastic depth in the last block."""
 
-    def blocks(self) -> Iterator[tuple[int, int, Shape]]:
+    def blocks(self) -> Iterator[tuple[int, int, BlockShape]]:
         """Each block's stage, its place in that stage, and its shape."""
         inputs = self.stem_width
         for stage, (width, depth) in enumerate(zip(self.widths, self.depths, strict=True)):
-            yield stage, 0, Shape(inputs, width, 2 if stage else self.first_stride)
-            yield from ((stage, place, Shape(width, width)) for place in range(1, depth))
+            yield stage, 0, BlockShape(inputs, width, 2 if stage else self.first_stride)
+            yield from ((stage, place, BlockShape(width, width)) for place in range(1, depth))
             inputs = width
 
-    def convolutions(self, block: Shape) -> list[tuple[int, Shape]]:
+    def convolutions(self, block: BlockShape) -> list[tuple[int, BlockShape]]:
         """The kernel size and shape of each convolution in a block."""
-        inputs, outputs, stride = block
+        inputs, outputs, stride, _ = block
         if not self.bottleneck:
-            return [(3, block), (3, Shape(outputs, outputs))]
-        narrow = outputs // 4
+            return [(3, block), (3, BlockShape(outputs, outputs))]
+        narrow = outputs // 4 * self.group_width // 64 * self.groups
         first, second = (stride, 1) if self.stride_early else (1, stride)
         return [
-            (1, Shape(inputs, narrow, first)),
-            (3, Shape(narrow, narrow, second)),
-            (1, Shape(narrow, outputs)),
+            (1, BlockShape(inputs, narrow, first)),
+            (3, BlockShape(narrow, narrow, second, self.groups)),
+            (1, BlockShape(narrow, outputs)),
         ]
 
 
 class NormalisedConv(nnx.Module):
-    def __init__(self, size: int, shape: Shape, rngs: nnx.Rngs) -> None:
+    def __init__(self, size: int, shape: BlockShape, rngs: nnx.Rngs) -> None:
         self.conv = nnx.Conv(
             shape.inputs,
             shape.outputs,
             (size, size),
             shape.stride,
             padding=size // 2,  # With a stride, "SAME" would pad the two sides unequally.
+            feature_group_count=shape.groups,
             use_bias=False,
             kernel_init=uniform(math.sqrt(2 / (size * size * shape.outputs))),
             rngs=rngs,
@@ -82,23 +96,55 @@ class NormalisedConv(nnx.Module):
         return self.norm(self.conv(x), mask)
 
 
-class ResidualBlock(nnx.Module):
-    def __init__(self, spec: ResNetSpec, shape: Shape, rngs: nnx.Rngs) -> None:
-        self.steps = nnx.data([NormalisedConv(*conv, rngs) for conv in spec.convolutions(shape)])
-        self.shortcut = NormalisedConv(1, shape, rngs) if shape.changes else None
+class PoolingShortcut(NormalisedConv):
+    def __init__(self, size: int, shape: BlockShape, rngs: nnx.Rngs) -> None:
+        super().__init__(size, shape._replace(stride=1), rngs)
+        self.window = shape.stride, shape.stride
 
     def __call__(self, x: Images, mask: RowMask) -> Images:
-        y = x
-        for step in self.steps[:-1]:
-            y = jax.nn.relu(step(y, mask))
-        skipped = x if self.shortcut is None else self.shortcut(x, mask)
-        return jax.nn.relu(skipped + self.steps[-1](y, mask))
+        x = nnx.avg_pool(x, self.window, self.window, "SAME", count_include_pad=False)
+        return super().__call__(x, mask)
+
+
+def _in_turn(steps: Sequence[NormalisedConv], x: Images, mask: RowMask) -> Images:
+    for step in steps[:-1]:
+        x = jax.nn.relu(step(x, mask))
+    return steps[-1](x, mask)
+
+
+class DeepStem(nnx.Module):
+    def __init__(self, spec: ResNetSpec, rngs: nnx.Rngs) -> None:
+        widths = pairwise((spec.channels, *spec.deep_stem, spec.stem_width))
+        shapes = [BlockShape(*pair, 1 if index else 2) for index, pair in enumerate(widths)]
+        self.steps = nnx.data([NormalisedConv(3, shape, rngs) for shape in shapes])
+
+    def __call__(self, images: Images, mask: RowMask) -> Images:
+        return _in_turn(self.steps, images, mask)
+
+
+class ResidualBlock(nnx.Module):
+    def __init__(
+        self, spec: ResNetSpec, shape: BlockShape, path_dropout: float, rngs: nnx.Rngs
+    ) -> None:
+        self.steps = nnx.data([NormalisedConv(*conv, rngs) for conv in spec.convolutions(shape)])
+        shortcut = PoolingShortcut if spec.pools_shortcut else NormalisedConv
+        self.shortcut = shortcut(1, shape, rngs) if shape.changes else None
+        self.drop_path = DropPath(path_dropout, rngs)
+
+    def __call__(self, x: Images, mask: RowMask) -> Images:
+        y = self.drop_path(_in_turn(self.steps, x, mask))
+        return jax.nn.relu((x if self.shortcut is None else self.shortcut(x, mask)) + y)
 
 
 class ResNet(nnx.Module):
     def __init__(self, spec: ResNetSpec, rngs: nnx.Rngs) -> None:
-        self.stem = NormalisedConv(7, Shape(spec.channels, spec.stem_width, 2), rngs)
-        self.blocks = Blocks(ResidualBlock(spec, shape, rngs) for _, _, shape in spec.blocks())
+        first = BlockShape(spec.channels, spec.stem_width, 2)
+        self.stem = DeepStem(spec, rngs) if spec.deep_stem else NormalisedConv(7, first, rngs)
+        shapes = [shape for _, _, shape in spec.blocks()]
+        rates = rising_rates(spec.path_dropout, len(shapes))
+        self.blocks = Blocks(
+            ResidualBlock(spec, *block, rngs) for block in zip(shapes, rates, strict=True)
+        )
 
     def __call__(self, images: Images, mask: RowMask = None) -> Float[Array, "rows features"]:
         x = jax.nn.relu(self.stem(images, mask))

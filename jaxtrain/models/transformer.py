@@ -1,56 +1,100 @@
 """A transformer backbone: a stem, blocks and, after pre-norm blocks, a last norm."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jaxtrain.models.attention import KeyValueCache, Layout
+from jaxtrain.hardware.sharding import keep_rows
+from jaxtrain.models.attention import AttentionContext
 from jaxtrain.models.blocks import Block, FeedForward, PreNormBlock
+from jaxtrain.models.cache import KeyValueCache, Rings
 from jaxtrain.models.layers import TransformerSpec, norm
-from jaxtrain.models.parts import Blocks, RowMask, Tokens
-from jaxtrain.models.stems import PatchStem, TextStem
+from jaxtrain.models.parts import Blocks, Dropout, RowMask, ScannedBlocks, Tokens, read_slots
+from jaxtrain.models.pooling import pooled
+from jaxtrain.models.relative_bias import RelativeBias
 
 
 class Transformer(nnx.Module):
     def __init__(
         self,
         spec: TransformerSpec,
-        stem: TextStem | PatchStem,
+        stem: nnx.Module,
         rngs: nnx.Rngs,
         block: type[Block] = PreNormBlock,
         mlp: type[FeedForward] = FeedForward,
+        layer_specs: Sequence[TransformerSpec] | None = None,
+        position_bias: RelativeBias | None = None,
     ) -> None:
+        """`layer_specs` has a spec for each block, if they differ, as local and global ones do."""
+        layer_specs = [spec] * spec.layers if layer_specs is None else layer_specs
+        if len(layer_specs) != spec.layers:
+            raise ValueError(f"{len(layer_specs)} layer specs for {spec.layers} layers")
         self.spec = spec
         self.stem: Any = stem
-        self.blocks = Blocks(block(spec, mlp, rngs) for _ in range(spec.layers))
-        self.norm = norm(spec.width, spec, rngs) if block is PreNormBlock else None
+        self.blocks = Blocks(block(own, mlp, rngs) for own in layer_specs)
+        self.norm = norm(spec.width, spec, rngs) if issubclass(block, PreNormBlock) else None
+        self.position_bias = position_bias
+        self.dropout = Dropout(spec.output_dropout, rngs)
 
     def transform(
-        self, x: Float[Array, "rows length width"], layouts: list[Layout]
+        self, x: Float[Array, "rows length width"], contexts: list[AttentionContext]
     ) -> Float[Array, "rows slots width"]:
-        """Runs each block with its layout.
+        """Runs each block with its context.
 
-        Only the last block can skip the places that nobody reads. Each earlier one must give the
+        Only the last block can skip the positions that are not read. Each earlier one must give the
         next its keys and values everywhere.
         """
-        layouts = [layout._replace(reads=None) for layout in layouts[:-1]] + layouts[-1:]
-        for block, layout in zip(self.blocks.layers, layouts, strict=True):
-            x = self.blocks.call(block, x, layout)
-        return x if self.norm is None else self.norm(x)
+        contexts = [context._replace(reads=None) for context in contexts[:-1]] + contexts[-1:]
+        for block, context in zip(self.blocks.layers, contexts, strict=True):
+            if isinstance(block, ScannedBlocks):  # Its layers all have one shape.
+                run = self.blocks.call if context.cache is None else _through_cache
+                x = read_slots(run(block, x, context._replace(reads=None)), context.reads)
+            else:
+                x = self.blocks.call(block, x, context)
+        return self.dropout(x if self.norm is None else self.norm(x))
+
+
+def _through_cache(
+    blocks: ScannedBlocks, x: Float[Array, "rows length width"], context: AttentionContext
+) -> Float[Array, "rows length width"]:
+    """The loop carries every layer's cache. As its inputs and outputs, they would be copied."""
+    cache = context.cache
+    assert cache is not None
+
+    def layer(block: Any, index: Array, carry: tuple[Array, Rings]) -> tuple[Array, Rings]:
+        own = KeyValueCache(carry[1], cache.event, (index,))
+        return keep_rows(block(keep_rows(carry[0]), context._replace(cache=own))), own.rings
+
+    x, cache.rings = blocks.fold(layer, (x, cache.rings))
+    return x
 
 
 class TextTransformer(Transformer):
+    averages = False
+    """Whether a slot holds the mean of its text, and not the token that it points to."""
+
     def __call__(
         self, tokens: Tokens, mask: RowMask = None, caches: list[KeyValueCache] | None = None
     ) -> Float[Array, "rows slots width"]:
         """With `caches`, the tokens continue the text held there, and are added to it."""
-        layout = Layout(tokens.segments, tokens.positions, tokens.reads)
-        layouts = [layout] * self.spec.layers
+        averages = self.averages and tokens.reads is not None
+        context = self.context(tokens._replace(reads=None) if averages else tokens)
+        contexts = [context] * len(self.blocks.layers)
         if caches is not None:
-            layouts = [layout._replace(cache=cache) for cache in caches]
-        return self.transform(self.stem(tokens), layouts)
+            contexts = [context._replace(cache=cache) for cache in caches]
+        hidden = self.transform(self.stem(tokens), contexts)
+        return pooled(hidden, tokens, "mean") if averages else hidden
+
+    def context(self, tokens: Tokens) -> AttentionContext:
+        """What every block is given. A subclass adds what its layers share."""
+        context = AttentionContext(tokens.segments, tokens.positions, tokens.reads)
+        if self.position_bias is not None:
+            places = jnp.arange(tokens.shape[1])[None]
+            context = context._replace(bias=self.position_bias(places, places))
+        return context
 
 
 class ImageTransformer(Transformer):
@@ -60,5 +104,5 @@ class ImageTransformer(Transformer):
         """The class token's features."""
         x = self.stem(images)
         ones = jnp.ones(x.shape[:2], jnp.int32)
-        layout = Layout(segments=ones, positions=ones, reads=jnp.zeros_like(ones[:, :1]))
-        return self.transform(x, [layout] * self.spec.layers)[:, 0]
+        context = AttentionContext(segments=ones, positions=ones, reads=jnp.zeros_like(ones[:, :1]))
+        return self.transform(x, [context] * len(self.blocks.layers))[:, 0]

@@ -13,7 +13,7 @@ SECONDS_WORTH_TUNING = 30
 def advise(summary: Mapping[str, Any], records: Sequence[Record]) -> list[str]:
     lines = [
         _unused_gpu(summary),
-        # One cause a time: a starved device is also an idle one.
+        # Report one cause only: a device that waits for data also looks idle.
         _starved(summary) or _idle(summary) or _empty(summary),
         _overfitting(records),
         _truncated(summary),
@@ -68,7 +68,7 @@ def _idle(summary: Mapping[str, Any]) -> str | None:
 def _empty(summary: Mapping[str, Any]) -> str | None:
     used = max(lookup(summary, key) or 0 for key in ("plan.peak_bytes", "system.accelerator_bytes"))
     limit = lookup(summary, "devices.memory_limit") or 0
-    # Spare memory is no loss where the arithmetic units are already well used.
+    # Spare memory does not matter where the arithmetic units are already well used.
     efficient = (summary.get("flops_utilisation") or 0) >= 0.3
     if not _long_accelerator_run(summary) or efficient or not 0 < used < 0.15 * limit:
         return None

@@ -1,4 +1,4 @@
-"""Turns records into curves of a bounded size, for any drawing library."""
+"""Turns records into curves of a bounded size."""
 
 import math
 from collections.abc import Sequence
@@ -21,6 +21,13 @@ class Line(NamedTuple):
     marked: bool = False
 
 
+class Chart(NamedTuple):
+    title: str
+    lines: list[Line]
+    x_title: str = "epoch"
+    legend: bool = False
+
+
 class Curves:
     """Each figure of a run against the epoch."""
 
@@ -35,10 +42,12 @@ class Curves:
     def points(self, split: str, key: str) -> Points:
         """In a long run, each point is the mean of neighbouring records."""
         records = [record for record in self._records[split] if record.get(key) is not None]
-        size = max(1, math.ceil(len(records) / MOST_POINTS))
+        is_average = split == "train" and key != "learning_rate"
+        windows = _without_short_windows(records) if is_average else [[each] for each in records]
+        size = max(1, math.ceil(len(windows) / MOST_POINTS))
         points = []
-        for start in range(0, len(records), size):
-            group = records[start : start + size]
+        for start in range(0, len(windows), size):
+            group = [record for window in windows[start : start + size] for record in window]
             if (mean := weighted_mean(group, key)) is not None:
                 points.append((group[-1]["epoch"], mean))
         return points
@@ -51,3 +60,19 @@ class Curves:
             for split, colour in zip(splits, COLOURS, strict=False)
         ]
         return [line for line in lines if line.points]
+
+
+def _without_short_windows(records: Sequence[Record]) -> list[list[Record]]:
+    """An epoch's end may leave a record of a few examples, whose noise would look like a spike.
+
+    Such a record joins the one before it.
+    """
+    weights = [record.get("weight") or 0 for record in records]
+    usual = sorted(weights)[len(weights) * 3 // 4] if weights else 0
+    windows: list[list[Record]] = []
+    for record, weight in zip(records, weights, strict=True):
+        if windows and weight < usual / 2:
+            windows[-1].append(record)
+        else:
+            windows.append([record])
+    return windows

@@ -79,7 +79,7 @@ def replace_file(path: Path, content: bytes) -> None:
 def to_line(record: Record) -> str:
     try:
         return _ENCODER.encode(record) + "\n"
-    except (TypeError, ValueError):  # Rare, so most records are spared the walk.
+    except (TypeError, ValueError):  # Rare, so most records skip the walk.
         return _ENCODER.encode(_strict(record)) + "\n"
 
 

@@ -8,17 +8,18 @@ import sys
 import time
 from collections.abc import Sequence
 
-from jaxtrain.reporting import console
-from jaxtrain.reporting.charts import figure
-from jaxtrain.reporting.curves import MOST_POINTS, SPLITS, Curves
-from jaxtrain.reporting.markup import Html, tag
+from tqdm import tqdm
+
+from jaxtrain.reporting.console import in_kernel
+from jaxtrain.reporting.curves import MOST_POINTS, SPLITS, Chart, Curves
 from jaxtrain.reporting.metrics_file import Record
+from jaxtrain.reporting.rendering import render
 from jaxtrain.reporting.wording import duration, number, score_list
 
 log = logging.getLogger(__name__)
 
 
-class Progress:
+class ProgressLines:
     """Plain lines, for a log file: one per evaluation, and one now and then between them."""
 
     seconds_between_draws = 30.0
@@ -80,34 +81,47 @@ class Progress:
         return details
 
 
-class TerminalProgress(Progress):
+class TerminalProgress(ProgressLines):
     """A bar that stays beneath the run's messages."""
 
     seconds_between_draws = 0.2
 
+    def __init__(self, total_steps: int, steps_per_epoch: int, start_step: int) -> None:
+        super().__init__(total_steps, steps_per_epoch, start_step)
+        self._bar = tqdm(
+            desc=self._place(start_step),
+            total=total_steps,
+            initial=start_step,
+            bar_format="|{bar}| {desc}",
+            # By default, tqdm draws no bar in a terminal that reports no size.
+            ncols=min(_terminal_columns() - 1, 60),
+            nrows=shutil.get_terminal_size().lines,
+            leave=False,
+        )
+
     def draw(self) -> None:
         columns = _terminal_columns() - 1  # A full line would wrap, and then could not be erased.
-        text, details = self._place(self.step), self._details()
-        while details and len("  ".join([text, *details])) > columns:
-            details.pop()
-        line = "  ".join([text, *details])
-        width = min(24, columns - len(line) - 1)
-        if width >= 5:
-            done = width * self.step // max(1, self._total_steps)
-            full, empty = "█░" if "utf" in (sys.stderr.encoding or "").lower() else "#."
-            line = f"{full * done}{empty * (width - done)} {line}"
-        console.show_status(line[:columns])
+        parts = [self._place(self.step), *self._details()]
+        while parts[1:] and len("|#| " + "  ".join(parts)) > columns:
+            parts.pop()
+        text = "  ".join(parts)
+        with tqdm.get_lock():  # tqdm would not release it if Ctrl-C came while it drew.
+            self._bar.n, self._bar.desc = self.step, text
+            self._bar.ncols = min(columns, len(f"|{'#' * 24}| {text}"))
+            self._bar.refresh(nolock=True)
 
     def close(self) -> None:
-        console.show_status("")
+        self._bar.close()
         if self.step != self._evaluated_step:
             log.info("%s", self._summary(finished=True))
 
 
-class NotebookProgress(Progress):
+class NotebookProgress(ProgressLines):
     """A bar and the loss curve, in one output that is updated in place."""
 
     seconds_between_draws = 1.0
+    # A chart holds up training for a tenth of a second.
+    seconds_to_first_chart, seconds_between_charts = 3.0, 15.0
 
     def __init__(
         self, total_steps: int, steps_per_epoch: int, start_step: int, kept: Sequence[Record]
@@ -118,7 +132,17 @@ class NotebookProgress(Progress):
         self._shown = {split: _Sample() for split in SPLITS}
         for record in kept:
             self._shown[record["split"]].add(record)
+        self._chart = ""
+        self._next_chart: float | None = None
         self._output = display(self._content(), raw=True, display_id=True)
+
+    def advance(self, step: int) -> None:
+        now = time.monotonic()
+        self._next_chart = self._next_chart or now + self.seconds_to_first_chart
+        if now >= self._next_chart:
+            self._draw_chart()
+            self._next_chart = now + self.seconds_between_charts
+        super().advance(step)
 
     def record(self, record: Record) -> None:
         super().record(record)
@@ -128,29 +152,20 @@ class NotebookProgress(Progress):
         self._output.update(self._content(), raw=True)
 
     def close(self) -> None:
+        self._draw_chart()
         self._output.update(self._content(finished=True), raw=True)
 
-    def _content(self, finished: bool = False) -> dict[str, str]:
+    def _draw_chart(self) -> None:
         records = [record for sample in self._shown.values() for record in sample.records()]
-        lines = Curves(records).lines("loss")
+        if lines := Curves(records).lines("loss"):
+            self._chart = render("chart.html", chart=Chart("Loss", lines, legend=True))
+
+    def _content(self, finished: bool = False) -> dict[str, str]:
         text = self._summary(finished)
-        page = tag(
-            "div",
-            tag("style", _NOTEBOOK_STYLE),
-            tag("progress", value=self.step, max=self._total_steps),
-            tag("div", text),
-            figure(lines, "Loss") if lines else None,
-            class_="jaxtrain-progress",
+        page = render(
+            "progress.html", step=self.step, total=self._total_steps, text=text, chart=self._chart
         )
-        return {"text/html": str(page), "text/plain": text}
-
-
-_NOTEBOOK_STYLE = Html("""
-.jaxtrain-progress { max-width: 620px; font: 13px/1.6 system-ui, sans-serif; }
-.jaxtrain-progress progress { width: 100%; }
-.jaxtrain-progress figure { margin: 8px 0 0; }
-.jaxtrain-progress .key i { display: inline-block; width: 9px; height: 9px; margin: 0 5px 0 14px; }
-""")
+        return {"text/html": page, "text/plain": text}
 
 
 class _Sample:
@@ -175,19 +190,14 @@ class _Sample:
 
 def open_progress(
     total_steps: int, steps_per_epoch: int, start_step: int, kept: Sequence[Record]
-) -> Progress:
+) -> ProgressLines:
     """The display that suits where the output goes."""
     if log.isEnabledFor(logging.INFO):
-        if _in_kernel():
+        if in_kernel():
             return NotebookProgress(total_steps, steps_per_epoch, start_step, kept)
         if sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
             return TerminalProgress(total_steps, steps_per_epoch, start_step)
-    return Progress(total_steps, steps_per_epoch, start_step)
-
-
-def _in_kernel() -> bool:
-    ipython = sys.modules.get("IPython")
-    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+    return ProgressLines(total_steps, steps_per_epoch, start_step)
 
 
 def _terminal_columns() -> int:

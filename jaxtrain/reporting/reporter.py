@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from jaxtrain.config.cache import cache_folder
-from jaxtrain.config.schema import Config, WandbConfig
+from jaxtrain.config.schema import Config, WandbConfig, settings_in_force
 from jaxtrain.errors import JaxtrainError
+from jaxtrain.helper import import_after_trial
 from jaxtrain.reporting.background import BackgroundLogger, Writer
 from jaxtrain.reporting.console import show_messages
 from jaxtrain.reporting.metrics_file import (
@@ -18,7 +19,7 @@ from jaxtrain.reporting.metrics_file import (
     RecordFile,
     read_records,
 )
-from jaxtrain.reporting.progress import Progress, open_progress
+from jaxtrain.reporting.progress import ProgressLines, open_progress
 from jaxtrain.reporting.system import SystemMonitor
 from jaxtrain.reporting.weights_and_biases import WandbWriter, api_key
 
@@ -49,19 +50,19 @@ class Reporter:
         start_step: int,
         kept_records: int,
         devices: Sequence["Device"],
+        own_optimizer: bool = False,
     ) -> None:
         show_messages()
         folder = Path(folder)
         kept = _kept_records(folder, kept_records, start_step)
-        self.records = len(kept)
-        """How many records metrics.jsonl holds. A checkpoint stores it for `kept_records`."""
         self._loggers: list[BackgroundLogger] = []
         self._exits = contextlib.ExitStack()
         with self._exits:  # Closes what was opened, unless the last line is reached.
             self._file = RecordFile(folder / METRICS_FILE, kept)
             self._exits.callback(self._file.close)
-            self._start_loggers(folder, config, run_id, kept, start_step)
-            self._progress: Progress | None = None
+            settings = settings_in_force(config, own_optimizer)
+            self._start_loggers(folder, config, settings, run_id, kept, start_step)
+            self._progress: ProgressLines | None = None
             try:
                 self._progress = open_progress(total_steps, steps_per_epoch, start_step, kept)
             except Exception as error:
@@ -79,7 +80,6 @@ class Reporter:
 
     def record(self, record: Record) -> None:
         self._file.write([record])
-        self.records += 1
         record = dict(record)  # The loggers read it later, and a callback may change the original.
         for logger in self._loggers:
             logger.record(record)
@@ -109,13 +109,19 @@ class Reporter:
         self._exits.close()
 
     def _start_loggers(
-        self, folder: Path, config: Config, run_id: str, kept: list[Record], start_step: int
+        self,
+        folder: Path,
+        config: Config,
+        settings: dict[str, Any],
+        run_id: str,
+        kept: list[Record],
+        start_step: int,
     ) -> None:
         samples = [s for s in read_records(folder, SYSTEM_FILE) if s["step"] <= start_step]
         earlier = sorted([*kept, *samples], key=lambda record: record["step"])
-        settings = config.model_dump(mode="json")
 
         def open_tensorboard() -> Writer:
+            import_after_trial("google_crc32c")  # The writer's only native code.
             from jaxtrain.reporting.tensorboard import TensorBoardWriter
 
             return TensorBoardWriter(folder / "tensorboard", settings, earlier)
@@ -135,12 +141,12 @@ class Reporter:
         run = {**run, **wandb.model_dump(), "dir": str(cache_folder("wandb"))}
         try:
             writer = WandbWriter(run, api_key())
-        except (JaxtrainError, OSError) as error:
+        except JaxtrainError as error:
             log.warning("W&B logging is off; the run is not affected: %s", error)
             return
         self._exits.callback(writer.kill)
-        logger = self._add(BackgroundLogger("W&B", lambda: writer, WANDB_PATIENCE))
-        for record in earlier:  # W&B takes those it lacks, as when a machine vanished mid-upload.
+        logger = self._add(BackgroundLogger("W&B", writer.open, WANDB_PATIENCE))
+        for record in earlier:  # W&B takes those it lacks, as when a machine was lost mid-upload.
             logger.record(record)
 
     def _add(self, logger: BackgroundLogger) -> BackgroundLogger:

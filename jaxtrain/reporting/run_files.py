@@ -23,6 +23,8 @@ class RunFiles:
         self.name = name
         self.summary: dict[str, Any] = _parse(folder / "summary.json") or {}
         self.mistakes: list[dict[str, Any]] = _parse(folder / "mistakes.json") or []
+        self.augmented: list[dict[str, Any]] = _parse(folder / "augmented.json") or []
+        self.answers: list[dict[str, Any]] = _parse(folder / "sample_answers.json") or []
         self.settings = _flatten(_parse(folder / "config.yaml") or {})
         self.records = read_records(folder)
         self.samples = read_records(folder, SYSTEM_FILE)

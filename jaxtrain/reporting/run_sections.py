@@ -1,13 +1,12 @@
-"""The parts of a report that describe runs. Each takes one run, or several to set side by side."""
+"""What a report says of one run, or of several side by side. The templates lay it out."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+from jaxtrain.config.schema import TEXT_METRICS
 from jaxtrain.config.units import format_size
-from jaxtrain.reporting.charts import figure, swatch
-from jaxtrain.reporting.curves import COLOURS, MOST_POINTS, SPLITS, Line
-from jaxtrain.reporting.markup import Html, table, tag
+from jaxtrain.reporting.curves import COLOURS, MOST_POINTS, SPLITS, Chart, Line
 from jaxtrain.reporting.metrics_file import scores
 from jaxtrain.reporting.run_files import RunFiles
 from jaxtrain.reporting.wording import capitalised, duration, metric_name, number
@@ -28,11 +27,11 @@ _PHASES = {
 OUTCOME: Facts = {
     "Status": ("status", lambda status: status.replace("_", " ")),
     "Steps": ("steps", number),
-    "Best step": ("best_step", number),
     "Continued from step": ("resumed_from", number),
     "Training examples": ("train.examples", number),
     "Parameters": ("parameters.total", number),
     "Trainable": ("parameters.trainable", number),
+    "Best step": ("best_step", number),
 }
 SPEED: Facts = {
     "Total time": ("seconds.total", duration),
@@ -62,16 +61,69 @@ def colour(index: int) -> str:
     return COLOURS[index % len(COLOURS)]
 
 
+def subtitle(run: RunFiles) -> str:
+    status = capitalised((run.get("status") or "running").replace("_", " "))
+    steps = run.get("steps") or run.last("train").get("step", 0)
+    reached = max((record["step"] for record in run.records), default=0)
+    is_past_save = run.get("status") == "failed" and 0 < (run.get("steps") or 0) < reached
+    place = f"after step {reached:,}, last saved at" if is_past_save else "at"
+    model = (run.settings.get(f"model.{key}") for key in ("pretrained", "name", "factory"))
+    kind = run.get("devices.kind")
+    details = [
+        f"{status} {place} step {steps:,}",
+        next(filter(None, model), None),
+        run.settings.get("data.train"),
+        kind and f"{run.get('devices.count') or 1} \N{MULTIPLICATION SIGN} {kind}",
+    ]
+    return " · ".join(filter(None, details))
+
+
+def headlines(run: RunFiles) -> list[tuple[str, str]]:
+    """The figures that a reader looks for first."""
+    tiles = []
+    for split in [s for s in ("validation", "test") if run.results(s)] or ["train"]:
+        results = scores(run.results(split))
+        # The monitored score, unless that is the loss and there is one with a plainer meaning.
+        keys = sorted(
+            results,
+            key=lambda key: (key == "loss", key != run.get("monitor"), key not in TEXT_METRICS),
+        )
+        tiles += [(f"{split.title()} {metric_name(k)}", number(results[k])) for k in keys[:1]]
+        if not tiles[1:] and "loss" in keys[1:]:
+            tiles.append((f"{split.title()} loss", number(results["loss"])))
+    if run.get("examples_per_second"):
+        tiles.append(("Examples per second", number(run.get("examples_per_second"))))
+    if run.get("seconds.total"):
+        tiles.append(("Total time", duration(run.get("seconds.total"))))
+    return tiles
+
+
 def facts(runs: Runs, wanted: Facts) -> Rows:
-    return [
+    return _known(
         (name, [None if run.get(path) is None else show(run.get(path)) for run in runs])
         for name, (path, show) in wanted.items()
-    ]
+    )
+
+
+def _known(rows: Iterable[tuple[str, Sequence[Any]]]) -> Rows:
+    return [(name, cells) for name, cells in rows if any(cell is not None for cell in cells)]
+
+
+def outcome(runs: Runs) -> Rows:
+    return _known([*facts(runs, OUTCOME), ("Best chosen by", list(map(_criterion, runs)))])
+
+
+def _criterion(run: RunFiles) -> str | None:
+    if run.get("best_step") is None or not run.get("monitor"):
+        return None
+    # An older summary does not say which way is better.
+    direction = {True: "highest ", False: "lowest "}.get(run.get("maximize"), "")
+    return direction + metric_name(run.get("monitor"))
 
 
 def speed(runs: Runs) -> Rows:
     per_epoch = [seconds and duration(seconds) for seconds in map(RunFiles.seconds_per_epoch, runs)]
-    return [("Time per epoch", per_epoch), *facts(runs, SPEED)]
+    return _known([("Time per epoch", per_epoch), *facts(runs, SPEED)])
 
 
 def held_out_scores(runs: Runs) -> Rows:
@@ -93,34 +145,37 @@ def differing_settings(runs: Runs) -> Rows:
     return [(key, values) for key, values in rows if len(set(values)) > 1]
 
 
-def side_by_side(runs: Runs, rows: Rows) -> Html | None:
-    """A column per run. A row that no run has is left out."""
-    body = [[name, *cells] for name, cells in rows if any(cell is not None for cell in cells)]
-    names = ["", *(swatch(colour(index), run.name) for index, run in enumerate(runs))]
-    return table(names if len(runs) > 1 else None, body, "figures even") if body else None
+def shared_settings(runs: Runs) -> list[tuple[str, str]]:
+    left_out = (*dict(differing_settings(runs)), "output")
+    return [(key, value) for key, value in runs[0].settings.items() if key not in left_out]
 
 
-def score_table(run: RunFiles) -> Html | None:
-    """A row per split and a column per score."""
+def score_table(run: RunFiles) -> list[Sequence[Any]]:
+    """A header, then a row per split with a column per score."""
     results = {split: run.results(split) for split in ("train", "validation", "test")}
     keys = dict.fromkeys(key for result in results.values() for key in scores(result))
+    names = {split: split.title() for split in results}
+    if run.get("status") == "failed" or run.get("model_step") not in (None, run.get("steps")):
+        names["train"] = "Train, at the end"  # The other rows are of the model that was kept.
     rows = [
-        [split.title(), *(number(result[k]) if k in result else None for k in (*keys, "examples"))]
+        [names[split], *(number(result[k]) if k in result else None for k in (*keys, "examples"))]
         for split, result in results.items()
         if result
     ]
     header = ["", *(capitalised(metric_name(key)) for key in keys), "Examples"]
-    return table(header, rows, "figures") if keys else None
+    return [header, *rows] if keys else []
 
 
-def curves(runs: Runs, keys: Sequence[str]) -> Html | None:
-    figures = []
-    for key in keys:
-        lines = runs[0].curves.lines(key) if len(runs) == 1 else _overlaid(runs, key)
-        if lines:
+def curves(runs: Runs, keys: Sequence[str] | None = None) -> list[Chart]:
+    """Of every score and the learning rate, unless `keys` are given."""
+    if keys is None:
+        keys = [*(key for run in runs for key in run.curves.score_names()), "learning_rate"]
+    charts = []
+    for key in dict.fromkeys(keys):
+        if lines := runs[0].curves.lines(key) if len(runs) == 1 else _overlaid(runs, key):
             legend = len(runs) == 1 and key != "learning_rate"
-            figures.append(figure(lines, capitalised(metric_name(key)), legend=legend))
-    return tag("div", *figures, class_="grid") if figures else None
+            charts.append(Chart(capitalised(metric_name(key)), lines, legend=legend))
+    return charts
 
 
 def _overlaid(runs: Runs, key: str) -> list[Line]:
@@ -134,8 +189,8 @@ def _overlaid(runs: Runs, key: str) -> list[Line]:
     return sorted(lines, key=lambda line: not line.faint)
 
 
-def system_curves(runs: Runs) -> Html | None:
-    figures = []
+def system_curves(runs: Runs) -> list[Chart]:
+    charts = []
     for key, title, unit in (
         ("accelerator_utilisation", "Accelerator busy (%)", 0.01),
         ("accelerator_bytes", "Memory per device (GB)", 1e9),
@@ -147,36 +202,26 @@ def system_curves(runs: Runs) -> Html | None:
                 stride = math.ceil(len(points) / MOST_POINTS)
                 lines.append(Line(run.name, points[::stride], colour(index)))
         if lines:
-            figures.append(figure(lines, title, "step", legend=False))
-    return tag("div", *figures, class_="grid") if figures else None
+            charts.append(Chart(title, lines, "step"))
+    return charts
 
 
-def time_bars(runs: Runs) -> Html | None:
-    """Where the time went, with every run on the same scale."""
-    spent = [_phases(run) for run in runs]
-    longest = max(sum(phases.values()) for phases in spent)
-    if not longest:
-        return None
-    bars = []
-    for run, phases in zip(runs, spent, strict=True):
-        parts = [
-            tag(
-                "i",
-                title=f"{_PHASES[key][0]}: {duration(seconds)}",
-                style=f"width:{seconds / longest:.2%};background:{_PHASES[key][1]}",
-            )
-            for key, seconds in phases.items()
-        ]
-        bars += [tag("div", run.name) if len(runs) > 1 else None, tag("div", *parts, class_="bar")]
-    legend = [
-        swatch(paint, f"{name} {duration(spent[0][key])}" if len(runs) == 1 else name)
+class Phase(NamedTuple):
+    name: str
+    colour: str
+    seconds: list[float]
+    widths: list[float]
+    """For each run, as a share of the longest."""
+
+
+def phases(runs: Runs) -> list[Phase]:
+    """Where the time went."""
+    spent = [{key: run.get(f"seconds.{key}") or 0 for key in _PHASES} for run in runs]
+    for run, own in zip(runs, spent, strict=True):
+        own["other"] = max(0, (run.get("seconds.total") or 0) - sum(own.values()))
+    longest = max(sum(own.values()) for own in spent)
+    return [
+        Phase(name, paint, seconds, [value / longest for value in seconds])
         for key, (name, paint) in _PHASES.items()
-        if any(key in phases for phases in spent)
+        if any(seconds := [own[key] for own in spent])
     ]
-    return tag("div", *bars, tag("div", *legend, class_="legend"))
-
-
-def _phases(run: RunFiles) -> dict[str, float]:
-    seconds = {key: run.get(f"seconds.{key}") or 0 for key in _PHASES}
-    seconds["other"] = (run.get("seconds.total") or 0) - sum(seconds.values())
-    return {key: value for key, value in seconds.items() if value > 0}

@@ -4,21 +4,19 @@ Utilisations are shares from 0 to 1. Memory is that of the fullest device, as JA
 driver sees only the pool that JAX reserves at the start. An unavailable reading is left out.
 """
 
-import contextlib
 import logging
-import statistics
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import psutil
 
 from jaxtrain.hardware.devices import unused_gpu
-from jaxtrain.hardware.nvml import visible_gpus
 from jaxtrain.reporting.metrics_file import Record
+from jaxtrain.reporting.utilisation import Utilisation
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +32,8 @@ class SystemMonitor:
         self._published_step: int | None = None
         self._publish = publish
         self._devices = [d for d in devices if d.process_index == jax.process_index()]
-        self._platform = devices[0].platform
+        indices = [device.local_hardware_id or 0 for device in self._devices]
+        self._utilisation = Utilisation(devices[0].platform, indices)
         self._process = psutil.Process()
         self._cpu_clock = (time.monotonic(), time.process_time())
         self._earlier_peak = _attempt(lambda: self._memory("peak_bytes_in_use")) or 0
@@ -62,27 +61,26 @@ class SystemMonitor:
 
     def close(self) -> None:
         self._closing.set()
-        self._thread.join(SAMPLE_EVERY_SECONDS)  # A driver call may hang.
+        self._utilisation.close()
+        self._thread.join(SAMPLE_EVERY_SECONDS)  # A call to the device may hang.
 
     def _run(self) -> None:
-        samples = 0
-        with _nvml_held_open() if self._platform == "gpu" else contextlib.nullcontext():
-            closing = False
-            while not closing:
-                closing = self._closing.wait(SAMPLE_EVERY_SECONDS)
-                cpu = self._cpu_utilisation()
-                if (step := self.step) is None:
-                    continue
-                readings = self._memory_readings()
-                if not closing:  # By then the devices have stopped working.
-                    busy = _attempt(self._accelerator_utilisation)
-                    readings |= _known(cpu_utilisation=cpu, accelerator_utilisation=busy)
-                self._count(readings)
-                due = closing or samples % PUBLISH_EVERY_SAMPLES == 0
-                if due and step != self._published_step:
-                    self._published_step = step
-                    self._publish({"step": step, "split": "system", **readings})
-                samples += 1
+        samples, closing = 0, False
+        while not closing:
+            closing = self._closing.wait(SAMPLE_EVERY_SECONDS)
+            cpu = self._cpu_utilisation()
+            if (step := self.step) is None:
+                continue
+            readings = self._memory_readings()
+            if not closing:  # By then the devices have stopped working.
+                busy = self._utilisation.read()
+                readings |= _known(cpu_utilisation=cpu, accelerator_utilisation=busy)
+            self._count(readings)
+            due = closing or samples % PUBLISH_EVERY_SAMPLES == 0
+            if due and step != self._published_step:
+                self._published_step = step
+                self._publish({"step": step, "split": "system", **readings})
+            samples += 1
 
     def _count(self, readings: dict[str, float]) -> None:
         with self._lock:
@@ -109,30 +107,6 @@ class SystemMonitor:
         self._cpu_clock = now, cpu_now = time.monotonic(), time.process_time()
         cores = _attempt(lambda: len(self._process.cpu_affinity())) or psutil.cpu_count() or 1
         return min(1.0, (cpu_now - cpu) / max(now - wall, 1e-9) / cores)
-
-    def _accelerator_utilisation(self) -> float | None:
-        percents: list[float | None] = []
-        if self._platform == "gpu":
-            gpus = visible_gpus()
-            percents = [gpus[d.local_hardware_id or 0].utilisation for d in self._devices]
-        elif self._platform == "tpu":
-            from libtpu.sdk import tpumonitoring
-
-            percents = [float(text) for text in tpumonitoring.get_metric("duty_cycle_pct").data()]
-        known = [percent for percent in percents if percent is not None]
-        return statistics.fmean(known) / 100 if known else None
-
-
-@contextlib.contextmanager
-def _nvml_held_open() -> Iterator[None]:
-    """NVML is slow to start and counts its users, so holding it open makes each reading quick."""
-    import pynvml
-
-    _attempt(pynvml.nvmlInit)
-    try:
-        yield
-    finally:
-        _attempt(pynvml.nvmlShutdown)
 
 
 def _attempt(read: Callable[[], Any]) -> Any:

@@ -1,7 +1,8 @@
 """Writes TensorBoard's event files.
 
 They need only four small protocol buffer messages, so those are encoded here. Importing
-tensorboardX imports PyTorch and cloud clients wherever they are installed, which takes seconds.
+tensorboardX imports PyTorch and cloud clients wherever they are installed, as on Colab. That holds
+the interpreter's lock for seconds, so it slows training even from another thread.
 """
 
 import functools

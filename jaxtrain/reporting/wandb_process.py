@@ -1,19 +1,22 @@
-"""The process that talks to Weights & Biases. It reads `wandb.init`'s arguments, then records."""
+"""What runs in the helper that talks to Weights & Biases."""
 
 import json
 import os
-import sys
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from jaxtrain.errors import JaxtrainError
+
 SPLITS = ("train", "validation", "system")
 
+_last_steps: dict[str, int] = {}
+"""By split. W&B cannot take a step back, so one that is trained again is not sent again."""
 
-def main() -> None:
+
+def start(arguments: dict[str, Any], offline_steps: str) -> None:
+    """`arguments` are those of `wandb.init`."""
     import wandb
 
-    arguments = json.loads(sys.stdin.readline())
     config = arguments.pop("config")
     Path(arguments["dir"]).mkdir(parents=True, exist_ok=True)
     # The machine and command line that the client would describe are those of this process.
@@ -23,34 +26,34 @@ def main() -> None:
     try:
         run = wandb.init(**arguments, resume="allow", settings=settings)
     except wandb.Error as error:
-        hint = "" if os.environ.get("WANDB_API_KEY") else " Set WANDB_API_KEY to log in."
-        sys.exit(" ".join(str(error).split()) + hint)
+        hint = "" if os.environ.get("WANDB_API_KEY") else "Set WANDB_API_KEY to log in. "
+        raise JaxtrainError(f"{hint}{error}") from error
     run.config.update(config, allow_val_change=True)  # A continued run may have more epochs.
-    _log_new_steps(run, sys.stdin, Path(arguments["dir"]) / f"{arguments['id']}.steps.json")
-    run.finish()
-
-
-def _log_new_steps(run: Any, lines: Iterable[str], offline_steps: Path) -> None:
-    """W&B cannot take a step back, so one that is trained again is not sent again."""
-    if run.offline:  # There is no server to ask how far the run got.
-        last = json.loads(offline_steps.read_text()) if offline_steps.exists() else {}
-    else:
-        last = {split: run.summary.get(f"{split}/step", -1) for split in SPLITS}
+    if not run.offline:
+        _last_steps.update({split: run.summary.get(f"{split}/step", -1) for split in SPLITS})
+    elif Path(offline_steps).exists():  # There is no server to ask how far the run got.
+        _last_steps.update(json.loads(Path(offline_steps).read_text()))
     for split in SPLITS:
         run.define_metric(f"{split}/*", step_metric=f"{split}/step")
-    for line in lines:
-        if not line.endswith("\n"):  # The trainer was killed in the middle of it.
-            break
-        record = json.loads(line)
+
+
+def log(records: list[dict[str, Any]]) -> None:
+    import wandb
+
+    for record in records:
         split = record.pop("split")
-        if record["step"] > last.get(split, -1):
-            last[split] = record["step"]
-            run.log({f"{split}/{key}": value for key, value in record.items()})
-    if run.offline:
-        draft = offline_steps.with_suffix(".tmp")
-        draft.write_text(json.dumps(last))
+        if record["step"] > _last_steps.get(split, -1):
+            _last_steps[split] = record["step"]
+            wandb.log({f"{split}/{key}": value for key, value in record.items()})
+
+
+def finish(offline_steps: str) -> None:
+    import wandb
+
+    is_offline = wandb.run.offline
+    wandb.finish()
+    wandb.teardown()
+    if is_offline:
+        draft = Path(offline_steps).with_suffix(".tmp")
+        draft.write_text(json.dumps(_last_steps))
         draft.replace(offline_steps)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,21 +1,21 @@
-"""Sends records to Weights & Biases through a child process.
+"""Sends records to Weights & Biases through a helper.
 
 The client takes seconds to import, hooks the interpreter's exit and waits there for the network.
 In a process of its own it can do none of that to training, and has no terminal to prompt on.
 """
 
-import contextlib
 import importlib.util
+import math
 import os
-import subprocess
 import sys
-import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from jaxtrain.errors import JaxtrainError
-from jaxtrain.reporting.metrics_file import Record, scalars, to_line
+from jaxtrain.helper import Helper, HelperError
+from jaxtrain.reporting import wandb_process
+from jaxtrain.reporting.metrics_file import Record, scalars
 
 _KEY = "WANDB_API_KEY"
 
@@ -36,45 +36,31 @@ class WandbWriter:
     def __init__(self, run: Mapping[str, Any], key: str | None) -> None:
         if importlib.util.find_spec("wandb") is None:
             raise JaxtrainError("logging.wandb needs the wandb package. Run: pip install wandb")
-        self._key = key
-        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
-        self._process = subprocess.Popen(
-            # -P keeps this folder's modules from hiding installed ones.
-            [sys.executable, "-P", str(Path(__file__).with_name("wandb_process.py"))],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=self._errors,
-            # A key that the client finds in its environment is not saved to ~/.netrc.
-            env={**os.environ, **({_KEY: key} if key else {})},
-            start_new_session=True,  # Ctrl-C is for the trainer, which then ends this in order.
-        )
-        self._unsent = to_line(run)
+        self._run, self._key = dict(run), key
+        self._offline_steps = str(Path(run["dir"], f"{run['id']}.steps.json"))
+        # A key that the client finds in its environment is not saved to ~/.netrc.
+        self._helper = Helper(**({_KEY: key} if key else {}))
+
+    def open(self) -> Self:
+        self._call(wandb_process.start, self._run, self._offline_steps)
+        return self
 
     def write(self, records: Sequence[Record]) -> None:
-        assert self._process.stdin
-        rows = (to_line({"split": r["split"], "step": r["step"], **scalars(r)}) for r in records)
-        lines, self._unsent = self._unsent + "".join(rows), ""
-        with contextlib.suppress(BrokenPipeError):
-            self._process.stdin.write(lines.encode())
-            self._process.stdin.flush()
-        self._raise_if_failed()
+        if rows := [{"split": r["split"], "step": int(r["step"]), **scalars(r)} for r in records]:
+            self._call(wandb_process.log, rows)
 
     def close(self) -> None:
-        assert self._process.stdin
-        with contextlib.suppress(BrokenPipeError):
-            self._process.stdin.close()
-        self._process.wait()
-        self._raise_if_failed()
+        if not self._helper.is_closed:
+            self._call(wandb_process.finish, self._offline_steps)
 
     def kill(self) -> None:
-        """Ends the child if it is still running. The client's own service process follows it."""
-        self._process.kill()
-        self._process.wait()
-        self._errors.close()
+        """Ends the helper. The client's own service process follows it."""
+        self._helper.close()
 
-    def _raise_if_failed(self) -> None:
-        if self._process.poll():
-            self._errors.seek(0)
-            lines = self._errors.read().decode(errors="replace").strip().splitlines()
-            reason = lines[-1] if lines else f"exit status {self._process.returncode}"
-            raise JaxtrainError(reason.replace(self._key, "<key>") if self._key else reason)
+    def _call(self, function: Callable[..., None], *arguments: Any) -> None:
+        try:  # A slow network may take any time. The end of the run sets the deadline.
+            self._helper.call(function, *arguments, seconds=math.inf)
+        except HelperError as error:
+            self.kill()
+            reason = error.reason.replace(self._key, "<key>") if self._key else error.reason
+            raise HelperError(reason) from None

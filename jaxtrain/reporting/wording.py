@@ -1,18 +1,25 @@
-"""Figures and names as people read them."""
+"""Formats figures and names for display."""
 
 from typing import Any
 
 from jaxtrain.reporting.metrics_file import Record, is_number, scores
 
 _NAMES = {
+    "bleu": "BLEU",
     "f1": "F1",
     "flops_utilisation": "FLOP utilisation",
     "macro_f1": "macro F1",
     "mae": "MAE",
+    "mcc": "MCC",
+    "mrr": "MRR",
+    "qwk": "QWK",
     "r2": "R²",
     "rmse": "RMSE",
+    "rmsle": "RMSLE",
     "roc_auc": "ROC AUC",
+    "rouge_l": "ROUGE-L",
     "spearman": "Spearman",
+    "wer": "WER",
 }
 
 

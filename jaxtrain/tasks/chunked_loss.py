@@ -11,12 +11,19 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxtrain.hardware.sharding import active_platform
+
+CHUNKS = "loss_chunks"
+"""The loop's name, in a compiled program or a profile."""
 
 
 class Vocabulary(NamedTuple):
     matrix: Float[Array, "vocabulary width"]
     bias: Float[Array, " vocabulary"] | None
+    cap: float | None = None
+    """A soft cap: tanh squeezes the logits to less than this size."""
 
 
 class Scored(NamedTuple):
@@ -27,9 +34,9 @@ class Scored(NamedTuple):
     weights: Float[Array, "groups tokens"]
 
 
-def chunk_size(tokens_per_group: int) -> int:
-    """Large enough for a fast product, small enough that the last chunk wastes little."""
-    return min(tokens_per_group, 128 if tokens_per_group <= 4096 else 512)
+def chunk_size(tokens_per_group: int, on_cpu: bool = False) -> int:
+    """Each chunk reads the whole matrix, so it must be large; but the last one is partly waste."""
+    return min(tokens_per_group, 128 if on_cpu else 512)
 
 
 def chunked_cross_entropy(
@@ -40,30 +47,68 @@ def chunked_cross_entropy(
     groups: int = 1,
 ) -> Float[Array, ""]:
     """The weighted sum of the losses. The product is in `hidden`'s dtype, the rest in float32."""
-    weights, targets = weights.reshape(groups, -1), targets.reshape(groups, -1)
-    size = chunk_size(weights.shape[1])
-    front = jnp.argsort(weights == 0, axis=1, stable=True)
+    size, scored, _ = _to_front(hidden, targets, weights, groups)
+    return _total(size, scored, vocabulary)
 
-    def to_front(x: Array) -> Array:
+
+def token_losses(
+    hidden: Float[Array, "rows length width"],
+    vocabulary: Vocabulary,
+    targets: Int[Array, "rows length"],
+    weights: Float[Array, "rows length"],
+    groups: int = 1,
+) -> Float[Array, "rows length"]:
+    """Each token's weighted loss. This cannot be differentiated."""
+    size, scored, front = _to_front(hidden, targets, weights, groups)
+
+    def write(start: Array, chunk: Scored, losses: Array) -> Array:
+        new = _chunk_losses(chunk, vocabulary)[0]
+        return jax.lax.dynamic_update_slice_in_dim(losses, new, start, 1)
+
+    losses = _over_chunks(size, scored, write, jnp.zeros_like(scored.weights))[:, : front.shape[1]]
+    back = jax.vmap(lambda group, order: group.at[order].set(group, unique_indices=True))
+    return back(losses, front).reshape(weights.shape)
+
+
+def _to_front(
+    hidden: Array, targets: Array, weights: Array, groups: int
+) -> tuple[int, Scored, Int[Array, "groups tokens"]]:
+    """A chunk's size; the tokens, scored ones first, in whole chunks; and where each came from."""
+    weights, targets = weights.reshape(groups, -1), targets.reshape(groups, -1)
+    size = chunk_size(weights.shape[1], active_platform.value == "cpu")
+    front = jax.vmap(_scored_first)(weights != 0)
+
+    def move(x: Array) -> Array:
         moved = jax.vmap(lambda group, order: group.at[order].get(unique_indices=True))(x, front)
         return jnp.pad(moved, [(0, 0), (0, -x.shape[1] % size)] + [(0, 0)] * (x.ndim - 2))
 
     parts = hidden.reshape(groups, -1, hidden.shape[-1]), targets, weights
-    return _total(size, Scored(*map(to_front, parts)), vocabulary)
+    return size, Scored(*map(move, parts)), front
 
 
-def _chunk_loss(
+def _scored_first(scored: Bool[Array, " tokens"]) -> Int[Array, " tokens"]:
+    """A stable order, found by counting: a sort takes seconds to compile for a TPU."""
+    before, places = jnp.cumsum(scored), jnp.arange(len(scored))
+    goes_to = jnp.where(scored, before - 1, before[-1] + places - before)
+    return places.at[goes_to].set(places, unique_indices=True)
+
+
+def _chunk_losses(
     chunk: Scored, vocabulary: Vocabulary
-) -> tuple[Float[Array, ""], Float[Array, "groups tokens vocabulary"]]:
-    """The loss, and its gradient with respect to the logits."""
+) -> tuple[Float[Array, "groups tokens"], Float[Array, "groups tokens vocabulary"]]:
+    """The losses, and their gradient with respect to the logits before any cap."""
     logits = _product("gtw,vw->gtv", chunk.hidden, vocabulary.matrix, chunk.hidden.dtype)
     if vocabulary.bias is not None:
         logits += vocabulary.bias
+    if vocabulary.cap is not None:
+        logits = vocabulary.cap * jnp.tanh(logits / vocabulary.cap)
     is_target = chunk.targets[..., None] == jnp.arange(logits.shape[-1])
     normaliser = jax.nn.logsumexp(logits, axis=-1)
     losses = normaliser - jnp.where(is_target, logits, 0).sum(axis=-1)
     slopes = jnp.exp(logits - normaliser[..., None]) - is_target
-    return (losses * chunk.weights).sum(), slopes * chunk.weights[..., None]
+    if vocabulary.cap is not None:
+        slopes *= 1 - jnp.square(logits / vocabulary.cap)
+    return losses * chunk.weights, slopes * chunk.weights[..., None]
 
 
 def _product(axes: str, left: Array, right: Array, dtype: Any) -> Array:
@@ -78,25 +123,26 @@ def _over_chunks(size: int, scored: Scored, body: Callable[..., Any], carry: Any
         return body(index * size, chunk, carry)
 
     most = (scored.weights != 0).sum(axis=1).max()
-    return jax.lax.fori_loop(0, (most + size - 1) // size, one, carry)
+    with jax.named_scope(CHUNKS):
+        return jax.lax.fori_loop(0, (most + size - 1) // size, one, carry)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _total(size: int, scored: Scored, vocabulary: Vocabulary) -> Float[Array, ""]:
     def add(start: Array, chunk: Scored, total: Array) -> Array:
-        return total + _chunk_loss(chunk, vocabulary)[0]
+        return total + _chunk_losses(chunk, vocabulary)[0].sum()
 
     return _over_chunks(size, scored, add, jnp.float32(0))
 
 
 def _total_and_gradients(size: int, scored: Any, vocabulary: Any) -> tuple[Array, Any]:
     # A frozen matrix needs no gradient, and that gradient is a third of the work.
-    trains = any(part is not None and part.perturbed for part in vocabulary)
+    trains = any(part is not None and part.perturbed for part in vocabulary[:2])
     scored, vocabulary = jax.custom_derivatives.custom_vjp_primal_tree_values((scored, vocabulary))
 
     def add(start: Array, chunk: Scored, carry: Any) -> Any:
         total, to_hidden, to_vocabulary = carry
-        (loss, slopes), dtype = _chunk_loss(chunk, vocabulary), chunk.hidden.dtype
+        (losses, slopes), dtype = _chunk_losses(chunk, vocabulary), chunk.hidden.dtype
         to_chunk = _product("gtv,vw->gtw", slopes, vocabulary.matrix, dtype).astype(dtype)
         to_hidden = jax.lax.dynamic_update_slice_in_dim(to_hidden, to_chunk, start, 1)
         if trains:
@@ -107,9 +153,10 @@ def _total_and_gradients(size: int, scored: Any, vocabulary: Any) -> tuple[Array
                 to_vocabulary,
                 Vocabulary(to_matrix, to_bias),
             )
-        return total + loss, to_hidden, to_vocabulary
+        return total + losses.sum(), to_hidden, to_vocabulary
 
-    zeros = jax.tree.map(jnp.zeros_like, (scored.hidden, vocabulary if trains else None))
+    weights = vocabulary._replace(cap=None) if trains else None
+    zeros = jax.tree.map(jnp.zeros_like, (scored.hidden, weights))
     total, *gradients = _over_chunks(size, scored, add, (jnp.float32(0), *zeros))
     return total, gradients
 

@@ -1,53 +1,120 @@
 """The user's own loss."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import logging
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxtrain.config.schema import Config
+from jaxtrain.data.augment import MIXING, Augmenter
 from jaxtrain.data.dataset import Dataset
-from jaxtrain.errors import UserError
-from jaxtrain.tasks.task import Batch, Metrics, Sums, Task, weighted
+from jaxtrain.data.encoders.base import TargetEncoder
+from jaxtrain.data.encoders.columns import of_kind, target_columns
+from jaxtrain.data.encoders.encoder import Encoder, ModelNeeds
+from jaxtrain.data.encoders.fit_labels import fit_classes
+from jaxtrain.data.encoders.quantities import RawTarget
+from jaxtrain.data.source import Source
+from jaxtrain.data.streams import Batch
+from jaxtrain.errors import UserError, listing
+from jaxtrain.tasks.classification import Classification
+from jaxtrain.tasks.metrics import Averages, Metric, Scores, average
+from jaxtrain.tasks.task import ModelTraits, OnBatch, Task
 
-CustomLoss = Callable[[Any, dict[str, Any]], Any]
+logger = logging.getLogger(__name__)
 
 _RECORD_KEYS = {"loss", "step", "epoch", "split", "weight", "examples", "learning_rate", "seconds"}
+_SOUNDS_LIKE_AN_ERROR = re.compile(
+    "loss|error|mse|mae|perplexity|nll|(?<![a-z])(wer|cer|r?msle|s?mape|ppl)(?![a-z])"
+)
 
 
-@dataclass(frozen=True)
 class Custom(Task):
-    function: CustomLoss | None
-    names: Sequence[str] = ("loss",)
+    opens_model = True
+    options = "data.labels", "data.label_separator"
 
-    @property
-    def train_metrics(self) -> Sequence[str]:
-        return self.names
+    @classmethod
+    def check(cls, config: Config, user_loss: Callable[..., Any] | None) -> None:
+        super().check(config, user_loss)
+        if user_loss is None:
+            raise UserError(
+                "task: custom needs your loss. Call jaxtrain.train(config, loss=...) from Python."
+            )
 
-    @property
-    def monitors(self) -> Sequence[str]:
-        return self.names
+    @classmethod
+    def target_columns(cls, config: Config, source: Source) -> list[str]:
+        return target_columns(config, source, required=False)
 
-    def loss(self, model: Any, batch: Batch) -> tuple[Float[Array, ""], Sums]:
+    @classmethod
+    def fit_labels(
+        cls, config: Config, needs: ModelNeeds, source: Source, columns: list[str]
+    ) -> TargetEncoder:
+        if of_kind(source, columns, "text") or config.data.labels or config.data.label_separator:
+            return fit_classes(config.data, needs, source, columns)
+        return RawTarget.fit(source, columns)
+
+    @classmethod
+    def problem_type(cls, encoder: Encoder) -> str | None:
+        return Classification.problem_type(encoder)
+
+    @classmethod
+    def of(cls, config: Config, encoder: Encoder, traits: ModelTraits, loss: Any = None) -> Task:
+        if traits.reads_at and encoder.input_kind == "tokens":
+            raise UserError(
+                "task: custom needs one row for each example, and this model packs its texts. "
+                "Use your own model, or a built-in task."
+            )
+        return super().of(config, encoder, traits, loss)
+
+    def check_splits(self, splits: Mapping[str, Dataset]) -> None:
+        super().check_splits(splits)
+        labels, source = [*map(str, self.encoder.labels or ())], splits["train"].source
+        for order in source.category_orders if source else ():
+            ordered = [name for name in order if name in labels]
+            if len(ordered) == len(labels) and ordered != labels:
+                logger.warning(
+                    "Your loss gets the labels numbered in this order, which is not their type's: "
+                    "%s. If that matters, set data.labels: %s.",
+                    *(listing(labels), ordered),
+                )
+
+    def augmenter(self, train: Dataset) -> Augmenter | None:
+        """The user's loss may not accept a blend of two targets. A pasted mask is still valid."""
+        found = super().augmenter(train)
+        if found and "targets" in train.columns:
+            for kind in sorted(found.kinds & ({"mixup"} if found.target_shape else MIXING)):
+                raise UserError(
+                    f"data.augment: {kind} blends two examples' targets, which your own loss may "
+                    "not allow for. Remove it, or use task: classification or regression."
+                )
+        return found
+
+    def loss(self, model: Any, batch: Batch) -> tuple[Float[Array, ""], Averages]:
         values = self.outputs(model, batch)
-        sums = {name: weighted(value, batch["weights"]) for name, value in values.items()}
-        return sums["loss"][0], sums
+        averages = {name: average(value, batch.weights) for name, value in values.items()}
+        return averages["loss"].total, averages
 
     def outputs(self, model: Any, batch: Batch) -> dict[str, Float[Array, " rows"]]:
-        if self.function is None:
+        if self.user_loss is None:
             raise UserError("task: custom needs your loss. Pass loss= to jaxtrain.train or load.")
-        given = {"inputs": self.feeder.inputs(batch), "mask": batch["weights"] > 0}
-        if "targets" in batch:
-            given["targets"] = batch["targets"]
-        result = self.function(model, given)
+        given = {"inputs": self.inputs(batch), "mask": batch.weights > 0}
+        if batch.targets is not None:
+            given["targets"] = self.targets(batch)
+        result = self.user_loss(model, given)
         losses, metrics = result if isinstance(result, tuple) else (result, {})
+        if not isinstance(metrics, Mapping):
+            raise UserError(
+                "loss= returns the losses, and then something other than a dict of metrics. "
+                "Return the losses alone, or (losses, {'name': values})."
+            )
         if taken := _RECORD_KEYS & metrics.keys():
             raise UserError(
                 f"loss= returns a metric named {taken.pop()!r}, which is taken. Rename it."
             )
-        rows = len(batch["weights"])
+        rows = len(batch.weights)
         values = {"loss": losses, **metrics}
         for name, value in values.items():
             if jnp.shape(value) not in ((rows,), (rows, 1)):
@@ -59,5 +126,18 @@ class Custom(Task):
             name: jnp.asarray(value, jnp.float32).reshape(rows) for name, value in values.items()
         }
 
-    def score(self, outputs: dict[str, np.ndarray], dataset: Dataset) -> Metrics:
+    def list_metrics(self, trace: Callable[[OnBatch], Any]) -> Mapping[str, Metric]:
+        """The metrics' names are known only by tracing the user's loss."""
+        return {name: Metric(self._maximizes(name), running=True) for name in trace(self.outputs)}
+
+    def score(self, outputs: dict[str, np.ndarray], dataset: Dataset) -> Scores:
         return {name: float(values.mean(dtype=np.float64)) for name, values in outputs.items()}
+
+    def _maximizes(self, name: str) -> bool:
+        training, guess = self.config.training, not _SOUNDS_LIKE_AN_ERROR.search(name.lower())
+        if name == "loss" or name != training.monitor:
+            return guess
+        if training.maximize is None:
+            better = "higher" if guess else "lower"
+            logger.info("A %s %s counts as better. training.maximize changes that.", better, name)
+        return guess if training.maximize is None else training.maximize

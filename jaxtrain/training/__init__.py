@@ -1,1 +1,1 @@
-"""State, step, loop, optimiser, early stopping and plateau."""
+"""From a config to a trained model. Start at `trainer.py`."""

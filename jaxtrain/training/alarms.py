@@ -21,18 +21,24 @@ _SECONDS_BETWEEN_VOTES = 0.5
 
 
 class Alarms:
-    def __init__(self, config: Config, started: float) -> None:
+    def __init__(
+        self,
+        config: Config,
+        started: float,
+        seconds_to_wind_up: Callable[[], float],
+        unsaved_since: float,
+    ) -> None:
+        """`seconds_to_wind_up` says how long before the deadline a pause has to begin."""
         limit, every = config.hardware.time_limit, config.checkpoint.every
         self._deadline = started + parse_duration(limit) if limit else math.inf
         is_timer = isinstance(every, str) and every != "epoch"
         self._interval = parse_duration(str(every)) if is_timer else math.inf
-        self.seconds_to_wind_up: Callable[[], float] = lambda: 0.0
-        """How long before the deadline a pause has to begin."""
+        self._seconds_to_wind_up = seconds_to_wind_up
         self.stop: Stop | None = None
         self.signal: int | None = None
         self.save_due = False
         self._has_worked = False
-        self._last_save = self._last_vote = time.monotonic()
+        self._last_save, self._last_vote = unsaved_since, time.monotonic()
         self._polls_per_vote = self._polls_to_vote = 1
         self._earlier_handlers: dict[int, Any] = {}
 
@@ -47,7 +53,7 @@ class Alarms:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def worked(self) -> None:
-        """Until this is called the time limit waits, so that every command gets somewhere."""
+        """The time limit applies only after this call, so that every command makes progress."""
         self._has_worked = True
 
     def saved(self) -> None:
@@ -60,7 +66,7 @@ class Alarms:
             return self.stop
         now = time.monotonic()
         limited = self._has_worked and self._deadline < math.inf
-        late = limited and now + self.seconds_to_wind_up() >= self._deadline
+        late = limited and now + self._seconds_to_wind_up() >= self._deadline
         flags = [self.signal is not None, late, now - self._last_save >= self._interval]
         if host_count() > 1:
             flags = agree(flags)

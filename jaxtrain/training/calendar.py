@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+from jaxtrain.config.limits import MOST_STEPS
 from jaxtrain.config.schema import Config
+from jaxtrain.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -22,11 +24,16 @@ class Calendar:
             return every if isinstance(every, int) else {"epoch": steps_per_epoch}.get(every)
 
         training, profile = config.training, config.logging.profile
+        if (total := training.steps or training.epochs * steps_per_epoch) > MOST_STEPS:
+            raise UserError(
+                f"training.epochs makes {total:,} steps, over {MOST_STEPS:,}. Lower it."
+            )
+        is_validated = config.data.is_validated
         return cls(
-            total=training.steps or training.epochs * steps_per_epoch,
+            total=total,
             epoch=steps_per_epoch,
             log_every=config.logging.every,
-            evaluate_every=in_steps(training.evaluate_every) if config.data.validation else None,
+            evaluate_every=in_steps(training.evaluate_every) if is_validated else None,
             save_every=in_steps(config.checkpoint.every),
             profile=(profile[0] - 1, profile[1]) if profile else (),
         )

@@ -14,12 +14,13 @@ import jax
 
 MOST_SECONDS = 1.0
 MOST_DISPATCHES = 8
+"""Programs, not steps. With many more queued, CPU devices that wait for each other deadlock."""
 
 
 @dataclass
 class _Dispatch:
     marker: Any
-    steps: int
+    steps: float
     sent: float
     afterwards: list[Callable[[], None]] = field(default_factory=list)
 
@@ -39,7 +40,7 @@ class InFlight:
     def seconds(self) -> float:
         return self.seconds_per_step * sum(dispatch.steps for dispatch in self._queue)
 
-    def add(self, marker: jax.Array, steps: int, sent: float) -> None:
+    def add(self, marker: jax.Array, steps: float, sent: float) -> None:
         """Notes a dispatch by one of its outputs, and waits only if too much is queued."""
         self._queue.append(_Dispatch(marker, steps, sent))
         while self._queue and (

@@ -1,15 +1,16 @@
-"""Turns the state's running sums into records, and hands them to the reporter and callbacks."""
+"""Turns the state's running metrics into records, and hands them to the reporter and callbacks."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxtrain.errors import JaxtrainError
+from jaxtrain.hardware.stopwatch import Stopwatch
+from jaxtrain.tasks.metrics import Averages, finite_or_none
 from jaxtrain.training.progress import Progress
-from jaxtrain.training.stopwatch import Stopwatch
 
 Record = dict[str, Any]
 Callback = Callable[[Record], Any]
@@ -37,8 +38,8 @@ class Journal:
     stopwatch: Stopwatch
     steps_per_epoch: int
     work_between: Callable[[int, int], dict[str, float]]
-    """What some steps got through, by the name of its rate, such as `examples_per_second`."""
-    write: Callable[[Record], None]
+    """The work done in some steps, by the name of its rate, such as `examples_per_second`."""
+    write: Callable[[Record], None] | None
     callbacks: Sequence[Callback] = ()
     stop_requested: bool = False
     _mark: Moment = field(init=False)
@@ -49,14 +50,10 @@ class Journal:
     def now(self, step: int) -> Moment:
         return Moment(step, self.stopwatch.training_seconds())
 
-    def train_record(
-        self, step: int, sums: dict[str, np.ndarray], rate: float, reached: Moment
-    ) -> Record:
+    def train_record(self, step: int, metrics: Averages, rate: float, reached: Moment) -> Record:
         """The dispatch went on to `reached`, so the time of `step` is interpolated."""
-        pairs = {name: pair.tolist() for name, pair in sums.items()}
-        means = {
-            name: total / weight if weight else None for name, (total, weight) in pairs.items()
-        }
+        metrics = jax.tree.map(float, metrics)
+        means = {name: each.compute() if each.count else None for name, each in metrics.items()}
         first, then = self._mark
         now = then + (reached.seconds - then) * (step - first) / (reached.step - first)
         speeds = {
@@ -65,7 +62,7 @@ class Journal:
         self._mark = Moment(step, now)
         # The float32 nearest to 0.001 should read as 0.001.
         self.progress.learning_rate = float(str(np.float32(rate)))
-        figures = {"loss": means.pop("loss"), **means, "weight": pairs["loss"][1]}
+        figures = {"loss": means.pop("loss"), **means, "weight": metrics["loss"].count}
         return self._record(step, "train", figures | speeds | {"seconds": now})
 
     def validation_record(self, metrics: dict[str, Any]) -> None:
@@ -74,18 +71,11 @@ class Journal:
     def _record(self, step: int, split: str, figures: dict[str, Any]) -> Record:
         place = {"step": step, "epoch": step / self.steps_per_epoch, "split": split}
         record = place | finite_or_none(figures) | {"learning_rate": self.progress.learning_rate}
-        self.write(record)
+        if self.write:
+            self.write(record)
         self.progress.records += 1
         for callback in self.callbacks:
             answer = callback(dict(record))
             # Not any true value: `lambda record: file.write(...)` returns a count.
             self.stop_requested |= answer is True or answer is np.True_ or str(answer) == "stop"
         return record
-
-
-def finite_or_none(figures: dict[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN."""
-    return {
-        name: None if isinstance(value, float) and not math.isfinite(value) else value
-        for name, value in figures.items()
-    }

@@ -17,7 +17,7 @@ HOPELESS_SKIPS = 30
 class LossScale(NamedTuple):
     scale: Float[Array, ""]
     streak: Int[Array, ""]
-    """Calm steps in a row if positive, overflows in a row if negative."""
+    """Finite steps in a row if positive, overflows in a row if negative."""
 
     @classmethod
     def first(cls) -> LossScale:

@@ -4,6 +4,7 @@ The optimiser is built with a rate of 1, and the step scales its updates. The ra
 state: a plateau lowers it, and a longer run stretches it, without touching the optimiser's own.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,8 @@ import optax
 from jaxtyping import Array, Float, Int
 
 from jaxtrain.config.schema import OptimizerConfig
+from jaxtrain.errors import UserError
+from jaxtrain.hardware.stacks import stack_at, stack_of
 
 
 def _decayed(params: dict[str, Any]) -> dict[str, bool]:
@@ -23,17 +26,13 @@ def _decayed(params: dict[str, Any]) -> dict[str, bool]:
     }
 
 
-def _clip(limit: float) -> optax.GradientTransformation:
+def clipped(gradients: Any, limit: float) -> Any:
     """`optax.clip_by_global_norm` as one multiplication, which fuses into the update after it.
 
     Optax divides every element, and the compiler then keeps a second copy of the gradients.
     """
-
-    def clip(gradients: Any, params: Any) -> Any:
-        factor = jnp.minimum(limit / optax.tree.norm(gradients), 1)
-        return jax.tree.map(lambda gradient: gradient * factor, gradients)
-
-    return optax.stateless(clip)
+    factor = jnp.minimum(limit / optax.tree.norm(gradients), 1)
+    return jax.tree.map(lambda gradient: gradient * factor, gradients)
 
 
 def _muon() -> optax.GradientTransformation:
@@ -51,14 +50,43 @@ def _muon() -> optax.GradientTransformation:
     )
 
 
+def _layer_by_layer(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
+    """Shows `optimizer` one layer of each stack, so that no rule is misled by a stack's rank."""
+
+    def over_stacks(function: Callable[..., Any], arguments: Any, outputs: Any) -> Any:
+        stacks = (stack_at(path) for path, _ in jax.tree.leaves_with_path(arguments))
+        for stack in dict.fromkeys(filter(None, stacks)):
+            axes = jax.tree.map_with_path(
+                lambda path, _, stack=stack: 0 if stack_at(path) == stack else None,
+                (arguments, outputs),
+            )
+            function = jax.vmap(function, *axes)
+        return function(*arguments)
+
+    def init(params: Any) -> Any:
+        one_layer = {
+            path: jax.ShapeDtypeStruct(p.shape[1:] if stack_of(path) else p.shape, p.dtype)
+            for path, p in params.items()
+        }
+        return over_stacks(optimizer.init, (params,), jax.eval_shape(optimizer.init, one_layer))
+
+    def update(gradients: Any, state: Any, params: Any) -> Any:
+        return over_stacks(optimizer.update, (gradients, state, params), (gradients, state))
+
+    return optax.GradientTransformation(init, update)
+
+
 def build_optimizer(config: OptimizerConfig, compact: bool = False) -> optax.GradientTransformation:
     """`compact` keeps Adam's first moment in bfloat16, which takes a sixth off a checkpoint."""
-    adam = partial(optax.scale_by_adam, mu_dtype=jnp.bfloat16 if compact else None)
-    directions = {
+    betas: dict[str, Any] = dict(zip(("b1", "b2"), config.betas or (), strict=False))
+    # Each step changes a slower moment by too little for bfloat16 to hold.
+    first_moment = jnp.bfloat16 if compact and betas.get("b1", 0) <= 0.9 else None
+    adam = partial(optax.scale_by_adam, **betas, eps=config.epsilon or 1e-8, mu_dtype=first_moment)
+    directions: dict[str, Callable[[], optax.GradientTransformation]] = {
         "adamw": adam,
         "adam": adam,
         "sgd": lambda: optax.trace(config.momentum) if config.momentum else optax.identity(),
-        "lion": optax.scale_by_lion,
+        "lion": partial(optax.scale_by_lion, **betas),
         "adafactor": lambda: optax.chain(
             optax.adafactor(multiply_by_parameter_scale=False), optax.scale(-1)
         ),
@@ -68,26 +96,30 @@ def build_optimizer(config: OptimizerConfig, compact: bool = False) -> optax.Gra
     if config.weight_decay:
         decay = optax.add_decayed_weights(config.weight_decay, _decayed)
         stages.insert(0 if config.name in ("adam", "sgd") else 1, decay)
-    if config.clip_norm:
-        stages.insert(0, _clip(config.clip_norm))
+    stages = [_layer_by_layer(stage) for stage in stages]
+    if limit := config.clip_norm:
+        stages.insert(0, optax.stateless(lambda gradients, _: clipped(gradients, limit)))
     return optax.chain(*stages, optax.scale(-1))
 
 
 def warmup_steps(config: OptimizerConfig, total_steps: int) -> int:
-    return round(config.warmup * total_steps if config.warmup < 1 else config.warmup)
+    steps = round(config.warmup * total_steps if config.warmup < 1 else config.warmup)
+    if steps >= 2**31:
+        raise UserError(f"optimizer.warmup is {steps:,} steps, too many to count. Lower it.")
+    return steps
 
 
 def rate_factor(
-    step: Int[Array, ""], schedule: str | None, warmup: int, total_steps: int
+    step: Int[Array, ""], schedule: str | None, warmup: Int[Array, ""], total: Int[Array, ""]
 ) -> Float[Array, ""]:
-    """The share of the peak rate at a step, counted from 0. It matches transformers' schedules."""
-    length = max(total_steps - warmup, 1)
+    """The share of the peak rate at a step, counted from 0. It matches transformers' schedules.
+
+    Optax's own need their lengths as constants, and a longer run would then be another program.
+    """
+    done = jnp.clip((step - warmup) / jnp.maximum(total - warmup, 1), 0, 1)
     after_warmup = {
-        "constant": optax.constant_schedule(1.0),
-        "linear": optax.linear_schedule(1.0, 0.0, length),
-        "cosine": optax.cosine_decay_schedule(1.0, length),
+        "constant": jnp.ones_like(done),
+        "linear": 1 - done,
+        "cosine": (1 + jnp.cos(jnp.pi * done)) / 2,
     }[schedule or "constant"]
-    rising = optax.linear_schedule(0.0, 1.0, max(warmup, 1))
-    return jax.lax.convert_element_type(
-        optax.join_schedules([rising, after_warmup], [warmup])(step), jnp.float32
-    )
+    return jnp.where(step < warmup, step / jnp.maximum(warmup, 1), after_warmup)

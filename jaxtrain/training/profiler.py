@@ -1,11 +1,15 @@
-"""A JAX profiler trace of chosen steps."""
+"""A JAX profiler trace of chosen steps. If it fails, the run goes on without one."""
 
 import logging
 from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import jax
 
+from jaxtrain.hardware.guard import Guard
+from jaxtrain.kernels.attention import first_line
 from jaxtrain.training.in_flight import InFlight
 
 logger = logging.getLogger(__name__)
@@ -16,6 +20,8 @@ class Profiler:
         """`edges` holds the steps after which the trace starts and stops, or nothing."""
         self._steps = range(*edges) if edges else range(0)
         self._folder, self._in_flight = folder, in_flight
+        self._guard = Guard("profiler", jax.__version__, folder)
+        self._exits = ExitStack()
         self._tracing = False
 
     def at(self, step: int) -> None:
@@ -24,12 +30,26 @@ class Profiler:
         self._in_flight.drain()  # The trace holds whole steps, and only the chosen ones.
         if self._tracing:
             self.close()
-        else:
-            jax.profiler.start_trace(self._folder, create_perfetto_trace=True)
-            self._tracing = True
+            return
+        start = partial(jax.profiler.start_trace, self._folder, create_perfetto_trace=True)
+        try:
+            with ExitStack() as exits:  # The guard stays while the steps are traced.
+                exits.enter_context(self._guard).call(start)
+                self._exits, self._tracing = exits.pop_all(), True
+        except Exception as error:
+            self._give_up(error)
 
     def close(self) -> None:
         if self._tracing:
             self._tracing = False
-            jax.profiler.stop_trace()
-            logger.info("Wrote a profile under %s.", self._folder / "plugins" / "profile")
+            try:
+                with self._exits:
+                    self._guard.call(jax.profiler.stop_trace)
+            except Exception as error:
+                self._give_up(error)
+            else:
+                logger.info("Wrote a profile under %s.", self._folder / "plugins" / "profile")
+
+    def _give_up(self, error: Exception) -> None:
+        self._steps = range(0)
+        logger.warning("The profiler failed; the run is not affected: %s", first_line(error))

@@ -1,27 +1,27 @@
 """The host's half of a checkpoint: the best result so far, and the patience counters."""
 
+import logging
 import math
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from jaxtrain.config.schema import TrainingConfig
+from jaxtrain.run_dir.formats import Evaluation
+from jaxtrain.tasks.metrics import FAILED
 
-_LOWER_IS_BETTER = ("loss", "error", "mse", "mae", "perplexity", "nll")
+logger = logging.getLogger(__name__)
+
+_ROUNDING = 0.01
+"""The share by which another device or precision may move a score."""
 
 
-def improves(monitor: str, value: float | None, best: float | None, by: float = 0.0) -> bool:
+def improves(value: float | None, best: float | None, maximize: bool, by: float = 0.0) -> bool:
     if value is None or not math.isfinite(value):
         return False
     if best is None:
         return True
-    minimised = any(word in monitor.lower() for word in _LOWER_IS_BETTER)
-    return value < best - by if minimised else value > best + by
-
-
-class Evaluation(BaseModel):
-    step: int
-    metrics: dict[str, Any]
+    return value > best + by if maximize else value < best - by
 
 
 class Progress(BaseModel):
@@ -32,6 +32,8 @@ class Progress(BaseModel):
     stopped_early: bool = False
     best: Evaluation | None = None
     latest: Evaluation | None = None
+    ending: Evaluation | None = Field(None, exclude=True)
+    """The best one off the schedule. It comes after the last checkpoint, so `run.json` keeps it."""
     patience_mark: float | None = None
     """The value to beat by `min_delta`. Smaller gains make a new best but do not move it."""
     evaluations_without_gain: int = 0
@@ -40,14 +42,67 @@ class Progress(BaseModel):
     learning_rate: float = 0.0
     seconds: dict[str, float] = {}
 
-    def beaten_by(self, metrics: dict[str, Any], monitor: str) -> bool:
-        best = self.best.metrics[monitor] if self.best else None
-        return improves(monitor, metrics.get(monitor), best)
+    def is_over(self, total_steps: int) -> bool:
+        return (self.step >= total_steps or self.stopped_early) and not self.evaluation_due
 
-    def note(self, metrics: dict[str, Any], config: TrainingConfig) -> None:
+    def beaten_by(self, metrics: dict[str, Any], monitor: str, maximize: bool) -> bool:
+        best = self.best.metrics[monitor] if self.best else None
+        return improves(metrics.get(monitor), best, maximize)
+
+    def leader(self, monitor: str, maximize: bool) -> Evaluation | None:
+        """The best evaluation, on the schedule or off it."""
+        leads = self.ending and self.beaten_by(self.ending.metrics, monitor, maximize)
+        return self.ending if leads else self.best
+
+    def scores_at(self, step: int | None) -> dict[str, Any] | None:
+        known = self.ending, self.best, self.latest
+        return next((each.metrics for each in known if each and each.step == step), None)
+
+    def note_ending(self, ending: Evaluation, config: TrainingConfig, maximize: bool) -> None:
+        """No counter changes, so a run that grows goes on to train as a straight one does."""
+        leader = self.leader(config.monitor, maximize)
+        to_beat = leader.metrics[config.monitor] if leader else None
+        if config.restore_best and improves(ending.metrics.get(config.monitor), to_beat, maximize):
+            self.ending = ending
+
+    def recall(
+        self,
+        rescored: list[tuple[Evaluation, Evaluation]],
+        endings: list[Evaluation],
+        config: TrainingConfig,
+        maximize: bool,
+    ) -> None:
+        """Chooses among the best and the endings by the old and new scores of the saved steps."""
+        monitor, best, has_moved = config.monitor, self.best, False
+        again = {new.step: new for _, new in rescored}
+        for old, new in rescored:
+            was, now = old.metrics.get(monitor), new.metrics.get(monitor)
+            if was is not None and (now is None or not math.isclose(was, now, rel_tol=_ROUNDING)):
+                has_moved = True
+                logger.warning(
+                    "The weights of step %d now have a %s of %.4g, not %.4g. Later ones are "
+                    "compared with that.",
+                    *(old.step, monitor, math.nan if now is None else now, was),
+                )
+        endings = [again[each.step] for each in endings]
+        # One that was pruned for an ending still drives the counters, while that ending beats it.
+        is_outdone = any(self.beaten_by(each.metrics, monitor, maximize) for each in endings)
+        if best and (best.step in again or has_moved or not is_outdone):
+            saved = (again.get(each.step) for each in (best, self.latest) if each)
+            self.best = next((e for e in saved if e and e.metrics.get(monitor) is not None), None)
+            has_moved |= not self.best or self.best.step != best.step
+        for each in endings:
+            self.note_ending(each, config, maximize)
+        if has_moved:
+            leader = self.best or self.ending
+            self.patience_mark = leader.metrics[monitor] if leader else None
+
+    def note(self, metrics: dict[str, Any], config: TrainingConfig, maximize: bool) -> None:
         """Takes in a scheduled evaluation of the current step."""
         self.latest, self.evaluation_due = Evaluation(step=self.step, metrics=metrics), False
-        if self.beaten_by(metrics, config.monitor):
+        if config.monitor in metrics.get(FAILED, ()):  # A fault in a metric must not end the run.
+            return
+        if self.beaten_by(metrics, config.monitor, maximize):
             self.best, self.evaluations_on_plateau = self.latest, 0
         else:
             self.evaluations_on_plateau += 1
@@ -56,7 +111,7 @@ class Progress(BaseModel):
 
         if stopping := config.early_stopping:
             value = metrics.get(config.monitor)
-            if improves(config.monitor, value, self.patience_mark, stopping.min_delta):
+            if improves(value, self.patience_mark, maximize, stopping.min_delta):
                 self.patience_mark, self.evaluations_without_gain = value, 0
             else:
                 self.evaluations_without_gain += 1

@@ -1,15 +1,17 @@
-"""Everything on the devices that the future of a run depends on."""
+"""All the device state that a run needs in order to continue."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from jaxtrain.hardware.sharding import to_device, to_host
+from jaxtrain.models.pure_model import Weights
+from jaxtrain.tasks.metrics import Averages, WeightedAverage
 from jaxtrain.training.loss_scale import LossScale
-from jaxtrain.training.pure_model import Weights
-
-Sums = dict[str, Float[Array, "2"]]
-"""Each metric as a total and a weight. Unlike means, these add up across batches of any size."""
+from jaxtrain.training.moving_average import MovingAverage
 
 
 class TrainState(NamedTuple):
@@ -22,35 +24,66 @@ class TrainState(NamedTuple):
     buffers: Weights
     optimizer: Any
     loss_scale: LossScale
-    sums: Sums
-    """The metrics since the last training record."""
+    metrics: Averages
+    """The running metrics since the last training record."""
+    schedule: Int[Array, "2"]
+    """The steps of warm-up, and of the whole run. Each command sets it, so it is never saved."""
+    average: MovingAverage | None = None
+    """Of the params and the buffers, with `training.ema`."""
 
     @property
-    def counters(self) -> "TrainState":
-        """Without the large parts. Each argument of a program adds to the cost of calling it."""
-        return self._replace(params={}, buffers={}, optimizer=None)
+    def kept(self) -> Weights:
+        """The changing weights, as they are evaluated and written to `model/`."""
+        return self.average.weights if self.average else self.buffers | self.params
 
 
-class Reading(NamedTuple):
+class StepLog(NamedTuple):
     """What a training record takes from the devices."""
 
-    sums: Sums
+    metrics: Averages
     rate: Float[Array, ""]
     hopeless: Bool[Array, ""]
     """Whether float16 has overflowed too many times in a row to recover."""
 
 
 def as_arrays(state: TrainState) -> dict[str, dict[str, Any]]:
-    """The state as plain dicts, so that a checkpoint's layout depends on no library's classes."""
-    arrays = {"params": state.params, "buffers": state.buffers}
-    rest = jax.tree.leaves_with_path(state._replace(params={}, buffers={}))
-    return arrays | {"training": {_name(path): leaf for path, leaf in rest}}
+    """The state, real or abstract, as plain dicts: a checkpoint depends on no library's classes."""
+    rest = {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(_plain_part(state))}
+    sums = {f"sums/{name}": _as_pair(average) for name, average in state.metrics.items()}
+    return {"params": state.params, "buffers": state.buffers, "training": rest | sums}
 
 
-def from_arrays(arrays: dict[str, dict[str, Any]], like: TrainState) -> TrainState:
-    rest = like._replace(params={}, buffers={})
-    state = jax.tree.map_with_path(lambda path, _: arrays["training"][_name(path)], rest)
-    return state._replace(params=dict(arrays["params"]), buffers=dict(arrays["buffers"]))
+def from_arrays(arrays: dict[str, dict[str, Any]], like: TrainState, schedule: Array) -> TrainState:
+    rest = arrays["training"]
+    state = jax.tree.map_with_path(lambda path, _: rest[_name(path)], _plain_part(like))
+    metrics = {name: _from_pair(rest[f"sums/{name}"]) for name in like.metrics}
+    params, buffers = dict(arrays["params"]), dict(arrays["buffers"])
+    return state._replace(params=params, buffers=buffers, metrics=metrics, schedule=schedule)
+
+
+def restore_kept(restore: Callable[[Any], Any], like: TrainState) -> Weights:
+    """A checkpoint's `TrainState.kept`. `restore` reads just the arrays that it is shown."""
+    if like.average:
+        names = {path: f"average/weights/{path}" for path in like.kept}
+        restored = restore({"training": {names[path]: like.kept[path] for path in names}})
+        return {path: restored["training"][name] for path, name in names.items()}
+    restored = restore({"params": like.params, "buffers": like.buffers})
+    return restored["buffers"] | restored["params"]
+
+
+def _plain_part(state: TrainState) -> Any:
+    return state._replace(params={}, buffers={}, metrics={}, schedule=None)  # type: ignore[arg-type]
+
+
+def _as_pair(average: WeightedAverage) -> Any:
+    total = average.total
+    if isinstance(total, jax.ShapeDtypeStruct):
+        return total.update(shape=(2,))
+    return to_device(np.array(to_host([total, average.count])), total.sharding)
+
+
+def _from_pair(pair: Array) -> WeightedAverage:
+    return WeightedAverage(*(to_device(np.array(part), pair.sharding) for part in to_host(pair)))
 
 
 def _name(path: jax.tree_util.KeyPath) -> str:

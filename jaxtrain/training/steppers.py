@@ -2,22 +2,23 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxtrain.hardware.sharding import place, place_rows
+from jaxtrain.data.batches import Batches, DenseBatches
+from jaxtrain.data.streams import Batch
+from jaxtrain.hardware.prefetch import prefetched
+from jaxtrain.hardware.sharding import shard_rows, to_device
+from jaxtrain.models.pure_model import Weights
+from jaxtrain.training.compile import CompiledStep
 from jaxtrain.training.in_flight import InFlight
-from jaxtrain.training.prefetch import prefetched
-from jaxtrain.training.programs import Programs
-from jaxtrain.training.pure_model import Weights
-from jaxtrain.training.state import Reading, TrainState
-from jaxtrain.training.step import Gathered
+from jaxtrain.training.state import StepLog, TrainState
+from jaxtrain.training.step import Accumulator
 
-HostBatch = dict[str, np.ndarray]
-Logs = Callable[[int], bool]
+IsDue = Callable[[int], bool]
 """Whether a training record is due when this many steps are done."""
 
 _SECONDS_PER_DISPATCH = 0.25
@@ -29,121 +30,142 @@ class Sent(NamedTuple):
     state: TrainState
     step: int
     records: dict[int, int]
-    """For each of its steps that logs, that step's row in `readings`."""
-    readings: Reading | None = None
+    """For each of its steps that logs, that step's row in `logs`."""
+    logs: StepLog | None = None
 
 
 class Stepper(ABC):
-    _uploads: Generator[Any, None, None]
+    """Uploads the batches of some steps ahead of time, and dispatches their programs."""
 
-    def __init__(self, programs: Programs, frozen: Weights) -> None:
-        self.programs, self.frozen = programs, frozen
-        self.in_flight = InFlight()
-        # Otherwise the time of the steps in flight would be put down to compiling.
-        programs.before_compiling = self.in_flight.drain
+    def __init__(self, compiled: CompiledStep, frozen: Weights, uploads: Iterator[Any]) -> None:
+        self.compiled, self.frozen, self.in_flight = compiled, frozen, InFlight()
+        self._uploads = prefetched(uploads)
+        self._stopwatch = compiled.compiler.stopwatch
+
+    @staticmethod
+    def of(compiled: CompiledStep, frozen: Weights, batches: Batches, steps: range) -> "Stepper":
+        kind = ManySteps if compiled.plan.steps_per_upload > 1 else SingleSteps
+        return kind(compiled, frozen, batches, steps)
 
     @abstractmethod
-    def advance(self, state: TrainState, step: int, stop: int, logs: Logs) -> Sent:
+    def advance(self, state: TrainState, step: int, stop: int, is_due: IsDue) -> Sent:
         """Sends at least one step, and none past `stop`."""
 
     def close(self) -> None:
         self._uploads.close()
 
     def _next_upload(self) -> Any:
-        with self.programs.compiler.stopwatch.phase("data_wait"):
+        with self._stopwatch.phase("data_wait"):
             return next(self._uploads)
 
 
 class SingleSteps(Stepper):
+    """A step is one program if it is one pass, or if its passes loop on the device. On the CPU,
+    where loops are slow and passes differ in shape, each pass is a program of its own."""
+
     def __init__(
-        self,
-        programs: Programs,
-        frozen: Weights,
-        microbatches: Callable[[int], tuple[Sequence[HostBatch], float]],
-        steps: range,
-        accumulates: bool,
+        self, compiled: CompiledStep, frozen: Weights, batches: Batches, steps: range
     ) -> None:
-        """Unless it `accumulates`, a step of one pass is one program, which is faster."""
-        super().__init__(programs, frozen)
-        self._accumulates = accumulates
-        self._gathered: Gathered | None = None
+        self._accumulator: Accumulator | None = None
+        mesh, rows = compiled.compiler.mesh, compiled.plan.microbatch_size
 
-        def upload(step: int) -> tuple[Any, jax.Array | None]:
-            passes, weight = microbatches(step)
+        def upload(step: int) -> tuple[str, tuple[Any, ...]]:
+            passes, weight, room = batches.step(step, rows)
             if not weight:
-                return [], None
-            placed = place_rows(list(passes), programs.compiler.mesh)
-            return placed, place(np.array(weight, np.float32), programs.everywhere)
+                return "skip", ()
+            if room > 1:
+                count = to_device(np.array(len(passes), np.int32), compiled.everywhere)
+                return "in_passes", (shard_rows(_stacked(passes, room), mesh, axis=1), count)
+            if len(passes) == 1 and (room or not compiled.holds_accumulator):
+                return "whole", (shard_rows(passes[0], mesh),)
+            total = to_device(np.array(weight, np.float32), compiled.everywhere)
+            return "accumulate", (shard_rows(list(passes), mesh), total)
 
-        self._uploads = prefetched(map(upload, steps))
+        super().__init__(compiled, frozen, map(upload, steps))
 
-    def advance(self, state: TrainState, step: int, stop: int, logs: Logs) -> Sent:
-        state, step = self._step(state), step + 1
-        if not logs(step):
+    def advance(self, state: TrainState, step: int, stop: int, is_due: IsDue) -> Sent:
+        (state, log), step = self._step(state), step + 1
+        if not is_due(step):
             return Sent(state, step, {})
-        empty, readings = self.programs.close_record(state.counters)
-        return Sent(state._replace(sums=empty), step, {step: 0}, readings)
+        everywhere = self.compiled.everywhere
+        empty = jax.tree.map(
+            lambda _: to_device(np.zeros((), np.float32), everywhere), state.metrics
+        )
+        return Sent(state._replace(metrics=empty), step, {step: 0}, log)
 
-    def _step(self, state: TrainState) -> TrainState:
-        programs, (passes, weight) = self.programs, self._next_upload()
-        arguments: tuple[Any, ...]
-        if not passes:
-            program, arguments = programs.skip, ()
-        elif len(passes) == 1 and not self._accumulates:
-            program, arguments = programs.whole(passes[0]), (self.frozen, passes[0])
+    def _step(self, state: TrainState) -> tuple[TrainState, StepLog]:
+        step, (kind, arguments) = self.compiled, self._next_upload()
+        if kind == "accumulate":
+            return self._pass_by_pass(state, *arguments)
+        if kind == "skip":
+            program = step.skip.compiled
         else:
-            return self._in_passes(state, passes, weight)
+            for_shape = step.whole if kind == "whole" else step.in_passes
+            program, arguments = for_shape(arguments[0]).compiled, (self.frozen, *arguments)
         sent = time.monotonic()
-        state, marker = program(state, *arguments)
-        self.in_flight.add(marker, 1, sent)
-        return state
+        state, log = program(state, *arguments)
+        self.in_flight.add(log.rate, 1, sent)
+        return state, log
 
-    def _in_passes(self, state: TrainState, passes: list[Any], weight: jax.Array) -> TrainState:
-        accumulators = [self.programs.accumulate(batch) for batch in passes]
-        apply = self.programs.apply
-        gathered = self._gathered or self.programs.begin(state)
+    def _pass_by_pass(
+        self, state: TrainState, passes: list[Any], weight: jax.Array
+    ) -> tuple[TrainState, StepLog]:
+        programs = [self.compiled.accumulate(batch).compiled for batch in passes]
+        apply, share = self.compiled.apply.compiled, 1 / (len(passes) + 1)
+        accumulator = self._accumulator or self.compiled.begin(state)
+        if self.compiled.pure.comparison:
+            table = accumulator.table
+            for index, batch in enumerate(passes[1:], 1):
+                number = to_device(np.array(index, np.int32), self.compiled.everywhere)
+                table = self.compiled.preview(batch)(table, state, self.frozen, batch, number)
+            accumulator = accumulator._replace(table=table)
+        for accumulate, batch in zip(programs, passes, strict=True):
+            sent = time.monotonic()
+            accumulator, marker = accumulate(accumulator, state, self.frozen, batch, weight)
+            self.in_flight.add(marker, share, sent)
         sent = time.monotonic()
-        for accumulate, batch in zip(accumulators, passes, strict=True):
-            gathered = accumulate(gathered, state, self.frozen, batch, weight)
-        (state, marker), gathered = apply(state, gathered)
-        self._gathered = gathered if self._accumulates else None
-        self.in_flight.add(marker, 1, sent)
-        return state
+        (state, log), accumulator = apply(state, accumulator)
+        self._accumulator = accumulator if self.compiled.holds_accumulator else None
+        self.in_flight.add(log.rate, share, sent)
+        return state, log
+
+
+def _stacked(passes: Sequence[Batch], room: int) -> Batch:
+    def stack(*parts: np.ndarray) -> np.ndarray:
+        whole = np.zeros((room, *parts[0].shape), parts[0].dtype)
+        whole[: len(parts)] = parts
+        return whole
+
+    return jax.tree.map(stack, *passes)
 
 
 class ManySteps(Stepper):
     """For models so small that a dispatch would cost as much as a step.
 
-    The batches of `stack` steps are uploaded together, and a loop on the device walks them.
+    The batches of many steps are uploaded together, and a loop on the device walks them.
     """
 
     def __init__(
-        self,
-        programs: Programs,
-        frozen: Weights,
-        stacked: Callable[[int, int], HostBatch],
-        steps: range,
-        stack: int,
+        self, compiled: CompiledStep, frozen: Weights, batches: Batches, steps: range
     ) -> None:
-        super().__init__(programs, frozen)
-        self._stack = stack
-        self._first = steps.start - stack
-        self._batches: dict[str, jax.Array] = {}
-        mesh = programs.compiler.mesh
-        uploads = (place_rows(stacked(first, stack), mesh, axis=1) for first in steps[::stack])
-        self._uploads = prefetched(uploads)
+        assert isinstance(batches, DenseBatches)
+        mesh, stack = compiled.compiler.mesh, compiled.plan.steps_per_upload
+        uploads = (shard_rows(batches.stacked(at, stack), mesh, axis=1) for at in steps[::stack])
+        super().__init__(compiled, frozen, uploads)
+        self._stack, self._first = stack, steps.start - stack
+        self._batches: Any = None
 
-    def advance(self, state: TrainState, step: int, stop: int, logs: Logs) -> Sent:
+    def advance(self, state: TrainState, step: int, stop: int, is_due: IsDue) -> Sent:
         if step == self._first + self._stack:
             self._first, self._batches = step, self._next_upload()
         affordable = max(int(_SECONDS_PER_DISPATCH / self.in_flight.seconds_per_step), 1)
         stop = min(stop, step + affordable, self._first + self._stack)
-        records = {at: at - 1 - self._first for at in range(step + 1, stop + 1) if logs(at)}
+        records = {at: at - 1 - self._first for at in range(step + 1, stop + 1) if is_due(at)}
         span, closes = np.array([step, stop], np.int32) - self._first, np.zeros(self._stack, bool)
         closes[list(records.values())] = True
-        schedule = jax.device_put((span, closes), self.programs.everywhere)
-        program = self.programs.many(self._batches)
+        schedule = jax.device_put((span, closes), self.compiled.everywhere)
+        program = self.compiled.many(self._batches).compiled
         sent = time.monotonic()
-        state, readings = program(state, self.frozen, self._batches, *schedule)
-        self.in_flight.add(readings.rate, stop - step, sent)
-        return Sent(state, stop, records, readings)
+        state, logs = program(state, self.frozen, self._batches, *schedule)
+        self.in_flight.add(logs.rate, stop - step, sent)
+        return Sent(state, stop, records, logs)

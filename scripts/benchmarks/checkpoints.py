@@ -4,14 +4,13 @@ import argparse
 import math
 import sys
 import time
-from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 from inputs import DATA_HELP, DECODER, ENCODER, GSM8K, SST2, fetch
-from observer import Mark, observed, seconds_between, spent
+from observer import Mark, observed
 from processes import ROOT
 from tables import markdown
 
@@ -52,23 +51,24 @@ def time_lost(options: argparse.Namespace, folder: Path) -> None:
         "data": {"train": options.data / SST2, "inputs": ["sentence"]},
         "training": {"batch_size": 32, "epochs": 1000},
         "hardware": {"time_limit": f"{interval + 360:.0f}s"},  # In case the copy never ends.
-        "checkpoint": {"every": options.interval, "mirror": remote.url()},
+        "checkpoint": {"every": options.interval, "mirror": remote.url(), "keep": 100},
         "logging": {"every": 5},
     }
-    with remote.watch(note_write), observed() as marks:
-        jaxtrain.train(config, callbacks=[stop_once_copied])
+    with remote.watch(note_write), observed(folder / "run") as marks:
+        run = jaxtrain.train(config, callbacks=[stop_once_copied])
     if copied == math.inf:
         sys.exit("The time limit came before the mirror had caught up. Nothing was measured.")
     print(f"### Checkpoints every {options.interval}, {options.encoder}, SST-2, 20 MB/s mirror\n")
-    print(_losses(marks, copied, interval), flush=True)
+    saved = min(int(path.name) for path in (run.folder / "checkpoints").glob("[0-9]*"))
+    print(_losses(marks, saved, copied, interval), flush=True)
 
 
-def _losses(marks: list[Mark], copied: float, interval: float) -> str:
-    saved = next(index for index, mark in enumerate(marks) if mark.phases["checkpoint"])
+def _losses(marks: list[Mark], saved_step: int, copied: float, interval: float) -> str:
+    saved = next(index for index, mark in enumerate(marks) if mark.step > saved_step)
     caught_up = next(index for index, mark in enumerate(marks) if mark.moment > copied)
     steady, busy = marks[1:saved], marks[saved - 1 : max(caught_up, saved) + 1]
-    blocked, rate = spent("checkpoint", busy[0], busy[-1]), _rate(steady)
-    duration = _training_seconds(busy)
+    duration, rate = _training_seconds(busy), _rate(steady)
+    blocked = busy[-1].moment - busy[0].moment - duration
     slowdown = duration * (1 - _rate(busy) / rate)
     # The same sum over stretches with no saving shows how much of it is the machine's noise.
     starts = range(len(steady) - len(busy) + 1)
@@ -87,7 +87,7 @@ def _losses(marks: list[Mark], copied: float, interval: float) -> str:
 
 
 def _training_seconds(marks: list[Mark]) -> float:
-    return sum(seconds_between(a, b) - spent("checkpoint", a, b) for a, b in pairwise(marks))
+    return marks[-1].seconds - marks[0].seconds
 
 
 def _rate(marks: list[Mark]) -> float:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 import numpy as np
-from processes import KIB, since_start
+from processes import KIB
 
 STRETCHES = 3
 
@@ -19,6 +19,7 @@ class Heat(TypedDict):
     """Steps before the clock starts, and in each timed stretch."""
     sample: str
     """The file in which jaxtrain leaves its encoded examples and their order, for the peers."""
+    tokens_per_example: float | None
     platform: str
     precision: str
 
@@ -39,26 +40,14 @@ def jax_peak_bytes() -> int:
     return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use") or host_peak_bytes()
 
 
-def start_up(moment: float, steps_done: int, seconds_per_step: float) -> float:
-    """From launch to the end of the first step, given a moment when `steps_done` had ended."""
-    return since_start(moment) - (steps_done - 1) * seconds_per_step
+def speeds(examples: float | Sequence[float], seconds: Sequence[float]) -> dict[str, Any]:
+    """Examples a second in each stretch, and over all of them.
 
-
-def speeds(
-    examples: int, seconds: Sequence[float], work: Sequence[float] | None = None
-) -> dict[str, Any]:
-    """Examples a second in each stretch of `examples`, and over all of them.
-
-    A stretch of a few texts may happen to be light or heavy. `work`, the tokens computed in each,
-    corrects for that, so that every stretch estimates the speed over the whole sample.
+    A stretch of texts may happen to be light or heavy, so it counts as the number of average
+    examples that its real tokens would make.
     """
-    load = np.divide(work, np.mean(work)) if work else 1
-    rates = examples * load / np.asarray(seconds)
-    return {
-        "rates": rates.tolist(),
-        "rate": float(np.median(rates)),
-        "overall": examples * len(seconds) / float(np.sum(seconds)),
-    }
+    done = np.broadcast_to(examples, len(seconds))
+    return {"rates": (done / seconds).tolist(), "rate": float(done.sum() / np.sum(seconds))}
 
 
 def arrays_by_stretch(heat: Heat) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -66,9 +55,9 @@ def arrays_by_stretch(heat: Heat) -> list[tuple[np.ndarray, np.ndarray]]:
     with np.load(Path(heat["sample"])) as file:
         sample = dict(file)
     inputs = sample["inputs"]
-    if "offsets" in sample:  # Padding in front needs no mask, which is an LSTM's fastest way.
-        texts = np.split(inputs, sample["offsets"][1:-1])
+    if "inputs_offsets" in sample:  # Padding in front needs no mask: an LSTM's fastest way.
+        texts = np.split(inputs, sample["inputs_offsets"][1:-1])
         length = max(map(len, texts))
         inputs = np.stack([np.pad(text, (length - len(text), 0)) for text in texts])
-    parts = np.split(sample["order"], boundaries(heat)[:-1])
+    parts = np.split(sample["order"], boundaries(heat))[:-1]
     return [(inputs[part.ravel()], sample["targets"][part.ravel()]) for part in parts]

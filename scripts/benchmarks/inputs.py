@@ -2,14 +2,16 @@
 
 import csv
 import gzip
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 ENCODER = "distilbert/distilbert-base-uncased"
 DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 IMDB, SST2, SST2_DEV = "imdb/train.csv.gz", "sst2/train.tsv", "sst2/dev.tsv"
 GSM8K = "gsm8k/train_chat.jsonl"
-DATA_HELP = f"a folder that holds {IMDB}, {SST2}, {SST2_DEV} and {GSM8K}"
+DIALOGSUM, FSDD, STSB = "dialogsum/dialogsum.dev.jsonl", "fsdd/train.csv", "stsb/train.csv"
+DATA_HELP = "the folder of data sets that docs/accuracy.md describes"
 
 
 def read_rows(path: Path) -> list[list[str]]:
@@ -20,10 +22,16 @@ def read_rows(path: Path) -> list[list[str]]:
         return list(csv.reader(file, **dialect))[1:]
 
 
-def write_rows(path: Path, rows: Iterable[list[str]]) -> str:
+def read_chats(path: Path) -> list[list[dict[str, str]]]:
+    return [json.loads(line)["messages"] for line in path.read_text("utf-8").splitlines()]
+
+
+def write_rows(
+    path: Path, rows: Iterable[list[str]], header: Sequence[str] = ("text", "label")
+) -> str:
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(["text", "label"])
+        writer.writerow(header)
         writer.writerows(rows)
     return str(path)
 

@@ -7,14 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from inputs import fetch
 
-from jaxtrain.hardware.precision import choose_precision, matmul_precision
+from jaxtrain.hardware.precision import choose_precision, matmul_precision, native_precisions
 
 
-def survey(models: list[str]) -> dict[str, Any]:
-    for model in models:
-        fetch(model)
+def survey() -> dict[str, Any]:
     devices = jax.devices()
     platform, precision = devices[0].platform, choose_precision("auto", devices)
     side = 2048 if platform == "cpu" else 8192
@@ -29,6 +26,7 @@ def survey(models: list[str]) -> dict[str, Any]:
         "kind": devices[0].device_kind,
         "devices": len(devices),
         "precision": precision,
+        "precisions": native_precisions(devices[0]),
         "peak_flops": 2 * side**3 / seconds * len(devices),
     }
 

@@ -1,85 +1,62 @@
-"""Reads jaxtrain's clocks at each training record, without making its loop wait."""
+"""Follows a run's metrics.jsonl from another thread, as any outside program could."""
 
+import json
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
-from unittest.mock import patch
+from pathlib import Path
+from typing import NamedTuple
 
-import jax
 from heat import jax_peak_bytes
-
-from jaxtrain.reporting.background import BackgroundLogger
-from jaxtrain.reporting.reporter import Reporter
-from jaxtrain.reporting.system import SystemMonitor
-from jaxtrain.training.compiler import Compiler
-from jaxtrain.training.in_flight import InFlight
-from jaxtrain.training.journal import Journal
 
 
 class Mark(NamedTuple):
     step: int
     moment: float
-    phases: dict[str, float]
-    """The run's seconds so far, by phase."""
+    """When its record appeared."""
+    seconds: float
+    """Spent in training so far, by the record: no compiling, evaluating or saving."""
     tokens: float
     """Real tokens since the mark before; 0 for images."""
     peak_bytes: int
 
 
 @contextmanager
-def observed(every: int = 1) -> Iterator[list[Mark]]:
-    """Marks the first record, and those at multiples of `every` steps."""
+def observed(
+    run: Path,
+    clock: Callable[[], float] = time.monotonic,
+    on_mark: Callable[[list[Mark]], None] = lambda marks: None,
+) -> Iterator[list[Mark]]:
+    """Marks each training record."""
     marks: list[Mark] = []
-    record, compile_program = Journal.train_record, Compiler.compile
+    over = threading.Event()
 
-    def record_and_mark(journal: Journal, step: int, *rest: Any, **named: Any) -> None:
-        seconds = record(journal, step, *rest, **named)["seconds"]
-        if step % every == 0 or not marks:
-            late = journal.stopwatch.training_seconds() - seconds  # Its dispatch may have gone on.
-            moment, phases = time.monotonic() - late, journal.stopwatch.seconds()
-            work = journal.work_between(marks[-1].step if marks else 0, step)
-            tokens = work.get("tokens_per_second", 0)
-            marks.append(Mark(step, moment, phases, tokens, jax_peak_bytes()))
+    def follow() -> None:
+        seconds = 0.0
+        for record in _records(run / "metrics.jsonl", over):
+            if record["split"] == "train":
+                tokens = record.get("tokens_per_second", 0) * (record["seconds"] - seconds)
+                seconds = record["seconds"]
+                marks.append(Mark(record["step"], clock(), seconds, tokens, jax_peak_bytes()))
+                on_mark(marks)
 
-    def compile_when_idle(*arguments: Any, **named: Any) -> Any:
-        # Compilation is taken off the clock, so no step may run behind it for free.
-        jax.block_until_ready([array for array in jax.live_arrays() if not array.is_deleted()])
-        return compile_program(*arguments, **named)
-
-    with (
-        patch.object(Journal, "train_record", record_and_mark),
-        patch.object(Compiler, "compile", compile_when_idle),
-    ):
+    follower = threading.Thread(target=follow)
+    follower.start()
+    try:
         yield marks
+    finally:
+        over.set()
+        follower.join()
 
 
-@contextmanager
-def logging_timed() -> Iterator[list[float]]:
-    """CPU seconds in reading and writing records, showing progress, and the loggers' threads."""
-    spans, then = [], InFlight.then
-
-    def timed(function: Callable[..., None]) -> Callable[..., None]:
-        def run(*arguments: Any) -> None:
-            began = time.thread_time()
-            function(*arguments)
-            spans.append(time.thread_time() - began)
-
-        return run
-
-    with (
-        patch.object(InFlight, "then", lambda queue, read: then(queue, timed(read))),
-        patch.object(Reporter, "advance", timed(Reporter.advance)),
-        patch.object(BackgroundLogger, "_run", timed(BackgroundLogger._run)),
-        patch.object(SystemMonitor, "_run", timed(SystemMonitor._run)),
-    ):
-        yield spans
-
-
-def spent(phase: str, first: Mark, last: Mark) -> float:
-    return last.phases[phase] - first.phases[phase]
-
-
-def seconds_between(first: Mark, last: Mark) -> float:
-    """By the wall clock, less any compilation."""
-    return last.moment - first.moment - spent("compile", first, last)
+def _records(path: Path, over: threading.Event) -> Iterator[dict]:
+    read, is_last = 0, False
+    while not is_last:
+        is_last = over.wait(0.02)
+        if path.exists() and path.stat().st_size > read:
+            with path.open("rb") as file:
+                file.seek(read)
+                lines = [line for line in file if line.endswith(b"\n")]
+            read += sum(map(len, lines))
+            yield from map(json.loads, lines)

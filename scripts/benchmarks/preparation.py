@@ -22,16 +22,17 @@ def prepare_table(table: str, model: str, is_first: bool) -> dict[str, Any]:
     """Runs in a process of its own."""
     from jaxtrain.config.load import load_config
     from jaxtrain.data.prepare import prepare
-    from jaxtrain.run.origins import blueprint_for
+    from jaxtrain.loading.find import find_source
 
     section = {"name": "lstm"} if model == "lstm" else {"pretrained": model}
     data = {"train": table, "max_length": 500 if model == "lstm" else 512}
     config = load_config({"output": "unused", "model": section, "data": data})
-    needs = blueprint_for(config, None).needs()
+    source = find_source(config, None)
+    needs = source.needs()
     if is_first and needs.tokenizer:  # A fixed cost on both sides would flatter the ratio.
         needs.tokenizer()
     began = time.monotonic()
-    rows = len(prepare(config, needs).train)
+    rows = len(prepare(config, source.task, needs).train)
     return {"rows": rows, "seconds": time.monotonic() - began}
 
 

@@ -2,14 +2,16 @@
 
 import importlib
 import json
+import math
 import os
+import signal
 import subprocess
 import sys
-import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from time import monotonic, sleep
+from typing import Any, NamedTuple, NoReturn
 
 ROOT = Path(__file__).resolve().parents[2]
 KIB = 1024
@@ -24,38 +26,99 @@ class Usage(NamedTuple):
     peak_bytes: int
 
 
+class _Process:
+    """Has its caches in `folder`."""
+
+    def __init__(self, command: Sequence[Any], folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._log, self._origin_file = folder / "log.txt", folder / "origin"
+        self._origin = self._paused_at = monotonic()
+        self._origin_file.write_text(str(self._origin))
+        paths = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
+        environment = os.environ | {
+            "BENCHMARK_ORIGIN": str(self._origin_file),
+            "JAXTRAIN_CACHE": str(folder / "cache"),
+            "KERAS_BACKEND": "jax",
+            "KERAS_HOME": str(folder / "keras"),
+            "PYTHONPATH": os.pathsep.join(paths),
+        }
+        for name in ("JAX_COMPILATION_CACHE_DIR", "PYTHONDONTWRITEBYTECODE"):
+            environment.pop(name, None)
+        with self._log.open("w") as output:
+            arguments = [sys.executable, *map(str, command)]
+            self.child = subprocess.Popen(arguments, env=environment, stdout=output, stderr=output)
+
+    def wait(self, seconds: float) -> Usage | None:
+        """None if it is still running after this long."""
+        deadline = monotonic() + seconds
+        while not (ended := os.wait4(self.child.pid, os.WNOHANG))[0]:
+            if monotonic() >= deadline:
+                return None
+            sleep(0.02)
+        self.child.returncode = status = os.waitstatus_to_exitcode(ended[1])
+        if status:
+            raise ProcessError(f"Exit status {status}:\n{self._log.read_text()[-3000:]}")
+        return Usage(monotonic() - self._origin, ended[2].ru_maxrss * KIB)
+
+    def pause(self) -> None:
+        os.kill(self.child.pid, signal.SIGSTOP)
+        self._paused_at = monotonic()
+
+    def resume(self) -> None:
+        """Moves its `clock` back by the length of the pause."""
+        self._origin += monotonic() - self._paused_at
+        self._origin_file.write_text(str(self._origin))
+        os.kill(self.child.pid, signal.SIGCONT)
+
+
 def run(command: Sequence[Any], folder: Path, watch: Callable[[int], None] | None = None) -> Usage:
     """Runs with its caches in `folder`. `watch` is given the process id many times a second."""
-    folder.mkdir(parents=True, exist_ok=True)
-    started, log = time.monotonic(), folder / "log.txt"
-    environment = os.environ | {
-        "BENCHMARK_STARTED": str(started),
-        "JAXTRAIN_CACHE": str(folder / "cache"),
-        "KERAS_BACKEND": "jax",
-        "KERAS_HOME": str(folder / "keras"),
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
-    }
-    for name in ("JAX_COMPILATION_CACHE_DIR", "PYTHONDONTWRITEBYTECODE"):
-        environment.pop(name, None)
-    with log.open("w") as output:
-        arguments = [sys.executable, *map(str, command)]
-        process = subprocess.Popen(arguments, env=environment, stdout=output, stderr=output)
-    while not (ended := os.wait4(process.pid, os.WNOHANG if watch else 0))[0]:
-        watch(process.pid)
-        time.sleep(0.02)
-    process.returncode = os.waitstatus_to_exitcode(ended[1])
-    if process.returncode:
-        raise ProcessError(f"Exit status {process.returncode}:\n{log.read_text()[-3000:]}")
-    return Usage(time.monotonic() - started, ended[2].ru_maxrss * KIB)
+    process = _Process(command, folder)
+    while not (usage := process.wait(0.01 if watch else math.inf)):
+        watch(process.child.pid)
+    return usage
+
+
+def call_in_turns(calls: Mapping[str, Sequence[Any]], folder: Path, turn: float) -> dict[str, Any]:
+    """The result of each `(function, *arguments)`. If one fails, the others are ended.
+
+    One runs for `turn` seconds while the rest are stopped, and then the next does. So each has the
+    whole machine, and a machine that speeds up or slows down does so for all.
+    """
+    folders = {name: folder / str(number) for number, name in enumerate(calls)}
+    processes, results = {}, {}
+    with ExitStack() as stopped:
+        while waiting := [name for name in calls if name not in results]:
+            for name in waiting:
+                if name in processes:
+                    processes[name].resume()
+                else:
+                    processes[name] = _Process(command(folders[name], *calls[name]), folders[name])
+                    stopped.callback(processes[name].child.kill)
+                try:
+                    if processes[name].wait(turn if len(waiting) > 1 else math.inf):
+                        results[name] = answer(folders[name])
+                    else:
+                        processes[name].pause()
+                except ProcessError as error:
+                    raise ProcessError(f"{name}: {error}") from None
+    return {name: results[name] for name in calls}
+
+
+def command(folder: Path, function: str, *arguments: Any) -> list[Any]:
+    """What calls `module:function`. Its arguments and its result travel as JSON."""
+    return [__file__, function, json.dumps(arguments), folder / "answer.json"]
+
+
+def answer(folder: Path) -> Any:
+    return json.loads((folder / "answer.json").read_text())
 
 
 def call(
     function: str, folder: Path, *arguments: Any, watch: Callable[[int], None] | None = None
 ) -> Any:
-    """The result of `module:function`. It and the arguments travel as JSON."""
-    answer = folder / "answer.json"
-    run([__file__, function, json.dumps(arguments), answer], folder, watch)
-    return json.loads(answer.read_text())
+    run(command(folder, function, *arguments), folder, watch)
+    return answer(folder)
 
 
 def import_all(modules: list[str]) -> None:
@@ -65,9 +128,19 @@ def import_all(modules: list[str]) -> None:
             importlib.import_module(module)
 
 
-def since_start(moment: float) -> float:
-    """Seconds from this process's launch to a reading of `time.monotonic`."""
-    return moment - float(os.environ["BENCHMARK_STARTED"])
+def clock() -> float:
+    """The seconds for which this process has run since its launch, less others' turns."""
+    file = Path(os.environ["BENCHMARK_ORIGIN"])
+    while True:
+        before, now, after = file.read_text(), monotonic(), file.read_text()
+        if before == after:  # Else it was paused in between.
+            return now - float(after)
+
+
+def finish(result: Any) -> NoReturn:
+    """Gives the caller this result, from any thread, and drops the work that is left."""
+    Path(sys.argv[3]).write_text(json.dumps(result))
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -1,42 +1,46 @@
 """Races jaxtrain against Trainer, Keras and PyTorch. Needs Linux and the `benchmark` extra.
 
-Contestants run one after another, each in a fresh process with cold caches. jaxtrain goes first
-and starts from the raw files. In the training jobs, the peers are handed the examples that it
-trained on, already encoded and shuffled, so their times leave that work out.
+Each contestant is a fresh process with cold caches. In the steady jobs, the peers are handed
+jaxtrain's examples, already encoded, and on a CPU all take turns of a second. Whole commands start
+from the raw files, and alternate, since a stopped process's writes to disk would go on unseen.
 
-Start-up is from launch to the end of the first step, plus any later compilation. Memory is the
-device's peak on an accelerator, and the peak resident size on a CPU and for `command`.
+Start-up is from launch to the end of the first step. Memory is the device's peak on an accelerator,
+and the peak resident size on a CPU and for a whole command.
 """
 
 import argparse
 import json
+import math
 import os
 import sys
 import time
+from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import processes
-import yaml
 from heat import Heat
 from inputs import DATA_HELP, DECODER, ENCODER
-from jobs import JOBS, Job, Peer
-from processes import ProcessError, call, run
-from tables import job_table
+from jobs import JOBS, Job
+from processes import ProcessError, call, call_in_turns, run
+from tables import markdown
 
 from jaxtrain.config.defaults import resolve
 from jaxtrain.config.load import load_config
 
+Results = dict[str, dict[str, Any]]
+"""By contestant."""
+
+_SECONDS_PER_TURN = 1.0
 _IMPORTS = [
     "jaxtrain.cli.commands",
-    "jaxtrain.run.command",
+    "jaxtrain.training.start",
     "matplotlib.figure",
     "with_keras",
     "torch._dynamo",
-]
-_TRANSFORMER_IMPORTS = [
     "transformers.trainer",
     "transformers.models.distilbert.modeling_distilbert",
     "transformers.models.llama.modeling_llama",
@@ -57,7 +61,12 @@ def parse_options() -> argparse.Namespace:
         metavar="FOLDER",
         help="the idx files; default: where Debian's dataset-fashion-mnist puts them",
     )
-    add("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    add(
+        "--jobs",
+        nargs="+",
+        choices=JOBS,
+        help="default: all that this machine has the precision for",
+    )
     add("--json", type=Path, metavar="FILE", help="rewritten after each job")
     add("--scale", type=float, default=1.0, help="multiplies the work; try 30 on an accelerator")
     add("--encoder", default=ENCODER, metavar="MODEL", help="stands in for DistilBERT")
@@ -67,82 +76,126 @@ def parse_options() -> argparse.Namespace:
         parser.error("--scale must be above 0")
     if not options.data.is_dir():
         parser.error(f"--data: {options.data} is not a folder")
-    if {"mlp", "cnn"} & set(options.jobs) and not options.fashion_mnist.is_dir():
+    if {"mlp", "overheads", "cnn"} & set(
+        options.jobs or JOBS
+    ) and not options.fashion_mnist.is_dir():
         parser.error(f"--fashion-mnist: {options.fashion_mnist} is not a folder")
     return options
 
 
-def survey(options: argparse.Namespace) -> dict[str, Any]:
-    models = {options.decoder} if "lora" in options.jobs else set()
-    if set(options.jobs) - {"lora", "mlp", "lstm", "cnn"}:
-        models.add(options.encoder)
+def survey() -> dict[str, Any]:
     with TemporaryDirectory() as scratch:
-        modules = [*_IMPORTS, *(_TRANSFORMER_IMPORTS if models else ())]
         with suppress(ProcessError):  # The contestant that needs a broken library will say so.
-            call("processes:import_all", Path(scratch), modules)
-        machine = call("machine:survey", Path(scratch), sorted(models))
+            call("processes:import_all", Path(scratch), _IMPORTS)
+        machine = call("machine:survey", Path(scratch))
     print(
         f"{machine['devices']} x {machine['kind']}, {os.cpu_count()} cores, {machine['precision']}."
         f" A matrix product peaks at {machine['peak_flops'] / 1e9:,.0f} GFLOP/s."
     )
     if machine["devices"] > 1:
         print("jaxtrain uses every device, and the peers use one.")
-    if set(models) - {ENCODER, DECODER}:
-        print(f"The models are not those in the titles: {', '.join(models)}.")
-    return machine | {"models": sorted(models), "scale": options.scale}
+    return machine
 
 
-def race(job: Job, machine: dict[str, Any], folder: Path) -> dict[str, Any]:
-    config = job.config | {"output": str(folder / "run")}
+def race(job: Job, machine: dict[str, Any], folder: Path) -> Results:
+    config = resolve(load_config(job.config | {"output": str(folder / "run")}), machine["devices"])
+    precision = config.hardware.precision
     heat = Heat(
-        config=resolve(load_config(config), machine["devices"]).model_dump(mode="json"),
+        config=config.model_dump(mode="json"),
         warm_up=job.warm_up,
         stretch=job.stretch,
         sample=str(folder / "sample.npz"),
+        tokens_per_example=None,
         platform=machine["platform"],
-        precision=machine["precision"],
+        precision=machine["precision"] if precision == "auto" else precision,
     )
-    results = _run_ours(job, heat, folder)
-    for number, peer in enumerate(job.peers):
-        try:
-            results[peer.name] = _run_peer(job, peer, heat, folder / f"peer-{number}")
-        except ProcessError as error:
-            print(f"{peer.name} failed. {error}", file=sys.stderr, flush=True)
-            results[peer.name] = {"skipped": "it failed", "failed": True}
+    set_up, needs = folder / "set-up", {}
+    os.environ.pop("HF_HUB_OFFLINE", None)
+    if model := config.model.pretrained:
+        call("inputs:fetch", set_up, model)
+    if config.task == "embedding":  # The peer may want other files.
+        call("with_trainer:fetch_embedder", set_up, model)
+    os.environ["HF_HUB_OFFLINE"] = "1"  # No clock waits for the hub.
+    if job.kind == "command":
+        return _whole_commands(job, heat, folder)
+    if job.kind == "train":
+        needs = call("with_jaxtrain:leave_sample", set_up, heat)
+        heat["tokens_per_example"] = needs["tokens"]
+    elif job.kind == "predict" and config.task != "embedding":
+        call("with_jaxtrain:command", set_up, heat)
+    contestants = {"jaxtrain": (f"with_jaxtrain:{job.kind}",), **job.peers}
+    calls = {name: (function, heat, *rest) for name, (function, *rest) in contestants.items()}
+    # An accelerator serves one process at a time.
+    turn = _SECONDS_PER_TURN if machine["platform"] == "cpu" else math.inf
+    results = call_in_turns(calls, folder, turn)
+    if needs.get("flops"):
+        useful = needs["flops"] * results["jaxtrain"]["rate"]
+        results["jaxtrain"]["utilisation"] = useful / machine["peak_flops"]
     return results
 
 
-def _run_ours(job: Job, heat: Heat, folder: Path) -> dict[str, Any]:
-    if job.ours == "command":
-        config = folder / "config.yaml"
-        config.write_text(yaml.safe_dump(job.config | {"output": heat["config"]["output"]}))
-        usage = run([processes.ROOT / "scripts/train.py", "--config", config], folder / "ours")
-        return {"jaxtrain": {"rate": 1 / usage.seconds, "peak_bytes": usage.peak_bytes}}
-    needs = {}
-    if job.ours == "predict":
-        needs = call("with_jaxtrain:make_model", folder / "set-up", heat)
-    results = call(f"with_jaxtrain:{job.ours}", folder / "ours", heat)
-    results["jaxtrain"] |= needs
+def _whole_commands(job: Job, heat: Heat, folder: Path) -> Results:
+    contestants = {"jaxtrain": ("with_jaxtrain:command",), **job.peers}
+    results: Results = {name: defaultdict(list) for name in contestants}
+    for round_ in range(job.rounds):
+        for number, (name, (function,)) in enumerate(contestants.items()):
+            own = folder / f"{round_}-{number}"
+            usage = run(processes.command(own, function, heat), own)
+            readings = processes.answer(own) | usage._asdict()
+            if name == "jaxtrain":  # Again, with the caches that it has left.
+                readings["warm"] = call("with_jaxtrain:start", own, heat)["start_up"]
+            for key, value in readings.items():
+                results[name][key].append(value)
     return results
 
 
-def _run_peer(job: Job, peer: Peer, heat: Heat, folder: Path) -> dict[str, Any]:
-    if job.ours != "command":
-        return call(peer.function, folder, heat, *peer.arguments)
-    answer = folder / "answer.json"
-    usage = run([processes.__file__, peer.function, json.dumps([heat]), answer], folder)
-    timed = {"rate": 1 / usage.seconds, "peak_bytes": usage.peak_bytes}
-    return json.loads(answer.read_text()) or timed
+def table(job: Job, results: Results) -> str:
+    ours = results["jaxtrain"]
+    if job.kind == "overheads":
+        return (
+            f"Logging and system sampling take CPU time equal to {ours['logging']:.2%} of training"
+            f" time, and waiting for data takes {ours['wait']:.2%}."
+        )
+    is_whole = job.kind == "command"
+    figures = ["Seconds", "Start-up, s", "Warm, s"] if is_whole else ["Examples/s"]
+    rows, notes = [["Contestant", *figures, "Peak memory, GB", "Our speed"]], []
+    for name, result in results.items():
+        if "skipped" in result:
+            notes.append(f"{name} was skipped: {result['skipped']}.")
+            continue
+        if is_whole:
+            readings = [result.get(key) for key in ("seconds", "start_up", "warm")]
+            cells = [_with_range(median(each), each) if each else "" for each in readings]
+            ratio = median(result["seconds"]) / median(ours["seconds"])
+            memory = max(result["peak_bytes"])
+        else:
+            cells = [_with_range(result["rate"], result["rates"])]
+            ratio, memory = ours["rate"] / result["rate"], result["peak_bytes"]
+        label = f"{name} ({result['note']})" if "note" in result else name
+        rows.append(
+            [label, *cells, f"{memory / 1e9:.1f}", "" if result is ours else f"{ratio:.2f}x"]
+        )
+    if "utilisation" in ours:
+        notes.append(f"jaxtrain's useful arithmetic is {ours['utilisation']:.0%} of the peak.")
+    return "\n\n".join([markdown(rows), *notes])
+
+
+def _with_range(value: float, values: list[float]) -> str:
+    shown = [f"{x:,.0f}" if x >= 100 else f"{x:#.3g}" for x in (value, min(values), max(values))]
+    return "{} ({} to {})".format(*shown)
 
 
 def main() -> None:
     options = parse_options()
     # Given several GPUs, Trainer would multiply its batch size.
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    machine = survey(options)
-    os.environ["HF_HUB_OFFLINE"] = "1"  # The models are here now, and no clock waits for the hub.
-    report, failed = {"machine": machine, "jobs": {}}, False
-    for name in options.jobs:
+    machine = survey()
+    options.platform = machine["platform"]
+    if stand_ins := {options.encoder, options.decoder} - {ENCODER, DECODER}:
+        print(f"The models are not those in the titles: {', '.join(stand_ins)}.")
+    suited = [name for name in JOBS if name != "bfloat16" or name in machine["precisions"][1:]]
+    report, failed = {"machine": machine, "scale": options.scale, "jobs": {}}, False
+    for name in options.jobs or suited:
         began = time.monotonic()
         with TemporaryDirectory(prefix="jaxtrain-benchmark-") as scratch:
             job = JOBS[name](options, Path(scratch))
@@ -150,16 +203,14 @@ def main() -> None:
             try:
                 results = race(job, machine, Path(scratch))
             except ProcessError as error:
-                print(f"jaxtrain failed. {error}", file=sys.stderr, flush=True)
+                print(f"This job failed. {error}", file=sys.stderr, flush=True)
                 failed = True
                 continue
-        failed |= any("failed" in result for result in results.values())
         seconds = time.monotonic() - began
         report["jobs"][name] = {"title": job.title, "seconds": seconds, "results": results}
         if options.json:
             options.json.write_text(json.dumps(report, indent=2) + "\n")
-        print(job_table(job, results, machine["peak_flops"]))
-        print(f"\nThis job took {seconds:.0f} s.", flush=True)
+        print(f"{table(job, results)}\n\nThis job took {seconds:.0f} s.", flush=True)
     sys.exit(int(failed))
 
 

@@ -1,120 +1,123 @@
-"""jaxtrain's entries. Each returns results by contestant name."""
+"""jaxtrain's entries."""
 
+import json
 import shutil
 import time
+from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from heat import STRETCHES, Heat, boundaries, jax_peak_bytes, speeds, start_up
-from observer import Mark, logging_timed, observed, seconds_between, spent
-from processes import since_start
+from heat import STRETCHES, Heat, boundaries, jax_peak_bytes, speeds
+from observer import Mark, observed
+from processes import clock, finish
 
 import jaxtrain
+from jaxtrain.cli.main import main
+
+_BATCHES_SORTED = 50
+"""Trainer's `group_by_length` sorts this many at a time."""
 
 
-def train(heat: Heat) -> dict[str, Any]:
-    return {"jaxtrain": _result(heat, [_train(heat)]) | _leave_sample(heat)}
+def train(heat: Heat, precision: str | None = None) -> None:
+    """Times the first steps of a run that is planned for its whole length."""
+    config, ends = heat["config"], boundaries(heat)
+    if precision:
+        hardware = config["hardware"] | {"precision": precision}
+        config = config | {"hardware": hardware, "output": f"{config['output']}-{precision}"}
+
+    def finish_if_done(marks: list[Mark]) -> None:
+        if marks[-1].step < ends[-1]:
+            return
+        seconds = np.diff([mark.seconds for mark in marks if mark.step in ends])
+        examples = heat["stretch"] * config["training"]["batch_size"]
+        if each := heat["tokens_per_example"]:
+            stretches = ([m.tokens for m in marks if a < m.step <= b] for a, b in pairwise(ends))
+            examples = [sum(tokens) / each for tokens in stretches]
+        finish(speeds(examples, seconds) | {"peak_bytes": marks[-1].peak_bytes})
+
+    time.monotonic = clock  # The run's own records then leave out the others' turns.
+    _train(config, finish_if_done)
 
 
-def train_and_time_logging(heat: Heat) -> dict[str, Any]:
-    """Logging costs less than a machine's speed drifts, so it is counted in CPU time."""
-    with logging_timed() as spans:
-        runs = [_train(heat) for _ in range(STRETCHES)]
-    share = sum(spans) / sum(marks[-1].phases["train"] for marks in runs)
-    return {"jaxtrain": _result(heat, runs) | _leave_sample(heat) | {"logging": share}}
+def command(heat: Heat) -> dict[str, Any]:
+    return {"start_up": _train(heat["config"])[0].moment}
 
 
-def train_head(heat: Heat) -> dict[str, Any]:
-    """Times whole runs, since the pass that makes the features is most of one."""
-    runs = [_train(heat) for _ in range(STRETCHES)]
-    ends = [marks[-1] for marks in runs]
-    seconds = [end.phases["train"] + end.phases["data_wait"] for end in ends]
-    examples = ends[0].step * heat["config"]["training"]["batch_size"]
-    first, sample = runs[0][0], _leave_sample(heat)
-    result = speeds(examples, seconds) | {
-        "start_up": since_start(first.moment) + spent("compile", first, ends[0]),
-        "peak_bytes": ends[0].peak_bytes,
-        "data_wait": sum(end.phases["data_wait"] for end in ends) / sum(seconds),
-        # The backbone's arithmetic is needed once, not in every epoch.
-        "flops_per_example": sample["flops_per_example"] * heat["warm_up"] / ends[0].step,
-    }
-    return {"jaxtrain": result}
+def start(heat: Heat) -> None:
+    _train(heat["config"], lambda marks: finish({"start_up": marks[0].moment}))
 
 
-def make_model(heat: Heat) -> dict[str, float]:
-    """Saves a run for `predict` to load."""
-    jaxtrain.train(heat["config"])
-    return _leave_sample(heat, whole=True)
+def overheads(heat: Heat) -> dict[str, float]:
+    """As shares of the time spent in training."""
+    _train(heat["config"])
+    phases = json.loads(Path(heat["config"]["output"], "summary.json").read_text())["seconds"]
+    training = phases["train"] + phases["data_wait"]
+    return {"logging": _logging_seconds(heat) / training, "wait": phases["data_wait"] / training}
+
+
+def _logging_seconds(heat: Heat) -> float:
+    """Logging costs less than a machine's speed drifts. So the last run's records are reported
+    again, at their own pace and with nothing else running, and the CPU time is counted."""
+    from jaxtrain.reporting.reporter import Reporter
+
+    config, run = jaxtrain.Config.model_validate(heat["config"]), Path(heat["config"]["output"])
+    records = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    steps, epochs = records[-1]["step"], records[-1]["epoch"]
+    length = {"total_steps": steps, "steps_per_epoch": round(steps / epochs)}
+    start = {"run_id": "replay", "start_step": 0, "kept_records": 0, "devices": jax.devices()}
+    with Reporter(run, config, **length, **start) as reporter:
+        began, used = time.monotonic(), time.process_time()
+        for record in records:
+            time.sleep(max(began + record["seconds"] - time.monotonic(), 0))
+            reporter.advance(record["step"])
+            reporter.record(record)
+        return time.process_time() - used
 
 
 def predict(heat: Heat) -> dict[str, Any]:
-    run, moments = jaxtrain.load(heat["config"]["output"]), []
+    config, moments = heat["config"], []
+    embeds = config["task"] == "embedding"
+    run = jaxtrain.load(config["model"]["pretrained"] if embeds else config["output"])
     for _ in range(1 + STRETCHES):
-        rows = len(run.predict(heat["config"]["data"]["train"]))
-        moments.append(time.monotonic())
-    seconds = np.diff(moments)
-    batches = rows / heat["config"]["training"]["batch_size"]
-    result = speeds(rows, seconds) | {
-        "start_up": start_up(moments[0], batches, np.median(seconds) / batches),
-        "peak_bytes": jax_peak_bytes(),
-    }
-    return {"jaxtrain": result}
+        rows = len(run.predict(config["data"]["train"]))
+        moments.append(clock())
+    return speeds(rows, np.diff(moments)) | {"peak_bytes": jax_peak_bytes()}
 
 
-def _train(heat: Heat) -> list[Mark]:
-    shutil.rmtree(heat["config"]["output"], ignore_errors=True)
-    with observed(every=heat["warm_up"]) as marks:
-        jaxtrain.train(heat["config"])
+def _train(config: dict[str, Any], *on_mark: Callable[[list[Mark]], None]) -> list[Mark]:
+    folder = Path(config["output"])
+    shutil.rmtree(folder, ignore_errors=True)
+    file = folder.with_suffix(".yaml")
+    file.write_text(json.dumps(config))
+    with observed(folder, clock, *on_mark) as marks:
+        try:
+            main(["train", "--config", str(file)])
+        except SystemExit as ended:
+            if ended.code:
+                raise
     return marks
 
 
-def _result(heat: Heat, runs: list[list[Mark]]) -> dict[str, Any]:
-    seconds, tokens, waited = [], [], 0.0
-    for marks in runs:
-        ends = [mark for mark in marks if mark.step in boundaries(heat)]
-        for first, last in pairwise(ends):
-            seconds.append(seconds_between(first, last))
-            tokens.append(sum(mark.tokens for mark in marks if first.step < mark.step <= last.step))
-            waited += spent("data_wait", first, last)
-    first, last = runs[0][0], runs[0][-1]
-    examples = heat["stretch"] * heat["config"]["training"]["batch_size"]
-    begun = start_up(first.moment, first.step, np.median(seconds) / heat["stretch"])
-    return speeds(examples, seconds, tokens if any(tokens) else None) | {
-        "start_up": begun + spent("compile", first, last),
-        "peak_bytes": last.peak_bytes,
-        "data_wait": waited / sum(seconds),
-    }
-
-
-def _leave_sample(heat: Heat, *, whole: bool = False) -> dict[str, float]:
-    """Writes the examples that were trained on, and returns what an average timed one needs."""
+def leave_sample(heat: Heat) -> dict[str, float | None]:
+    """Writes the encoded examples and their order, and returns what an average one needs."""
     from jaxtrain.config.load import load_config
     from jaxtrain.data.dataset import Ragged
-    from jaxtrain.run.flops import flops_per_example
-    from jaxtrain.run.job import new_job
-    from jaxtrain.run.machine import Machine
-    from jaxtrain.run.request import Request
-    from jaxtrain.training.stopwatch import Stopwatch
+    from jaxtrain.training.flops import flops_per_example
+    from jaxtrain.training.job import new_job
 
-    job = new_job(Request(load_config(heat["config"])), jax.device_count())
-    timed = dataset = job.data.train
-    if not whole:
-        order = np.stack([job.order.at(step) for step in range(boundaries(heat)[-1])])
-        timed, arrays = dataset.select(order[heat["warm_up"] :].ravel()), {"order": order}
-        for name in ("inputs", "targets"):
-            arrays[name] = column = dataset.column(name)
-            if isinstance(column, Ragged):
-                arrays[name], arrays["offsets"] = column.values, column.offsets
-        np.savez(Path(heat["sample"]), **arrays)
-
-    workload, hardware = job.workload, job.config.hardware
-    compiler = Machine.of(jax.devices(), hardware, heat["precision"], False, Stopwatch()).compiler
-    task = workload.task(compiler, workload.feeder())
-    one_row = workload.batches(dataset, compiler.mesh).one_row()
-    needs = {"flops_per_example": float(flops_per_example(workload, task, timed, one_row))}
-    if "segments" in one_row:
-        needs["tokens_per_example"] = float(timed.lengths().mean())
-    return needs
+    job = new_job(load_config(heat["config"]), jax.device_count())
+    dataset, size = job.data.train, job.order.batch_size
+    steps = map(job.order.at, range(2 * max(boundaries(heat)[-1], _BATCHES_SORTED)))
+    order = np.stack([step for step in steps if len(step) == size])
+    arrays = {"order": order[: max(boundaries(heat)[-1], _BATCHES_SORTED)]}
+    for name, column in (("inputs", dataset.streams[0]), ("targets", "targets")):
+        arrays[name] = values = dataset.column(column)
+        if isinstance(values, Ragged):
+            arrays[name], arrays[f"{name}_offsets"] = values.values, values.offsets
+    np.savez(Path(heat["sample"]), **arrays)
+    tokens = job.task.batches(dataset).tokens(0, job.order.steps_per_epoch)
+    flops = flops_per_example(job.model, job.task, dataset)
+    return {"flops": flops and float(flops), "tokens": tokens and tokens / len(dataset)}

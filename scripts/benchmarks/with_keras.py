@@ -1,11 +1,11 @@
-"""Keras 3 on JAX: `fit` on arrays in memory, at its best `steps_per_execution`."""
+"""Keras 3 on JAX: `fit` on arrays in memory."""
 
 import sys
-import time
 from typing import Any
 
 import numpy as np
-from heat import Heat, arrays_by_stretch, jax_peak_bytes, speeds, start_up
+from heat import Heat, arrays_by_stretch, jax_peak_bytes, speeds
+from processes import clock
 
 sys.modules["tensorflow"] = None  # If it is installed, Keras spends seconds on importing it.
 
@@ -23,53 +23,28 @@ class _Timer(keras.callbacks.Callback):
         self.spans: list[tuple[float, float]] = []
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._began = time.monotonic()
+        self._began = clock()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         float(logs["loss"])  # Waits for the device.
-        self.spans.append((self._began, time.monotonic()))
+        self.spans.append((self._began, clock()))
 
 
-def train(heat: Heat) -> dict[str, Any]:
+def train(heat: Heat, steps_per_execution: int) -> dict[str, Any]:
     keras.config.set_dtype_policy(_POLICIES[heat["precision"]])
-    parts = arrays_by_stretch(heat)
-    tries = [_fit(heat, parts, steps) for steps in _steps_to_try(heat)]
-    cold = {name: tries[0][name] for name in ("start_up", "peak_bytes")}
-    return max(tries, key=lambda result: result["rate"]) | cold
-
-
-def train_untuned(heat: Heat) -> dict[str, Any]:
-    """As `compile` leaves it: a dispatch for each step."""
-    keras.config.set_dtype_policy(_POLICIES[heat["precision"]])
-    return _fit(heat, arrays_by_stretch(heat), 1)
-
-
-def _steps_to_try(heat: Heat) -> list[int]:
-    if heat["config"]["model"]["name"] == "mlp":
-        return [steps for steps in (25, 125, 625) if steps <= heat["stretch"]] or [1]
-    # On a CPU these steps are too long for dispatch to matter, and convolutions crawl in a scan.
-    return [1] if heat["platform"] == "cpu" else sorted({1, heat["warm_up"]})
-
-
-def _fit(heat: Heat, parts: list[tuple[np.ndarray, np.ndarray]], steps: int) -> dict[str, Any]:
-    config, timer = heat["config"], _Timer()
+    config, timer, parts = heat["config"], _Timer(), arrays_by_stretch(heat)
     batch_size = config["training"]["batch_size"]
     model = _build(config["model"], *parts[0])
     model.compile(
         keras.optimizers.Adam(config["optimizer"]["learning_rate"]),
         keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-        steps_per_execution=steps,
+        steps_per_execution=steps_per_execution,
         jit_compile=True,
     )
     for inputs, labels in parts:
         model.fit(inputs, labels, batch_size, shuffle=False, verbose=0, callbacks=[timer])
     seconds = [end - began for began, end in timer.spans[1:]]
-    per_step = np.median(seconds) / heat["stretch"]
-    return speeds(heat["stretch"] * batch_size, seconds) | {
-        "start_up": start_up(timer.spans[0][1], heat["warm_up"], per_step),
-        "peak_bytes": jax_peak_bytes(),
-        "note": f"steps_per_execution={steps}",
-    }
+    return speeds(heat["stretch"] * batch_size, seconds) | {"peak_bytes": jax_peak_bytes()}
 
 
 def _build(settings: dict[str, Any], inputs: np.ndarray, labels: np.ndarray) -> keras.Model:

@@ -1,12 +1,12 @@
 """A plain PyTorch loop over tensors that are already on the device."""
 
-import time
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import processes
 import torch
-from heat import Heat, arrays_by_stretch, host_peak_bytes, speeds, start_up
+from heat import Heat, arrays_by_stretch, host_peak_bytes, speeds
 from torch import nn
 
 # XLA does this too. Without it, an LSTM's vanishing gradients slow a CPU down several times.
@@ -23,7 +23,7 @@ def unusable(heat: Heat) -> dict[str, str] | None:
 def clock(heat: Heat) -> float:
     if heat["platform"] == "gpu":
         torch.cuda.synchronize()
-    return time.monotonic()
+    return processes.clock()
 
 
 def peak_bytes(heat: Heat) -> int:
@@ -60,10 +60,7 @@ def train(heat: Heat) -> dict[str, Any]:
             scaler.update()
         spans.append((began, clock(heat)))
     seconds = [end - began for began, end in spans[1:]]
-    return speeds(heat["stretch"] * batch_size, seconds) | {
-        "start_up": start_up(spans[0][1], heat["warm_up"], np.median(seconds) / heat["stretch"]),
-        "peak_bytes": peak_bytes(heat),
-    }
+    return speeds(heat["stretch"] * batch_size, seconds) | {"peak_bytes": peak_bytes(heat)}
 
 
 def _as_tensor(inputs: np.ndarray, model: str) -> torch.Tensor:

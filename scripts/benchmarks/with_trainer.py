@@ -1,20 +1,24 @@
-"""transformers' Trainer: fused AdamW, SDPA, and no saving, logging or progress bar."""
+"""transformers' Trainer: fused AdamW, SDPA, texts sorted by length, and no checkpoints or logs."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 import transformers
-from heat import STRETCHES, Heat, boundaries, speeds, start_up
-from inputs import read_rows
+from heat import STRETCHES, Heat, boundaries, speeds
+from inputs import read_chats, read_rows
 from with_torch import clock, peak_bytes, unusable
 
-Padding = Literal["fixed", "per batch", "sorted"]
 Example = dict[str, Any]
 
-_IGNORE = -100
+IGNORE = -100
+_ENCODER_DECODERS = {
+    "seq2seq": transformers.AutoModelForSeq2SeqLM,
+    "speech_recognition": transformers.AutoModelForSpeechSeq2Seq,
+}
 
 
 class _Timer(transformers.TrainerCallback):
@@ -27,116 +31,163 @@ class _Timer(transformers.TrainerCallback):
             self.moments[state.global_step] = clock(self._heat)
 
 
-def train(heat: Heat, padding: Padding) -> dict[str, Any]:
+def train(heat: Heat) -> dict[str, Any]:
     if reason := unusable(heat):
         return reason
-    length = heat["config"]["data"]["max_length"] if padding == "fixed" else None
-    if length:  # Every step then costs the same, so half as many tell as much.
-        heat = heat | {"stretch": max(heat["stretch"] // 2, 1)}
-    batches, timer = _batches(heat, padding), _Timer(heat)
+    batches, timer = _batches(heat), _Timer(heat)
     examples = [example for batch in batches for example in batch]
-    _trainer(heat, length, train_dataset=examples, callbacks=[timer]).train()
+    new_trainer(heat, train_dataset=examples, callbacks=[timer]).train()
 
     seconds = np.diff([timer.moments[step] for step in boundaries(heat)])
-    lengths = np.array([[len(e["input_ids"]) for e in b] for b in batches[heat["warm_up"] :]])
-    padded = np.maximum(lengths.max(axis=1), length or 0) * lengths.shape[1]
-    work = padded.reshape(STRETCHES, -1).sum(axis=1).tolist()
-    return speeds(lengths.size // STRETCHES, seconds, work) | {
-        "start_up": start_up(timer.moments[1], 1, 0),
-        "peak_bytes": peak_bytes(heat),
-        "note": f"{1 - lengths.sum() / padded.sum():.0%} padding",
-    }
+    timed, result = batches[heat["warm_up"] :], {"peak_bytes": peak_bytes(heat)}
+    if not heat["tokens_per_example"]:
+        return result | speeds(heat["stretch"] * len(timed[0]), seconds)
+    sides = ["input_ids", "labels"] if heat["config"]["task"] == "seq2seq" else ["input_ids"]
+    lengths = np.array([[[len(e[side]) for e in batch] for side in sides] for batch in timed])
+    examples = lengths.reshape(STRETCHES, -1).sum(axis=1) / heat["tokens_per_example"]
+    padding = 1 - lengths.mean() / lengths.max(axis=2).mean()
+    return result | speeds(examples, seconds) | {"note": f"{padding:.0%} padding"}
 
 
-def predict(heat: Heat, padding: Padding) -> dict[str, Any]:
+def predict(heat: Heat) -> dict[str, Any]:
     if reason := unusable(heat):
         return reason
     config = heat["config"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(config["model"]["pretrained"])
-    trainer = _trainer(heat)
+    trainer = new_trainer(heat)
 
-    def labels(count: int | None = None) -> np.ndarray:
-        texts = [text for text, _ in read_rows(Path(config["data"]["train"]))[:count]]
+    def labels(texts: list[str]) -> np.ndarray:
         ids = tokenizer(texts, truncation=True)["input_ids"]
-        order = np.argsort([len(row) * (padding == "sorted") for row in ids], kind="stable")
+        order = np.argsort([len(row) for row in ids], kind="stable")
         logits = trainer.predict([{"input_ids": ids[row]} for row in order]).predictions
         return logits.argmax(axis=1)[np.argsort(order)]
 
-    labels(config["training"]["batch_size"])
-    moments = [clock(heat)]
-    for _ in range(STRETCHES):
-        rows = len(labels())
-        moments.append(clock(heat))
-    return speeds(rows, np.diff(moments)) | {
-        "start_up": start_up(moments[0], 1, 0),
-        "peak_bytes": peak_bytes(heat),
-    }
+    return _over_a_file(heat, labels)
 
 
-def whole_command(heat: Heat) -> dict[str, Any]:
-    """What a user's script does: read, tokenise, train for an epoch and save."""
+def embed(heat: Heat, batch_size: int) -> dict[str, Any]:
+    """sentence-transformers, which sorts by length itself."""
+    from sentence_transformers import SentenceTransformer
+
     if reason := unusable(heat):
         return reason
-    config = heat["config"]
+    model = SentenceTransformer(heat["config"]["model"]["pretrained"])
+    return _over_a_file(heat, partial(model.encode, batch_size=batch_size))
+
+
+def fetch_embedder(name: str) -> None:
+    from sentence_transformers import SentenceTransformer
+
+    SentenceTransformer(name)
+
+
+def _over_a_file(heat: Heat, function: Callable[[list[str]], np.ndarray]) -> dict[str, Any]:
+    moments = []
+    for _ in range(1 + STRETCHES):
+        rows = len(function([row[0] for row in read_rows(Path(heat["config"]["data"]["train"]))]))
+        moments.append(clock(heat))
+    return speeds(rows, np.diff(moments)) | {"peak_bytes": peak_bytes(heat)}
+
+
+def command(heat: Heat) -> dict[str, Any]:
+    """What a user's script does: read, tokenise, train and save."""
+    if reason := unusable(heat):
+        return reason
+    config, timer = heat["config"], _Timer(heat)
     tokenizer = transformers.AutoTokenizer.from_pretrained(config["model"]["pretrained"])
-    texts, labels = zip(*read_rows(Path(config["data"]["train"])), strict=True)
-    ids = tokenizer(list(texts), truncation=True, max_length=config["data"]["max_length"])
-    rows = zip(ids["input_ids"], labels, strict=True)
-    examples = [{"input_ids": row, "labels": int(label)} for row, label in rows]
-    trainer = _trainer(heat, train_dataset=examples, processing_class=tokenizer)
+    file, limit = Path(config["data"]["train"]), {"max_length": config["data"]["max_length"]}
+    if config["task"] == "causal_lm":
+        examples, render = [], partial(tokenizer.apply_chat_template, return_dict=False)
+        for chat in read_chats(file):
+            ids = render(chat, truncation=True, **limit)
+            asked = len(render(chat[:-1], add_generation_prompt=True))
+            examples.append({"input_ids": ids, "labels": [IGNORE] * asked + ids[asked:]})
+    else:
+        texts, labels = zip(*read_rows(file), strict=True)
+        rows = zip(tokenizer(list(texts), truncation=True, **limit).input_ids, labels, strict=True)
+        examples = [{"input_ids": ids, "labels": int(label)} for ids, label in rows]
+    # Its own `group_by_length` sorts only a quarter of a small file at a time.
+    examples.sort(key=lambda example: len(example["input_ids"]))
+    size = config["training"]["batch_size"]
+    whole, middle = len(examples) // size * size, len(examples) // size // 2 * size
+    examples[:whole] = examples[middle:whole] + examples[:middle]  # The first step is a usual one.
+    settings = {"num_train_epochs": config["training"]["epochs"]}
+    parts = {"train_dataset": examples, "processing_class": tokenizer, "callbacks": [timer]}
+    trainer = new_trainer(heat, settings, **parts)
     trainer.train()
     trainer.save_model()
-    return {}
+    return {"start_up": timer.moments[1]}
 
 
-def _batches(heat: Heat, padding: Padding) -> list[list[Example]]:
+def _batches(heat: Heat) -> list[list[Example]]:
     with np.load(heat["sample"]) as file:
         sample = dict(file)
-    cuts = sample["offsets"][1:-1]
-    texts, targets = np.split(sample["inputs"], cuts), sample["targets"]
-    if heat["config"]["task"] == "causal_lm":
-        targets = np.split(targets, cuts)
-    warm_up, timed = np.split(sample["order"][: boundaries(heat)[-1]], [heat["warm_up"]])
-    if padding == "sorted":
-        by_length = sorted(timed.ravel(), key=lambda row: len(texts[row]))
-        # Dealt to the stretches back and forth, so that each has short batches and long ones.
-        deals = np.reshape(by_length, (-1, STRETCHES, timed.shape[1]))
-        deals[1::2] = deals[1::2, ::-1].copy()
-        timed = deals.swapaxes(0, 1).reshape(timed.shape)
+    inputs, targets = (
+        np.split(sample[name], sample[cuts][1:-1]) if cuts in sample else sample[name]
+        for name, cuts in [("inputs", "inputs_offsets"), ("targets", "targets_offsets")]
+    )
+    task, order, count = heat["config"]["task"], sample["order"], STRETCHES * heat["stretch"]
+    if task in _ENCODER_DECODERS:  # The model puts the decoder's first token back.
+        targets = [target[1:] for target in targets]
+    if task == "speech_recognition":
+        name = heat["config"]["model"]["pretrained"]
+        hear = partial(transformers.AutoFeatureExtractor.from_pretrained(name), sampling_rate=16000)
+        return [
+            [
+                {"input_features": hear(inputs[r] / 32768).input_features[0], "labels": targets[r]}
+                for r in batch
+            ]
+            for batch in order[: boundaries(heat)[-1]]
+        ]
+    # Trainer sorts 50 batches at a time, and the sample has at least as many. Some of each length
+    # are dealt to the stretches, back and forth.
+    by_length = np.reshape(sorted(order.ravel(), key=lambda row: len(inputs[row])), order.shape)
+    chosen = by_length[((np.arange(count) + 0.5) * len(order) / count).astype(int)]
+    deals = chosen.reshape(-1, STRETCHES, order.shape[1])
+    deals[1::2] = deals[1::2, ::-1].copy()
+    timed = deals.swapaxes(0, 1).reshape(chosen.shape)
     return [
-        [{"input_ids": texts[row], "labels": targets[row]} for row in batch]
-        for batch in (*warm_up, *timed)
+        [{"input_ids": inputs[row], "labels": targets[row]} for row in batch]
+        for batch in (*chosen[::-1][: heat["warm_up"]], *timed)
     ]
 
 
-def _collate(examples: list[Example], length: int | None, causal: bool) -> dict[str, torch.Tensor]:
-    lengths = np.array([len(example["input_ids"]) for example in examples])
-    real = np.arange(length or lengths.max()) < lengths[:, None]
+def collate(
+    examples: list[Example], length: int | None, causal: bool, always_mask: bool = False
+) -> dict[str, torch.Tensor]:
+    def padded(name: str, filler: int) -> torch.Tensor:
+        rows = [torch.as_tensor(example[name]).long() for example in examples]
+        grid = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=filler)
+        return torch.nn.functional.pad(
+            grid, (0, length - grid.shape[1] if length else 0), value=filler
+        )
 
-    def padded(name: str, filler: int) -> np.ndarray:
-        grid = np.full(real.shape, filler)
-        grid[real] = np.concatenate([example[name] for example in examples])
-        return grid
-
-    batch = {"input_ids": padded("input_ids", 0)}
-    if causal:  # No real token sees the padding after it, and SDPA is faster without a mask.
-        batch["labels"] = padded("labels", _IGNORE)
+    if "input_features" in examples[0]:
+        features = np.stack([example["input_features"] for example in examples])
+        batch = {"input_features": torch.from_numpy(features)}
     else:
-        batch["attention_mask"] = real
-        if "labels" in examples[0]:
-            batch["labels"] = np.array([example["labels"] for example in examples])
-    return {name: torch.from_numpy(array).long() for name, array in batch.items()}
+        ids = padded("input_ids", -1)
+        batch = {"input_ids": ids.clamp(min=0)}
+        # If causal, no real token sees the padding after it, and SDPA is faster without a mask.
+        if always_mask or not causal:
+            batch["attention_mask"] = (ids >= 0).long()
+    if np.ndim(examples[0].get("labels")):
+        batch["labels"] = padded("labels", IGNORE)
+    elif "labels" in examples[0]:
+        batch["labels"] = torch.tensor([int(example["labels"]) for example in examples])
+    return batch
 
 
-def _trainer(heat: Heat, length: int | None = None, **parts: Any) -> transformers.Trainer:
+def new_trainer(
+    heat: Heat, settings: dict[str, Any] | None = None, **parts: Any
+) -> transformers.Trainer:
+    """`settings` are more of its `TrainingArguments`, and `parts` go to Trainer itself."""
     config = heat["config"]
     optimizer, batch_size = config["optimizer"], config["training"]["batch_size"]
     arguments = transformers.TrainingArguments(
         output_dir=f"{config['output']}-trainer",
-        num_train_epochs=1,
         per_device_train_batch_size=batch_size,
         per_device_eval_batch_size=batch_size,
-        train_sampling_strategy="sequential",
         optim="adamw_torch_fused",
         learning_rate=optimizer["learning_rate"],
         lr_scheduler_type=optimizer["schedule"],
@@ -151,9 +202,10 @@ def _trainer(heat: Heat, length: int | None = None, **parts: Any) -> transformer
         report_to="none",
         disable_tqdm=True,
         remove_unused_columns=False,
+        **{"num_train_epochs": 1, "train_sampling_strategy": "sequential"} | (settings or {}),
     )
-    collate = partial(_collate, length=length, causal=config["task"] == "causal_lm")
-    return transformers.Trainer(_model(heat), arguments, data_collator=collate, **parts)
+    pad = partial(collate, length=None, causal=config["task"] == "causal_lm")
+    return transformers.Trainer(_model(heat), arguments, **{"data_collator": pad} | parts)
 
 
 def _model(heat: Heat) -> torch.nn.Module:
@@ -173,7 +225,8 @@ def _model(heat: Heat) -> torch.nn.Module:
         )
         return peft.get_peft_model(base, adapters)
     classifier = transformers.AutoModelForSequenceClassification
-    model = classifier.from_pretrained(name, dtype=torch.float32, **options)
+    kind = _ENCODER_DECODERS.get(heat["config"]["task"], classifier)
+    model = kind.from_pretrained(name, dtype=torch.float32, **options)
     if settings["freeze"]:
         backbone = model.base_model.requires_grad_(False).eval()
         backbone.train = lambda mode=True: backbone  # As in jaxtrain, it runs without dropout.

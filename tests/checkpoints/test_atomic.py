@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from jaxtrain.checkpoints.atomic import clean_up, replacing_folder, write_text
+from jaxtrain.errors import JaxtrainError
 from tests.checkpoints.faults import full_disk
 from tests.checkpoints.runs import tree
 
@@ -58,9 +59,12 @@ def test_a_failed_write_changes_nothing(tmp_path):
     write_old(tmp_path)
     before = tree(tmp_path)
     with full_disk(100):
-        with pytest.raises(OSError):
+        with pytest.raises(JaxtrainError, match=r"summary\.json: .* Free some room"):
             write_text(tmp_path / "summary.json", "x" * 1000)
-        with pytest.raises(OSError), replacing_folder(tmp_path / "model") as model:
+        with (
+            pytest.raises(JaxtrainError, match="model: "),
+            replacing_folder(tmp_path / "model") as model,
+        ):
             (model / "a").write_text("x" * 1000)
     assert tree(tmp_path) == before
 

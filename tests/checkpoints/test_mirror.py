@@ -146,8 +146,8 @@ def test_a_kill_at_any_moment_of_a_copy_loses_nothing(local, mirror, remote, tmp
     for number, moment in enumerate(moments):
         model = model_step(locate_run(moment))
         # Mostly as the mirror of a new machine, and sometimes as its output.
-        places = (moment,) if number % 3 == 0 else (tmp_path / f"new-{number}", moment)
-        with open_run(*places) as storage:
+        remotes = (moment,) if number % 3 == 0 else (tmp_path / f"new-{number}", moment)
+        with open_run(*remotes) as storage:
             folder = storage.folder
             reached.append(newest_whole(folder / "checkpoints").step)
             assert str(reached[-1]) in (folder / "metrics.jsonl").read_text().split()

@@ -151,7 +151,8 @@ def test_output_on_drive_is_staged_and_continues_on_a_new_machine(drive, tmp_pat
 
 
 @pytest.mark.parametrize("first", [[], [1]])
-def test_nothing_is_written_under_a_dropped_mount(drive, tmp_path, caplog, first):
+def test_nothing_is_written_under_a_dropped_mount(drive, tmp_path, caplog, monkeypatch, first):
+    monkeypatch.setattr("jaxtrain.checkpoints.drive.DELAY_SECONDS", 0)  # Or the copy waits for it.
     output = drive / "MyDrive" / "run"
     with open_run(output) as storage:
         if first:

@@ -45,7 +45,6 @@ def write_birds():
     Path("birds.csv").write_text("\n".join(lines))
 
 
-@pytest.mark.core
 def test_the_readmes_command_trains_the_digits(tmp_path):
     script = [
         sys.executable,
@@ -72,6 +71,7 @@ def test_the_readmes_command_trains_the_digits(tmp_path):
     } <= {p.name for p in folder.iterdir()}
 
 
+@pytest.mark.slow
 def test_from_a_csv_to_a_submission(jaxtrain):
     write_birds()
     jaxtrain("init birds.csv --target kind --out birds.yaml")
@@ -111,7 +111,7 @@ def test_from_a_csv_to_a_submission(jaxtrain):
     jaxtrain("report runs/birds --out page.html")
     assert "=gull" in Path("page.html").read_text()
     assert "Use --format stablehlo" in jaxtrain("export runs/birds --format hf --out hf", 2)
-    assert "Only a causal_lm run" in jaxtrain("generate runs/birds --prompt hello", 2)
+    assert "Only a causal_lm or seq2seq run" in jaxtrain("generate runs/birds --prompt hello", 2)
 
 
 def test_a_factory_is_imported_only_when_the_user_names_it(jaxtrain):
@@ -144,6 +144,7 @@ def test_a_fresh_gpt_learns_plain_text_and_writes_it(jaxtrain):
     assert jaxtrain("generate run --prompt row --max-new-tokens 4") == " your boat gently down\n"
 
 
+@pytest.mark.slow
 def test_a_tfds_set_is_prepared_and_trained_on(jaxtrain, tmp_path, monkeypatch):
     if not find_spec("tensorflow"):
         pytest.skip("preparing needs the tfds extra")
@@ -172,7 +173,8 @@ def test_a_mistake_exits_with_2_and_creates_nothing(jaxtrain, line, message):
     assert not list(Path().iterdir())
 
 
-def test_a_plan_for_a_gpu_is_called_an_estimate(jaxtrain):
+def test_a_plan_for_a_gpu_is_called_an_estimate(jaxtrain, monkeypatch):
+    monkeypatch.setattr("jaxtrain.training.dry_run.has_gpu_compiler", lambda: False)
     plan = json.loads(jaxtrain(f"plan --config {ROOT}/configs/digits.yaml --for t4 --json"))
     assert (plan["estimated"], plan["plan"]["precision"], plan["devices"]["kind"]) == (
         True,

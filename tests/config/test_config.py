@@ -39,6 +39,23 @@ def test_windows_files_are_read(load, encoding):
     assert load(LEAST.replace("runs/x", "é").replace("\n", "\r\n"), encoding=encoding).output == "é"
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-32", "cp1252"])
+def test_only_a_guess_at_the_encoding_is_warned_of(load, caplog, encoding):
+    assert load(LEAST.replace("runs/x", "€3"), encoding=encoding).output == "€3"
+    assert ("'€3' looks wrong" in caplog.text) == (encoding == "cp1252")
+
+
+def test_the_encoding_of_the_data_is_not_that_of_the_config(load, caplog):
+    assert load(LEAST.replace("a.csv", "a.csv, encoding: cp1252")).data.encoding == "cp1252"
+    assert not caplog.text
+
+
+def test_an_unknown_encoding_matters_only_outside_comments(load):
+    assert load(LEAST + "seed: 3  # 種、乱数。", encoding="shift_jis").seed == 3
+    with pytest.raises(UserError, match="Save it as UTF-8"):
+        load(LEAST.replace("runs/x", "種、乱数。"), encoding="shift_jis")
+
+
 def test_overrides_apply_in_order_and_one_batch_size_replaces_the_other(load):
     text = LEAST + "optimizer:\ntraining: {batch_size: 4, restore_best: no}"
     settings = "training.epochs=2", "training.epochs=5", "training.per_device_batch_size=3"
@@ -151,3 +168,8 @@ def test_a_bad_config_is_refused_before_jax_is_imported():
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.stdout == "2 set()\n"
     assert result.stderr.endswith("unknown key sede. Did you mean 'seed'?\n")
+
+
+def test_an_empty_name_is_refused_in_plain_words(load):
+    with pytest.raises(UserError, match=r"data\.train is '': it should be a string of at least 1"):
+        load(LEAST.replace("a.csv", "''"))

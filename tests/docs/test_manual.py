@@ -75,7 +75,11 @@ def test_commands_parse_and_their_configs_load(page):
     for words in filter(None, map(pages.arguments, pages.shell_lines(page))):
         if "--help" not in words and hasattr(options := build_parser().parse_args(words), "set"):
             shipped = getattr(options, "config", "").startswith("configs/")
-            load_config(ROOT / options.config if shipped else MINIMAL, parse_overrides(options.set))
+            changes = parse_overrides(options.set)
+            if words[0] == "init" and "data.folds" in changes:  # It then writes no validation.
+                changes["data.validation"] = None
+            base = MINIMAL | ({"model": {}} if "model.pretrained" in changes else {})
+            load_config(ROOT / options.config if shipped else base, changes)
 
 
 @each_page

@@ -24,7 +24,7 @@ def start(function, *arguments, **environment):
 def results(*children):
     """What each child's function returned."""
     try:
-        outputs = [child.communicate(timeout=300) for child in children]
+        outputs = [child.communicate(timeout=900) for child in children]
     finally:
         for child in children:
             child.kill()

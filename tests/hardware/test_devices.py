@@ -4,14 +4,14 @@ from types import SimpleNamespace
 
 import jax
 import psutil
-import pynvml
 import pytest
 
 from jaxtrain.config.schema import HardwareConfig
 from jaxtrain.errors import UserError
-from jaxtrain.hardware import devices
+from jaxtrain.hardware import devices, nvml
 from jaxtrain.hardware.chips import peak_flops
 from jaxtrain.hardware.precision import choose_precision, matmul_precision
+from tests import stand_ins
 from tests.hardware import children
 
 
@@ -27,18 +27,13 @@ def gpu(capability="7.5", kind="Tesla T4", **stats):
 
 
 @pytest.fixture
-def driver(monkeypatch):
+def driver(monkeypatch, tmp_path):
     """NVIDIA's driver, with a busy T4 and an idle L4."""
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    for name, function in {
-        "nvmlInit": lambda: None,
-        "nvmlShutdown": lambda: None,
-        "nvmlDeviceGetCount": lambda: 2,
-        "nvmlDeviceGetHandleByIndex": lambda index: index,
-        "nvmlDeviceGetName": lambda handle: ["Tesla T4", "NVIDIA L4"][handle],
-        "nvmlDeviceGetUtilizationRates": lambda handle: SimpleNamespace(gpu=[87, 0][handle]),
-    }.items():
-        monkeypatch.setattr(pynvml, name, function)
+    stand_ins.install(monkeypatch, tmp_path, "pynvml", stand_ins.NVML)
+    devices._first_gpu.cache_clear()
+    yield
+    devices._first_gpu.cache_clear()
 
 
 def start_twice_and_compile():
@@ -115,10 +110,22 @@ def test_a_hidden_gpu_is_not_called_unused(monkeypatch, driver, visible, name):
     assert devices.unused_gpu() == name
 
 
+@stand_ins.FAULTS
+def test_a_broken_driver_is_asked_once(monkeypatch, tmp_path, caplog, driver, fault, cause):
+    stand_ins.install(
+        monkeypatch, tmp_path, "pynvml", f"def nvmlInit(): {fault}\nNVMLError = OSError"
+    )
+    monkeypatch.setattr(nvml, "DRIVER_SECONDS", stand_ins.deadline(fault))
+    assert devices.unused_gpu() is None
+    assert "unused_gpu" not in devices.device_report()
+    (line,) = caplog.messages
+    assert "NVML" in line and cause in line
+
+
 @pytest.mark.core
 def test_the_report_leaves_out_what_it_cannot_read():
     report = json.loads(json.dumps(devices.device_report()))
-    assert (report["platform"], report["count"], report["precisions"]) == ("cpu", 8, ["float32"])
+    assert (report["platform"], report["count"], report["precisions"][0]) == ("cpu", 8, "float32")
     assert report["devices"] == [{"name": name} for name in report["names"]]
 
 
@@ -133,6 +140,7 @@ def test_memory_limit():
     assert 0 < devices.memory_limit(jax.devices(), "auto") < psutil.virtual_memory().total / 8
     assert devices.memory_limit([gpu(bytes_limit=1000)], "auto") == 950
     assert devices.memory_limit([gpu(bytes_limit=1000)], "2GB") == 1000
+    assert devices.memory_limit([gpu(bytes_limit=1000, bytes_in_use=400)], "auto") == 570
     assert devices.memory_limit([gpu(bytes_limit=-1)], "auto") == pytest.approx(12.825e9)
 
 
@@ -170,6 +178,18 @@ def test_auto_precision(found, precision):
 def test_a_precision_that_is_not_native_is_honoured_with_a_warning(caplog):
     assert choose_precision("bfloat16", [gpu("7.5")]) == "bfloat16"
     assert "would use float16" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_native"),
+    [("avx2 avx512_bf16", True), ("amx_bf16", True), ("asimd bf16", True), ("avx2 f16c", False)],
+)
+def test_bfloat16_is_native_on_a_cpu_that_has_it(flags, is_native, tmp_path, monkeypatch, caplog):
+    (tmp_path / "cpuinfo").write_text(f"processor\t: 0\nflags\t\t: fpu {flags}\n")
+    monkeypatch.setattr("jaxtrain.hardware.precision._CPU_INFO", tmp_path / "cpuinfo")
+    assert choose_precision("auto", jax.devices("cpu")) == "float32"
+    assert choose_precision("bfloat16", jax.devices("cpu")) == "bfloat16"
+    assert ("will be slow" in caplog.text) != is_native
 
 
 @pytest.mark.core

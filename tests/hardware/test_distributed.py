@@ -32,9 +32,9 @@ def one_of_two_hosts(port, me):
         weights = {"up/kernel": BATCH}
         with jax.transfer_guard("disallow"):
             rules = sharding.state_shardings(weights, mesh, fsdp=True)
-            kernel = sharding.place(BATCH, rules["up/kernel"])
-            scale = sharding.place(np.float32(2), sharding.replicated(mesh))
-            batch = sharding.place_rows(BATCH[rows], mesh)
+            kernel = sharding.to_device(BATCH, rules["up/kernel"])
+            scale = sharding.to_device(np.float32(2), sharding.replicated(mesh))
+            batch = sharding.shard_rows(BATCH[rows], mesh)
         product = jax.jit(lambda x, w, s: x @ w * s)(batch, kernel, scale)
         np.testing.assert_array_equal(sharding.to_host(product), BATCH @ BATCH * 2)
         seen[f"rows {tensor_parallel}"] = [rows.start, rows.stop]

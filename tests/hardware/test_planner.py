@@ -6,7 +6,7 @@ import pytest
 from jaxtrain.config.schema import HardwareConfig
 from jaxtrain.errors import UserError
 from jaxtrain.hardware import planner
-from jaxtrain.hardware.planner import Layout
+from jaxtrain.hardware.planner import Strategy
 
 
 class Step:
@@ -16,18 +16,18 @@ class Step:
         self.state, self.per_row, self.rows, self.devices = state, per_row, rows, devices
         self.compiled = []
 
-    def memory(self, layout):
-        state = self.state * (1.5 if layout.microbatch_size < self.rows else 1.25)
-        activations = self.per_row * layout.microbatch_size / self.devices
-        split = self.devices if layout.sharding == "fsdp" else 1
-        return int(state / split + activations / (4 if layout.remat else 1))
+    def memory(self, strategy):
+        state = self.state * (1.5 if strategy.microbatch_size < self.rows else 1.25)
+        activations = self.per_row * strategy.microbatch_size / self.devices
+        split = self.devices if strategy.sharding == "fsdp" else 1
+        return int(state / split + activations / (4 if strategy.remat else 1))
 
-    def measure(self, layout):
-        self.compiled.append(layout)
-        return self.memory(layout)
+    def measure(self, strategy):
+        self.compiled.append(strategy)
+        return self.memory(strategy)
 
     def plan(self, limit, has_batch_norm=False, can_remat=True, **settings):
-        return planner.choose_layout(
+        return planner.choose_strategy(
             HardwareConfig(**settings),
             rows=self.rows,
             data_devices=self.devices,
@@ -40,18 +40,18 @@ class Step:
 
 
 @pytest.mark.parametrize(
-    ("step", "limit", "layout", "compilations"),
+    ("step", "limit", "strategy", "compilations"),
     [
-        (Step(), 2000, Layout("data", 64, False), 1),
-        (Step(), 1500, Layout("fsdp", 64, False), 2),
-        (Step(state=8000), 3000, Layout("fsdp", 64, False), 1),
-        (Step(state=80), 400, Layout("data", 16, False), 2),
-        (Step(devices=1), 3000, Layout("data", 16, False), 2),
-        (Step(devices=1), 1260, Layout("data", 2, True), 7),
+        (Step(), 2000, Strategy("data", 64, False), 1),
+        (Step(), 1500, Strategy("fsdp", 64, False), 2),
+        (Step(state=8000), 3000, Strategy("fsdp", 64, False), 1),
+        (Step(state=80), 400, Strategy("data", 16, False), 2),
+        (Step(devices=1), 3000, Strategy("data", 16, False), 2),
+        (Step(devices=1), 1260, Strategy("data", 2, True), 7),
     ],
 )
-def test_the_fastest_that_fits_in_few_compilations(step, limit, layout, compilations):
-    assert step.plan(limit) == (layout, step.memory(layout))
+def test_the_fastest_that_fits_in_few_compilations(step, limit, strategy, compilations):
+    assert step.plan(limit) == (strategy, step.memory(strategy))
     assert len(step.compiled) <= compilations
 
 
@@ -61,15 +61,15 @@ def test_a_plan_is_found_whenever_one_exists():
         state, per_row, limit = (int(10 ** random.uniform(2, 5)) for _ in range(3))
         step = Step(state, per_row, int(random.integers(1, 300)), int(random.choice([1, 2, 8])))
         sizes = planner.microbatch_sizes(step.rows, step.devices)
-        if min(step.memory(Layout("fsdp", size, True)) for size in sizes) > limit:
+        if min(step.memory(Strategy("fsdp", size, True)) for size in sizes) > limit:
             with pytest.raises(UserError, match="What would help"):
                 step.plan(limit)
         else:
-            layout, peak = step.plan(limit)
-            assert peak == step.memory(layout) <= limit
-            assert layout.microbatch_size % step.devices == 0
-            larger = [size for size in sizes if size > layout.microbatch_size]
-            assert all(step.memory(layout._replace(microbatch_size=n)) > limit for n in larger)
+            strategy, peak = step.plan(limit)
+            assert peak == step.memory(strategy) <= limit
+            assert strategy.microbatch_size % step.devices == 0
+            larger = [size for size in sizes if size > strategy.microbatch_size]
+            assert all(step.memory(strategy._replace(microbatch_size=n)) > limit for n in larger)
         assert len(step.compiled) == len(set(step.compiled)) <= 12
 
 
@@ -83,8 +83,8 @@ def test_microbatches_divide_the_step_where_they_can(rows, devices, sizes):
 
 def test_explicit_settings_are_honoured():
     settings = {"sharding": "fsdp", "microbatch_size": 12, "remat": True}
-    assert Step().plan(10**6, **settings)[0] == Layout("fsdp", 16, True)
-    assert Step().plan(10**6, microbatch_size=1000)[0] == Layout("data", 64, False)
+    assert Step().plan(10**6, **settings)[0] == Strategy("fsdp", 16, True)
+    assert Step().plan(10**6, microbatch_size=1000)[0] == Strategy("data", 64, False)
     with pytest.raises(UserError, match=r"needs 1.3 kB.*has 900 B(?s:.*)hardware.sharding and"):
         Step().plan(900, sharding="data", remat=False)
 
@@ -95,9 +95,9 @@ def test_remat_without_blocks_is_reported(caplog):
 
 
 def test_batch_norm_is_split_last_and_with_a_warning(caplog):
-    assert Step(devices=1).plan(3000, has_batch_norm=True)[0] == Layout("data", 64, True)
+    assert Step(devices=1).plan(3000, has_batch_norm=True)[0] == Strategy("data", 64, True)
     assert not caplog.messages
-    assert Step(devices=1).plan(2100, has_batch_norm=True)[0] == Layout("data", 32, True)
+    assert Step(devices=1).plan(2100, has_batch_norm=True)[0] == Strategy("data", 32, True)
     assert "BatchNorm will see 32 rows" in caplog.text
 
 
@@ -120,6 +120,13 @@ def test_the_compilers_refusal_becomes_a_figure_and_other_errors_pass():
     )
     with pytest.raises(UserError, match=r"needs 21\.5 GB"):
         evaluation_rows(jax.errors.JaxRuntimeError(refusal))
+    refusal = "RESOURCE_EXHAUSTED: Allocation (size=30000000000) would exceed memory (size=17)"
+    with pytest.raises(UserError, match=r"needs 30(\.0)? GB"):
+        evaluation_rows(jax.errors.JaxRuntimeError(refusal))
+    # A GPU gives no total, and a convolution's window is not one.
+    tuning = "cudnn convolution: window={size=3x3 pad=1_1x1_1} RESOURCE_EXHAUSTED: Out of memory"
+    with pytest.raises(UserError, match=r"needs 2(\.0)? GB"):
+        evaluation_rows(jax.errors.JaxRuntimeError(tuning))
     with pytest.raises(TypeError):
         evaluation_rows(TypeError("a bug"))
 
@@ -149,6 +156,6 @@ def test_donated_memory_counts_once():
 
 
 def test_advice_names_only_what_is_left_to_try():
-    advice = planner.out_of_memory_advice(Layout("fsdp", 16, False))
+    advice = planner.out_of_memory_advice(Strategy("fsdp", 16, False))
     assert "microbatch_size: 8" in advice and "remat: true" in advice
     assert "sharding: fsdp" not in advice

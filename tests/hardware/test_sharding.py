@@ -10,8 +10,8 @@ from flax import nnx
 
 from jaxtrain.errors import UserError
 from jaxtrain.hardware import sharding
-from jaxtrain.hardware.attention import using_kernel
 from jaxtrain.hardware.sharding import make_mesh, state_shardings
+from jaxtrain.kernels.attention import using_kernel
 
 pytestmark = pytest.mark.core
 
@@ -34,7 +34,7 @@ def test_tensor_parallel_must_divide_the_devices():
 def test_fsdp_holds_a_small_share_of_the_state(widths):
     mesh, weights = make_mesh(jax.devices()), mlp(*widths)
     state = {"weights": weights, "moments": (weights, weights), "step": np.int32(0)}
-    placed = jax.tree.map(sharding.place, state, state_shardings(state, mesh, fsdp=True))
+    placed = jax.tree.map(sharding.to_device, state, state_shardings(state, mesh, fsdp=True))
     held = sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(placed))
     whole = sum(x.nbytes for x in jax.tree.leaves(state))
     assert held == sharding.bytes_per_device(placed)
@@ -103,8 +103,8 @@ def test_transfers_are_explicit():
     mesh, batch = make_mesh(jax.devices(), 2), {"x": np.arange(48).reshape(2, 8, 3), "y": None}
     assert sharding.local_rows(mesh, 8) == slice(0, 8)
     with jax.transfer_guard("disallow"):
-        placed = sharding.place_rows(batch, mesh, axis=1)
-        assert sharding.to_host(sharding.place(np.int32(3), sharding.replicated(mesh))) == 3
+        placed = sharding.shard_rows(batch, mesh, axis=1)
+        assert sharding.to_host(sharding.to_device(np.int32(3), sharding.replicated(mesh))) == 3
         np.testing.assert_array_equal(sharding.to_host(placed)["x"], batch["x"])
     assert placed["x"].addressable_shards[0].data.shape == (2, 2, 3)
 

@@ -1,4 +1,5 @@
 import importlib.util
+import re
 
 import jax
 import jax.numpy as jnp
@@ -6,8 +7,10 @@ import pytest
 
 from jaxtrain.errors import UserError
 from jaxtrain.hardware import planner, sharding, targets
-from jaxtrain.hardware.attention import attention, using_kernel
-from jaxtrain.hardware.kernels import kernel_flops
+from jaxtrain.hardware.chips import CHIPS
+from jaxtrain.hardware.estimate import seconds_by_operation
+from jaxtrain.kernels.attention import attention, using_kernel
+from jaxtrain.kernels.mask import AttentionMask
 from tests.hardware import children
 
 
@@ -17,7 +20,21 @@ def test_an_unknown_target_is_named_with_its_nearest_match():
         targets.find_target("v5e8")
 
 
-def compile_attention(name, kernel, rows, length, tensor_parallel=1):
+def test_the_estimate_counts_work_inside_a_switch():
+    branches = [lambda x: jnp.sin(x) @ x, lambda x: jnp.cos(x) @ x]
+    switch = jax.jit(lambda index, x: jax.lax.switch(index, branches, x))
+    text = switch.lower(0, jnp.ones((8, 8))).compile().as_text()
+    # A TPU's text has these figures. Here each branch's last operation gets one.
+    names = re.search(r"branch_computations=\{%(\S+), %(\S+)\}", text).groups()
+    for name, cycles in zip(names, (100, 300), strict=True):
+        root = rf"(?s)(\n%{re.escape(name)} .*?ROOT [^\n]*)"
+        text = re.sub(root, rf'\1 "estimated_cycles":"{cycles}"', text, count=1)
+    chip = CHIPS["TPU v5 lite"]
+    seconds = sum(seconds_by_operation(text, chip, lambda loop: 1).values())
+    assert seconds * chip.clock == pytest.approx(200)
+
+
+def compile_attention(name, kernel, rows, length, tensor_parallel=1, window=None):
     target = targets.find_target(name)
     mesh = sharding.make_mesh(targets.tpu_devices(target), tensor_parallel)
 
@@ -26,18 +43,22 @@ def compile_attention(name, kernel, rows, length, tensor_parallel=1):
         return jax.ShapeDtypeStruct((rows, length, *shape), dtype, sharding=where)
 
     def loss(query, key, value, ids):
-        output = attention(query, key, value, query_segments=ids, key_segments=ids, causal=True)
+        mask = AttentionMask(causal=True, window=window)
+        output = attention(query, key, value, query_segments=ids, key_segments=ids, mask=mask)
         return (output.astype(jnp.float32) ** 2).sum()
 
     with using_kernel(kernel, mesh):
         inputs = array(8, 64), array(2, 64), array(2, 64), array(dtype=jnp.int32)
         compiled = jax.jit(jax.grad(loss, (0, 1, 2))).lower(*inputs).compile()
+    chip = CHIPS[target.kind]
+    seconds = seconds_by_operation(compiled.as_text(), chip, lambda loop: 1)
+    in_kernel = sum(taken for name, taken in seconds.items() if name.endswith("pallas_call"))
     return {
         "kind": mesh.devices.flat[0].device_kind == target.kind and mesh.size == target.count,
-        "kernel_flops": kernel_flops(compiled),
+        "kernel_flops": in_kernel * chip.peak_flops / 2,  # Heads of 64 fill half the matrix unit.
         "flops": compiled.cost_analysis()["flops"],
         "peak": planner.peak_bytes(compiled),
-        "seconds": targets.estimated_seconds(compiled, target),
+        "seconds": sum(seconds.values()),
     }
 
 
@@ -59,7 +80,8 @@ def compile_all():
     return {
         "v5e-1": compile_attention("v5e-1", "splash", 1, 1024),
         "v5e-8": compile_attention("v5e-8", "splash", 4, 512, tensor_parallel=2),
-        "v6e-1": compile_attention("v6e-1", "splash", 1, 1152),
+        "v6e-1": compile_attention("v6e-1", "splash", 1, 1408),
+        "window": compile_attention("v5e-1", "splash", 1, 2048, window=512),
         "xla": compile_attention("v5e-1", "xla", 2, 2048),
         "tried": rows_that_fit_v5e(),
     }
@@ -82,15 +104,21 @@ def product(heads, blocks, block):
     ("name", "flops"),
     [
         ("v5e-1", 7 * product(8, 2, 512)),
-        ("v5e-8", 7 * product(4, 2, 256)),
-        ("v6e-1", 9 * product(8, 9, 128)),
+        ("v5e-8", 7 * product(4, 1, 512)),
+        ("v6e-1", 9 * product(8, 11, 128)),
     ],
 )
 def test_splash_compiles_and_its_arithmetic_is_counted(compiled, name, flops):
     assert compiled[name]["kind"]
-    assert compiled[name]["kernel_flops"] == flops
+    assert compiled[name]["kernel_flops"] == pytest.approx(flops)
     assert compiled[name]["flops"] < flops / 20  # Or the two would count it twice.
-    assert compiled[name]["seconds"] > flops / targets.find_target(name).peak_flops
+    assert compiled[name]["seconds"] > flops / CHIPS[targets.find_target(name).kind].peak_flops
+
+
+@pytest.mark.tpu_compiler
+def test_splash_compiles_a_window_and_counts_only_the_blocks_in_it(compiled):
+    blocks = 4 + 3  # The diagonal, and those next to it.
+    assert compiled["window"]["kernel_flops"] == pytest.approx(7 * blocks * product(8, 1, 512))
 
 
 @pytest.mark.tpu_compiler

@@ -14,66 +14,104 @@ from jaxtrain.models.lora import add_lora
 from tests.hf import tiny
 
 RANK, ALPHA = 2, 3
+PEFT_CLASSES = {
+    "classification": "PeftModelForSequenceClassification",
+    "token_classification": "PeftModelForTokenClassification",
+    "question_answering": "PeftModelForQuestionAnswering",
+    "causal_lm": "PeftModelForCausalLM",
+    "masked_lm": "PeftModel",
+}
 
 
-def adapted(base, task, targets, stored=True):
+def adapted(base, head, targets, stored=True):
     """A model with random adapters and a random new head, and the weights that those are."""
 
     def build(rngs):
-        model = base.build(task, 3, None, rngs)
+        model = base.build(head, 3, None, rngs)
         add_lora(model, RANK, ALPHA, 0.1, base.lora_targets(targets), rngs)
         return model
 
     kept = {}
 
     def readers(shapes):
-        kept.update(base.weights(task, shapes, keep_head=False) if stored else {})
+        kept.update(base.weights(head, shapes, keep_head=False) if stored else {})
         return kept
 
     model = tiny.filled(build, readers)
     weights = tiny.weights_of(model).items()
-    trains_head = not task.endswith("_lm")
+    trains_head = not head.endswith("_lm")
     return model, {p: w for p, w in weights if p not in kept or (trains_head and "head/" in p)}
 
 
 @pytest.mark.parametrize(
-    ("family", "stored_task", "task", "targets"),
+    ("family", "stored_head", "head", "targets"),
     [
         ("llama", "causal_lm", "causal_lm", None),
         ("qwen3", "causal_lm", "classification", ["q_proj", "value"]),
+        ("gemma3", "causal_lm", "causal_lm", None),
+        ("gemma3_text", "causal_lm", "classification", ["q_proj"]),
+        ("phi3", "causal_lm", "causal_lm", ["query", "value", "gate_up_proj"]),
         ("gpt2", "causal_lm", "causal_lm", None),
         ("gpt2", "causal_lm", "token_classification", ["query", "value", "mlp.c_proj"]),
         ("bert", "masked_lm", "classification", ["down"]),
         ("bert", "classification", "masked_lm", ["query"]),
         ("roberta", "masked_lm", "classification", None),
         ("distilbert", "masked_lm", "classification", ["q_lin"]),
+        ("bert", "classification", "question_answering", None),
+        ("distilbert", "question_answering", "question_answering", ["q_lin"]),
+        ("roberta", "masked_lm", "question_answering", ["value"]),
+        ("modernbert", "masked_lm", "classification", None),
+        ("modernbert", "masked_lm", "question_answering", ["value", "Wi"]),
+        ("deberta-v2", "masked_lm", "classification", None),
+        ("mpnet", "masked_lm", "token_classification", ["q", "o"]),
         ("vit", "classification", "classification", None),
     ],
 )
-def test_peft_loads_the_adapter_and_the_merge_agrees(tmp_path, family, stored_task, task, targets):
+def test_peft_loads_the_adapter_and_the_merge_agrees(tmp_path, family, stored_head, head, targets):
     peft = pytest.importorskip("peft")
     from transformers import AutoConfig, AutoTokenizer
 
     settings = {"pad_token_id": 1} if family in tiny.DECODERS else {}
-    base = Pretrained.open(tiny.tiny_folder(tmp_path / "base", family, stored_task, **settings))
-    ours, trained = adapted(base, task, targets)
-    folder, labels = tmp_path / "adapter", None if task.endswith("_lm") else tiny.LABELS
-    save_adapter(base, folder, trained, task, labels, alpha=ALPHA)
+    base = Pretrained.open(tiny.tiny_folder(tmp_path / "base", family, stored_head, **settings))
+    ours, trained = adapted(base, head, targets)
+    folder, labels = tmp_path / "adapter", tiny.labels_for(head)
+    save_adapter(base, folder, trained, head, labels, alpha=ALPHA)
 
-    auto = tiny.auto_class(family, task)
+    auto = tiny.auto_class(family, head)
     config = AutoConfig.from_pretrained(folder / MODEL_CONFIG)
     theirs = peft.PeftModel.from_pretrained(auto.from_pretrained(base.name, config=config), folder)
     merge_adapter(folder, base, tmp_path / "merged")
     merged = auto.from_pretrained(tmp_path / "merged")
-    tiny.assert_same_logits(ours, [merged, theirs], family, task)
+    # peft's wrapper for this head takes token_type_ids, and does not pass them on.
+    drops_types = (family, head) == ("bert", "question_answering")
+    unmerged = theirs.get_base_model() if drops_types else theirs
+    tiny.assert_same_logits(ours, [merged, unmerged], family, head)
 
     readers = Adapter.open(folder).weights(base)
     assert readers.keys() == trained.keys()
     for path, weight in trained.items():
         np.testing.assert_array_equal(readers[path](), weight)
     assert peft.PeftConfig.from_pretrained(folder).base_model_name_or_path == base.name
-    if not base.reads_images:
+    assert type(theirs).__name__ == ("PeftModel" if family in tiny.VISION else PEFT_CLASSES[head])
+    if base.family.modality == "text":
         assert AutoTokenizer.from_pretrained(folder)("a b") == base.tokenizer()("a b")
+
+
+def test_an_adapter_that_names_its_head_regression_opens_and_merges(tmp_path):
+    base = Pretrained.open(tiny.tiny_folder(tmp_path / "base", "distilbert"))
+    ours, trained = adapted(base, "classification", None)
+    folder = tmp_path / "adapter"
+    save_adapter(base, folder, trained, "classification", tiny.LABELS, "regression", alpha=ALPHA)
+    config = json.loads((folder / MODEL_CONFIG).read_text())
+    assert config["jaxtrain"].keys() == {"task", "lora_targets", "base_weights"}
+    config["jaxtrain"]["task"] = "regression"
+    (folder / MODEL_CONFIG).write_text(json.dumps(config))
+
+    assert Adapter.open(folder).weights(base).keys() == trained.keys()
+    merge_adapter(folder, base, tmp_path / "merged")
+    merged = tiny.auto_class("distilbert", "classification").from_pretrained(tmp_path / "merged")
+    assert merged.config.problem_type == "regression"
+    tiny.assert_same_logits(ours, [merged], "distilbert", "classification")
 
 
 def test_the_merge_keeps_the_bases_precision(tmp_path):

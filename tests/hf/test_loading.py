@@ -1,9 +1,6 @@
 """Checkpoints and configs as they are found in the wild."""
 
-import json
 import logging
-import subprocess
-import sys
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,9 +10,11 @@ from safetensors.numpy import load_file, save_file
 from jaxtrain.errors import UserError
 from jaxtrain.hf.families import FAMILIES
 from jaxtrain.hf.pretrained import Pretrained
-from jaxtrain.hf.saving import copy_base, save_model, write_preprocessor
+from jaxtrain.hf.saving import copy_base, save_model
 from jaxtrain.hf.tensors import Tensor, open_tensors, write_tensors
+from jaxtrain.training.job import UserObjects, new_job
 from tests.hf import tiny
+from tests.run.runs import settings as run_settings
 
 
 def rewrite(folder, change):
@@ -133,18 +132,37 @@ def test_other_labels_get_a_new_head_and_a_line(tmp_path, caplog, task, options)
 
 
 @pytest.mark.parametrize(
-    ("task", "multi_label", "scores"),
+    ("architecture", "keep_head", "kept"),
     [
-        ("classification", False, lambda x: np.exp(x) / np.exp(x).sum()),
-        ("classification", True, lambda x: 1 / (1 + np.exp(-x))),
-        ("regression", False, lambda x: x),
+        ("BertForQuestionAnswering", True, True),
+        ("BertForQuestionAnswering", False, False),
+        ("BertForMaskedLM", True, False),
     ],
 )
-def test_the_pipeline_gives_our_labels_and_scores(tmp_path, task, multi_label, scores):
+def test_a_stored_answer_head_is_kept_for_its_own_architecture(
+    tmp_path, architecture, keep_head, kept
+):
+    tiny.tiny_folder(tmp_path, "bert", "question_answering")
+    base = tiny.configured(tmp_path, "bert", architectures=[architecture])
+    shapes = {"head/classifier/kernel": (16, 2), "head/classifier/bias": (2,)}
+    assert base.weights("question_answering", shapes, keep_head).keys() == (
+        shapes.keys() if kept else set()
+    )
+
+
+@pytest.mark.parametrize(
+    ("problem_type", "scores"),
+    [
+        ("single_label_classification", lambda x: np.exp(x) / np.exp(x).sum()),
+        ("multi_label_classification", lambda x: 1 / (1 + np.exp(-x))),
+        ("regression", lambda x: x),
+    ],
+)
+def test_the_pipeline_gives_our_labels_and_scores(tmp_path, problem_type, scores):
     base = Pretrained.open(tiny.tiny_folder(tmp_path / "base", "distilbert"))
-    ours = tiny.load(base.name, task)
+    ours = tiny.load(base.name, "classification")
     head = {path: w for path, w in tiny.weights_of(ours).items() if path.startswith("head/")}
-    save_model(base, tmp_path / "out", head, task, [-1, "né", 2.5], multi_label)
+    save_model(base, tmp_path / "out", head, "classification", [-1, "né", 2.5], problem_type)
 
     from transformers import pipeline
 
@@ -161,18 +179,28 @@ def test_the_pipeline_gives_our_labels_and_scores(tmp_path, task, multi_label, s
         ("bert", {"hidden_act": "mish"}, "hidden_act"),
         ("bert", {"pruned_heads": {"0": [1]}}, "pruned_heads"),
         ("roberta", {"is_decoder": True}, "is_decoder"),
+        ("modernbert", {"rope_parameters": {"rope_theta": 5}}, "outside a kind of layer"),
+        ("deberta-v2", {"embedding_size": 8}, "embedding_size"),
+        ("deberta-v2", {"conv_kernel_size": 3, "conv_groups": 2}, "conv_groups"),
+        ("mpnet", {"relative_attention_num_buckets": 64}, "relative_attention_num_buckets"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("gpt2", {"scale_attn_weights": False}, "scale_attn_weights"),
-        ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
+        ("llama", {"quantization_config": {"bits": 4}}, "set model.quantize"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
-        ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
-        ("qwen3", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ("qwen2", {"rope_scaling": {"type": "dynamic", "factor": 4}}, "dynamic"),
+        ("qwen3", {"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
+        ("qwen3", {"layer_types": ["full_attention", "sliding_attention"]}, "no sliding_window"),
+        ("gemma2", {"layer_types": ["full_attention"]}, "names 1 layers, not 2"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3_text", {"attn_logit_softcapping": 50}, "attn_logit_softcapping"),
+        ("gemma3", {"final_logit_softcapping": 30}, "final_logit_softcapping"),
+        ("phi3", {"partial_rotary_factor": 0.5}, "missing or wrong"),
+        ("phi3", {"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "remote code"),
         ("resnet", {"hidden_act": "gelu"}, "hidden_act"),
         ("bert", {"auto_map": {"AutoModel": "own.Model"}}, "remote code.*convert"),
         ("qwen2", {"rope_scaling": {"type": "linear"}}, "missing or wrong.*factor"),
-        ("bert", {"model_type": "t5"}, ", ".join(FAMILIES)),
+        ("bert", {"model_type": "bart"}, ", ".join(FAMILIES)),
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(tmp_path, family, settings, message):
@@ -189,11 +217,8 @@ def test_rotary_settings_are_read_in_their_older_form(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "gpt2", "llama"])
-def test_max_length_above_the_positions_gives_the_limit(tmp_path, family):
-    base = tiny.configured(tmp_path, family)
-    assert (base.max_length(None), base.max_length(64), base.max_length(9)) == (64, 64, 9)
-    with pytest.raises(UserError, match=r"data\.max_length is 65.*at most 64"):
-        base.max_length(65)
+def test_the_positions_are_those_that_a_text_can_use(tmp_path, family):
+    assert tiny.configured(tmp_path, family).max_positions == tiny.POSITIONS
 
 
 def test_incomplete_folders_are_refused_with_the_fix(tmp_path):
@@ -204,7 +229,7 @@ def test_incomplete_folders_are_refused_with_the_fix(tmp_path):
     base = tiny.configured(tmp_path, "bert")
     with pytest.raises(UserError, match=r"no tokenizer\.json"):
         base.tokenizer()
-    with pytest.raises(UserError, match="cannot do task: causal_lm"):
+    with pytest.raises(UserError, match=r"no causal_lm head.*question_answering, masked_lm"):
         base.architecture("causal_lm")
     (tmp_path / "pytorch_model.bin").write_bytes(b"never read")
     with pytest.raises(UserError, match=r"Pickled.*convert.*save_pretrained"):
@@ -231,37 +256,13 @@ def test_written_tensors_are_what_the_library_reads(tmp_path):
         )
 
 
-@pytest.mark.core
-def test_the_tokenizer_needs_no_pytorch_and_nothing_else_needs_transformers(tmp_path):
-    tiny.configured(tmp_path, "gpt2")
-    tiny.write_preprocessor(tmp_path, "gpt2")
-    script = """
-import json, sys
-from jaxtrain.hf import adapter, pretrained, tokenizer
-base = pretrained.Pretrained.open(sys.argv[1])
-assert "transformers" not in sys.modules
-tokenizer.never_import_pytorch()
-loaded = base.tokenizer()
-chat = loaded.apply_chat_template([{"role": "user", "content": "hi"}], tokenize=False)
-assert "torch" not in sys.modules
-print(json.dumps([chat, loaded(chat).input_ids[-1], base.end_ids]))
-"""
-    result = subprocess.run(
-        [sys.executable, "-c", script, tmp_path], capture_output=True, text=True
-    )
-    assert result.stderr == ""
-    assert json.loads(result.stdout) == ["user: hi<|endoftext|>", 0, [0]]
+def test_a_window_lowers_the_count_of_arithmetic(tmp_path):
+    def count(window):
+        base = tiny.tiny_folder(tmp_path / str(window), "mistral", sliding_window=window)
+        config = run_settings(tmp_path / "run", task="causal_lm", model={"pretrained": str(base)})
+        job = new_job(config, 1, UserObjects(splits={"train": {"text": ["abcdefghijkl"] * 4}}))
+        return job.flops_per_example, job.data.train.lengths().mean()
 
-
-@pytest.mark.core
-def test_a_byte_level_tokenizer_that_claims_to_be_llamas_keeps_its_spaces(tmp_path):
-    from transformers import AutoTokenizer
-
-    base = tiny.configured(tmp_path / "base", "llama")
-    tiny.write_preprocessor(base.files.folder, "llama")
-    file = base.files.folder / "tokenizer_config.json"
-    file.write_text(file.read_text().replace("GPT2Tokenizer", "LlamaTokenizerFast"))
-    write_preprocessor(base, tmp_path)
-    expected = tiny.tiny_tokenizer("llama")("a b").input_ids
-    assert base.tokenizer()("a b").input_ids == expected
-    assert AutoTokenizer.from_pretrained(tmp_path)("a b").input_ids == expected
+    (whole, length), (windowed, _) = count(None), count(4)
+    hidden_pairs, channels, layers = (length - 4) ** 2 / 2, 4 * 8, 2
+    assert whole - windowed == pytest.approx(12 * hidden_pairs * channels * layers)

@@ -1,5 +1,7 @@
 """How texts are laid out in rows changes neither values nor gradients. Nor does remat."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,7 @@ from flax import nnx
 from jaxtrain.errors import UserError
 from jaxtrain.models.gpt import gpt
 from jaxtrain.models.lora import add_lora
-from jaxtrain.models.parts import Dropout, Tokens
+from jaxtrain.models.parts import Dropout
 from jaxtrain.models.resnet import resnet18, resnet50
 from tests.hf import tiny
 
@@ -17,18 +19,6 @@ from tests.hf import tiny
 def random_model(tmp_path, family, task="classification"):
     base = tiny.configured(tmp_path, family)
     return tiny.filled(lambda rngs: base.build(task, 3, None, rngs))
-
-
-def packed(rows, length):
-    def column(values):
-        joined = [np.concatenate([values(i, text) for i, text in enumerate(row)]) for row in rows]
-        return np.array([np.pad(row, (0, length - len(row))) for row in joined], np.int32)
-
-    return Tokens(
-        ids=column(lambda _, text: text),
-        segments=column(lambda index, text: np.full(len(text), index + 1)),
-        positions=column(lambda _, text: np.arange(len(text))),
-    )
 
 
 @pytest.mark.parametrize(
@@ -41,7 +31,7 @@ def test_packed_rows_read_in_slots_equal_whole_padded_rows(tmp_path, family):
     texts = [random.integers(5, tiny.VOCABULARY, length) for length in lengths]
     places = random.integers(0, lengths)
     starts = np.cumsum(lengths.reshape(2, 3), axis=1) - lengths.reshape(2, 3)
-    together = packed([texts[:3], texts[3:]], 24)
+    together = tiny.packed([texts[:3], texts[3:]], 24)
     cotangent = random.normal(size=(6, 3)).astype(np.float32)
 
     def alone(model):
@@ -73,8 +63,8 @@ def test_the_last_block_multiplies_only_where_the_head_reads(tmp_path):
     graph, state = nnx.split(model)
     tokens = tiny.padded([[7] * 11], 11)._replace(reads=np.zeros((1, 1), np.int32))
     program = jax.make_jaxpr(lambda state: nnx.merge(graph, state)(tokens))(state)
-    products = [e.outvars[0].aval.shape for e in program.eqns if e.primitive.name == "dot_general"]
-    assert [shape for shape in products if shape[-1] == 24] == [(1, 11, 24), (1, 1, 24)]
+    products = re.findall(r"f32\[(\d+),24\] = dot_general", str(program))
+    assert products == ["11", "1"]
 
 
 @pytest.mark.core
@@ -82,7 +72,7 @@ def test_the_last_block_multiplies_only_where_the_head_reads(tmp_path):
 def test_16_bit_matrices_leave_the_residual_stream_in_float32(tmp_path, family):
     base = tiny.configured(tmp_path, family)
     images = np.ones((1, tiny.IMAGE_SIZE, tiny.IMAGE_SIZE, 3), np.float32)
-    inputs = images if base.reads_images else tiny.padded([[7, 8]], 4)
+    inputs = images if base.family.modality == "image" else tiny.padded([[7, 8]], 4)
 
     def features():
         model = base.build("classification", 3, 0.1, nnx.Rngs(0))
@@ -101,9 +91,10 @@ def test_16_bit_matrices_leave_the_residual_stream_in_float32(tmp_path, family):
 @pytest.mark.parametrize("family", tiny.SETTINGS)
 def test_dropout_overrides_every_rate(tmp_path, family):
     base = tiny.configured(tmp_path, family)
+    head = "seq2seq" if family == "t5" else "classification"
 
     def rates(dropout):
-        model = nnx.eval_shape(lambda: base.build("classification", 3, dropout, nnx.Rngs(0)))
+        model = nnx.eval_shape(lambda: base.build(head, 3, dropout, nnx.Rngs(0)))
         return {m.rate for _, m in nnx.iter_graph(model) if isinstance(m, Dropout)}
 
     assert rates(0.0) == {0.0}
@@ -163,3 +154,19 @@ def test_built_in_models_have_their_published_sizes(build, count):
 def test_a_resnet_refuses_a_table():
     with pytest.raises(UserError, match=r"data\.shape"):
         resnet18((784,), 10, nnx.Rngs(0))
+
+
+def test_on_the_cpu_a_deep_models_backward_pass_does_not_sum_its_residuals_again(tmp_path):
+    def most_operands(layers):
+        sizes = {"hidden_size": 256, "intermediate_size": 256}
+        base = tiny.configured(
+            tmp_path / str(layers), "modernbert", num_hidden_layers=layers, **sizes
+        )
+        model = nnx.eval_shape(lambda: base.build("classification", 2, 0.0, nnx.Rngs(0)))
+        graph, params, rest = nnx.split(model, nnx.Param, ...)
+        tokens = tiny.padded([[7] * 64] * 4, 64)
+        loss = jax.grad(lambda params, rest: nnx.merge(graph, params, rest)(tokens).sum())
+        program = tiny.quick_jit(loss).lower(params, rest).compile().as_text()
+        return max(operands.count("%") for operands in re.findall(r" fusion\(([^)]*)\)", program))
+
+    assert most_operands(6) <= 1.2 * most_operands(3)

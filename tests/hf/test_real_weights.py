@@ -7,8 +7,8 @@ from flax import nnx
 
 from jaxtrain.hf.adapter import save_adapter
 from jaxtrain.hf.pretrained import Pretrained
-from jaxtrain.models.generation import generate
 from jaxtrain.models.lora import add_lora
+from jaxtrain.models.pure_model import Mode, PureModel
 from tests.hf import tiny
 
 pytestmark = pytest.mark.hub
@@ -25,6 +25,8 @@ TEXTS = ["The quickest way to learn a language is to", "Short."]
         ("google-bert/bert-base-uncased", "masked_lm"),
         ("FacebookAI/roberta-base", "masked_lm"),
         ("FacebookAI/xlm-roberta-base", "masked_lm"),
+        ("answerdotai/ModernBERT-base", "masked_lm"),
+        ("sentence-transformers/all-mpnet-base-v2", "token_classification"),
         ("distilbert/distilgpt2", "causal_lm"),
         (SMOLLM, "causal_lm"),
         ("google/vit-base-patch16-224", "classification"),
@@ -38,11 +40,11 @@ def test_logits_and_greedy_tokens(name, task):
     auto = tiny.auto_class(base.config["model_type"], task)
     labels = {"num_labels": 3} if task == "token_classification" else {}
     theirs = auto.from_pretrained(base.files.folder, dtype=torch.float32, **labels)
-    if labels:  # MiniLM has no head, so both get the same new one.
+    if labels:  # It has no head, so both get the same new one.
         theirs.classifier.weight.data = torch.tensor(np.array(ours.head.classifier.kernel[...]).T)
         theirs.classifier.bias.data = torch.tensor(np.array(ours.head.classifier.bias[...]))
 
-    if base.reads_images:
+    if base.family.modality == "image":
         inputs, real = np.random.default_rng(0).uniform(-1, 1, (1, 224, 224, 3)).astype("f"), 1
         arguments = {"pixel_values": torch.tensor(inputs.transpose(0, 3, 1, 2))}
     else:
@@ -57,11 +59,37 @@ def test_logits_and_greedy_tokens(name, task):
     print(f"\n{name}: largest difference {difference:.1e}")
     assert difference < 1e-3
 
-    if base.is_decoder:
+    if base.family.causal:
         tokens = theirs.generate(torch.tensor(texts[:1]), max_new_tokens=20, do_sample=False)
         tokens = tokens[0, len(texts[0]) :].tolist()
         assert len(tokens) == 20
-        assert generate(ours, texts[0], max_new_tokens=20, end_ids=base.end_ids) == tokens
+        generator, weights = tiny.writer(ours, base.end_ids)
+        assert generator(weights, texts, 20)[0] == tokens
+
+
+def test_modernbert_in_float16_and_beyond_its_window():
+    torch, name = pytest.importorskip("torch"), "answerdotai/ModernBERT-base"
+    base = Pretrained.open(name)
+    model = PureModel(lambda rngs: base.build("masked_lm", None, None, rngs))
+    readers = base.weights("masked_lm", {path: like.shape for path, like in model.params.items()})
+    weights = {path: read() for path, read in readers.items()}
+    ids = base.tokenizer()(" ".join(f"Line {n} is short." for n in range(16))).input_ids
+    tokens = tiny.padded([ids], len(ids))
+    theirs = tiny.auto_class("modernbert", "masked_lm").from_pretrained(base.files.folder)
+    with torch.no_grad():
+        expected = theirs(torch.tensor([ids])).logits.numpy()
+        rounded = theirs.half()(torch.tensor([ids])).logits.float().numpy()
+
+    def logits(precision):
+        return jax.jit(lambda w: model.module(w, Mode(precision=precision))(tokens))(weights)
+
+    whole = np.abs(logits("float32") - expected).max()
+    half, their_half = (np.abs(each - expected).mean() for each in (logits("float16"), rounded))
+    print(f"\n{name}, {len(ids)} tokens: largest difference {whole:.1e}")
+    print(f"Mean error in float16: {half:.1e}, and {their_half:.1e} in transformers")
+    assert len(ids) > 65
+    assert whole < 1e-3
+    assert half < 1.5 * their_half
 
 
 def test_an_adapter_is_under_5_percent_of_its_base(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 from flax import nnx
 
 from jaxtrain.models.cnn import VGG16_STAGES, cnn, halve
-from jaxtrain.models.lstm import lstm
+from jaxtrain.models.lstm import LstmLayer, lstm
 from jaxtrain.models.parts import Tokens
 from tests.hf.tiny import filled, forward, gradients, padded, weights_of
 
@@ -60,6 +60,18 @@ def test_a_packed_lstm_has_the_padded_ones_gradients(model):
         for tokens in (packed, one_a_row(4))
     ]
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), *results)
+
+
+def test_a_16_bit_lstm_sums_its_gradient_over_a_long_text_without_loss():
+    layer = filled(lambda rngs: LstmLayer(4, 4, rngs))
+    # Every token adds about the same to the gradient, so a bfloat16 sum would stall at 256.
+    x, starts = np.ones((1, 2048, 4), np.float32), np.arange(2048)[None] == 0
+    found = []
+    for dtype in (None, jax.numpy.bfloat16):
+        layer.project.dtype = dtype
+        found.append(gradients(layer, lambda m: (m(x, starts).sum(), None))[1]["recurrent"])
+    plain, narrow = found
+    assert 0 < np.linalg.norm(narrow - plain) < 0.03 * np.linalg.norm(plain)
 
 
 @pytest.mark.parametrize("sides", [(8, 8), (7, 5)])

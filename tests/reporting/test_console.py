@@ -2,8 +2,12 @@ import logging
 import math
 import random
 import sys
+from types import SimpleNamespace
 
-from jaxtrain.reporting.console import parameter_table, show_messages, show_status
+import pytest
+from tqdm import tqdm
+
+from jaxtrain.reporting.console import parameter_table, show_messages
 
 log = logging.getLogger("jaxtrain.example")
 
@@ -14,6 +18,15 @@ def test_messages_print_once_as_plain_text(capsys):
     log.info("label %s", "[bold]a[/bold] \x1b[2J")
     log.warning("careful")
     assert capsys.readouterr() == ("", "label [bold]a[/bold] \\x1b[2J\nWarning: careful\n")
+
+
+def test_in_a_notebook_only_warnings_are_red(capsys, monkeypatch):
+    shell = SimpleNamespace(kernel=object(), execution_count=1)
+    monkeypatch.setitem(sys.modules, "IPython", SimpleNamespace(get_ipython=lambda: shell))
+    show_messages()
+    log.info("hello")
+    log.warning("careful")
+    assert capsys.readouterr() == ("hello\n", "Warning: careful\n")
 
 
 def test_root_console_does_not_repeat_messages_but_a_log_file_gets_them(
@@ -29,14 +42,14 @@ def test_root_console_does_not_repeat_messages_but_a_log_file_gets_them(
     assert (tmp_path / "log").read_text() == "ours\ntheirs\n"
 
 
-def test_message_goes_above_the_status_line(capsys):
+def test_message_goes_above_a_bar(capsys):
     show_messages()
-    show_status("bar")
-    log.info("hello")
-    show_status("")
-    assert capsys.readouterr().err == "bar\r   \rhello\nbar\r   \r"
+    with tqdm(bar_format="bar", leave=False):
+        log.info("hello")
+    assert capsys.readouterr().err == "\rbar\r   \rhello\n\rbar\r   \r"
 
 
+@pytest.mark.core
 def test_identical_blocks_fold_and_a_frozen_one_stays_apart():
     shapes = {"head/bias": (2,), "head/kernel": (8, 2)}
     shapes |= {f"blocks/{n}/query/kernel": (8, 8) for n in sorted(map(str, range(12)))}

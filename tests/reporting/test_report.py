@@ -1,5 +1,4 @@
 import json
-import random
 import re
 import shutil
 import subprocess
@@ -8,13 +7,14 @@ import sys
 import pytest
 
 from jaxtrain.errors import UserError
-from jaxtrain.reporting.charts import ticks
+from jaxtrain.reporting.curves import Curves
 from jaxtrain.reporting.report import plot, run_html, write_report
 from tests.reporting.browser import open_tab
 from tests.reporting.runs import png, train, validation, write_run
 
 LABEL = '"><img src=x>'
 TEXT = "</p><script>console.error(1)</script><img src=missing.png> &amp;"
+CURVE = 'path[style*="stroke: #2f6fde"]'
 
 
 def page(tmp_path, *folders):
@@ -31,7 +31,7 @@ def rows(html):
 def test_in_a_browser_nothing_is_fetched_and_markup_stays_text(tmp_path):
     mistakes = [
         {"label": LABEL, "prediction": "b", "confidence": 0.99, "text": TEXT},
-        {"label": "b", "prediction": LABEL, "confidence": 0.9, "image": png()},
+        {"label": "b", "prediction": LABEL, "confidence": 0.9, "image": png(), "place": TEXT},
         {"label": "b", "prediction": "b", "confidence": None, "image": '" onerror="alert(1)'},
     ]
     first = write_run(tmp_path / "<u>first", labels=[LABEL, "b"], mistakes=mistakes)
@@ -46,7 +46,7 @@ def test_in_a_browser_nothing_is_fetched_and_markup_stays_text(tmp_path):
             assert all(text in shown for text in texts)
             assert tab.evaluate("document.querySelectorAll('script, u').length") == 0
             assert tab.evaluate("[...document.images].map(i => i.naturalWidth)") == image_widths
-            assert tab.evaluate("document.querySelector('polyline').getBBox().width") > 100
+            assert tab.evaluate(f"document.querySelector('{CURVE}').getBBox().width") > 100
             urls = [event["request"]["url"] for event in tab.seen("Network.requestWillBeSent")]
             assert [url for url in urls if not url.startswith("data:")] == [out.as_uri()]
             errors = ("Log.entryAdded", "Runtime.consoleAPICalled", "Runtime.exceptionThrown")
@@ -119,15 +119,50 @@ def test_a_report_imports_no_heavy_library():
     assert not {"jax", "numpy", "matplotlib", "torch"} & set(loaded)
 
 
-def test_ticks_span_any_range():
-    rng = random.Random(0)
-    for _ in range(1000):
-        low = rng.uniform(-1, 1) * 10 ** rng.randint(-12, 12)
-        high = low + rng.choice([0, abs(low) * 10 ** rng.uniform(-9, 3)])
-        found = ticks(low, high)
-        slack = (found[-1] - found[0]) * 1e-6
-        assert found[0] - slack <= low <= high <= found[-1] + slack
-        assert 2 <= len(found) <= 8
+@pytest.mark.parametrize(
+    ("summary", "shown"),
+    [
+        ({"monitor": "loss", "maximize": True}, "highest loss"),
+        ({"monitor": "accuracy", "maximize": False}, "lowest accuracy"),
+        ({"monitor": "accuracy"}, "accuracy"),
+    ],
+)
+def test_only_the_summary_says_which_way_is_better(tmp_path, summary, shown):
+    html = page(tmp_path, write_run(tmp_path / "run", steps=8, **summary))
+    assert rows(html)["Best chosen by"] == [shown]
+
+
+@pytest.mark.core
+def test_the_page_neither_follows_nor_changes_the_users_matplotlib_settings(tmp_path):
+    import matplotlib
+
+    folder = write_run(tmp_path / "run", steps=8)
+    plain = run_html(folder)
+    with matplotlib.rc_context({"text.usetex": True, "lines.linestyle": ":"}):
+        before = dict(matplotlib.rcParams.copy())
+        assert run_html(folder) == plain
+        assert dict(matplotlib.rcParams.copy()) == before
+
+
+@pytest.mark.core
+def test_a_metrics_name_is_not_read_as_mathematics(tmp_path):
+    name = r"$\unknown{$ <u>"
+    records = [train(1, 1.0) | {name: 0.5}]
+    assert plot(records)._repr_png_()
+    (tmp_path / "metrics.jsonl").write_text(json.dumps(records[0]))
+    assert r"<b>$\unknown{$ &lt;u&gt;</b>" in run_html(tmp_path)
+
+
+@pytest.mark.core  # The core environments lack the notebook's backend.
+def test_a_command_started_from_a_notebook_draws_charts(monkeypatch):
+    monkeypatch.setenv("MPLBACKEND", "module://matplotlib_inline.backend_inline")
+    subprocess.run([sys.executable, "-c", "import jaxtrain.reporting.charts"], check=True)
+
+
+def test_tick_labels_keep_their_digits(tmp_path):
+    records = [train(1, 0.00125), train(2, 0.00135)]
+    (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(r) + "\n" for r in records))
+    assert ">0.00128</text>" in run_html(tmp_path)
 
 
 @pytest.mark.core
@@ -137,3 +172,22 @@ def test_plot():
     drawn = {line.get_label(): line.get_xydata().tolist() for line in figure.axes[0].lines}
     assert drawn == {"train": [[0.5, 2.0], [1.0, 1.0]], "validation": [[1.0, 1.5]]}
     assert figure._repr_png_().startswith(b"\x89PNG")
+
+
+def test_a_short_logging_window_draws_no_spike():
+    windows = [(50, 1600, 0.5), (51, 3, 9.0), (100, 1568, 0.4), (102, 35, 0.0), (150, 1536, 3.0)]
+    records = [
+        {
+            "split": "train",
+            "epoch": step / 51,
+            "weight": weight,
+            "loss": loss,
+            "learning_rate": step,
+        }
+        for step, weight, loss in windows
+    ]
+    curves = Curves(records)
+    epochs, losses = zip(*curves.points("train", "loss"), strict=True)
+    assert epochs == (1, 2, 150 / 51)
+    assert losses == pytest.approx([827 / 1603, 627.2 / 1603, 3.0])  # A real spike stays.
+    assert len(curves.points("train", "learning_rate")) == 5

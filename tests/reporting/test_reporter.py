@@ -5,8 +5,10 @@ import sys
 
 import pytest
 
+from jaxtrain import helper
 from jaxtrain.errors import JaxtrainError
 from jaxtrain.reporting.metrics_file import read_records
+from tests import stand_ins
 from tests.reporting.runs import feed, open_reporter, train, validation
 
 
@@ -15,8 +17,8 @@ def run_twice(folder, **logging):
     with open_reporter(folder, **logging) as reporter:
         feed(reporter, 1, 10, loss=2.0)
         reporter.flush()
-        kept = reporter.records
-        assert len(read_records(folder)) == kept
+        kept = len(read_records(folder))
+        assert read_records(folder)[-1]["step"] == 10
         feed(reporter, 11, 12, loss=9.0)
     with open_reporter(folder, start_step=10, kept_records=kept, **logging) as reporter:
         feed(reporter, 11, 20, loss=1.0)
@@ -48,7 +50,7 @@ def test_a_file_that_lost_lines_keeps_no_later_step(tmp_path, caplog):
     with open_reporter(tmp_path) as reporter:
         feed(reporter, 9, 12, loss=1.0)
     with open_reporter(tmp_path, start_step=10, kept_records=12) as reporter:
-        assert reporter.records == 3
+        reporter.flush()
     assert [record["step"] for record in read_records(tmp_path)] == [9, 10, 10]
     assert "has 3 of the 12 records" in caplog.text
 
@@ -73,6 +75,17 @@ def test_a_failing_logger_warns_once_and_training_goes_on(tmp_path, caplog):
         feed(reporter, 1, 20, loss=1.0)
     assert len(read_records(tmp_path)) == 24
     assert caplog.text.count("TensorBoard logging stopped") == 1
+
+
+@stand_ins.FAULTS
+def test_a_broken_checksum_library_costs_tensorboard(tmp_path, monkeypatch, caplog, fault, cause):
+    stand_ins.install(monkeypatch, tmp_path, "google_crc32c", fault)
+    monkeypatch.setattr(helper, "IMPORT_SECONDS", stand_ins.deadline(fault))
+    with open_reporter(tmp_path / "run") as reporter:
+        feed(reporter, 1, 20, loss=1.0)
+    assert len(read_records(tmp_path / "run")) == 24
+    (line,) = [line for line in caplog.messages if "TensorBoard" in line]
+    assert cause in line
 
 
 def test_a_hanging_logger_does_not_hold_up_the_exit(tmp_path):

@@ -7,11 +7,11 @@ import sys
 import threading
 from types import SimpleNamespace
 
-import psutil
 import pytest
 
 from jaxtrain.reporting import reporter as reporter_module
 from jaxtrain.reporting.metrics_file import read_records
+from tests import stand_ins
 from tests.reporting.runs import feed, open_reporter
 from tests.reporting.test_reporter import run_twice
 
@@ -98,26 +98,30 @@ def test_online_the_client_neither_saves_the_key_nor_prompts(tmp_path, monkeypat
     assert not [path for path in written if KEY.encode() in path.read_bytes()]
 
 
-def install_client(tmp_path, monkeypatch, source):
-    (tmp_path / "wandb.py").write_text(source)
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-
-
 def test_a_hanging_client_is_ended(tmp_path, monkeypatch, caplog):
-    install_client(tmp_path, monkeypatch, "import time; time.sleep(600)")
+    stand_ins.install(monkeypatch, tmp_path, "wandb", stand_ins.HANG)
     monkeypatch.setattr(reporter_module, "WANDB_PATIENCE", 0.2)
+    before = stand_ins.children()
     with open_reporter(tmp_path / "run", total_steps=2000, wandb={"project": "tests"}) as reporter:
-        [child] = [p for p in psutil.Process().children() if "wandb_process" in str(p.cmdline())]
-        feed(reporter, 1, 2000, loss=1.0)  # More than a pipe holds.
+        feed(reporter, 1, 2000, loss=1.0)
     assert len(read_records(tmp_path / "run")) == 2400
-    assert "W&B did not finish" in caplog.text
-    assert not child.is_running()
+    (line,) = [line for line in caplog.messages if "W&B" in line]
+    assert "did not finish" in line
+    assert stand_ins.children() <= before
+
+
+def test_a_crashing_client_costs_one_line(tmp_path, monkeypatch, caplog):
+    stand_ins.install(monkeypatch, tmp_path, "wandb", stand_ins.SEGFAULT)
+    with open_reporter(tmp_path / "run", wandb={"project": "tests"}) as reporter:
+        feed(reporter, 1, 20, loss=1.0)
+    assert len(read_records(tmp_path / "run")) == 24
+    (line,) = [line for line in caplog.messages if "W&B" in line]
+    assert "it crashed" in line
 
 
 def test_a_failing_client_gets_colabs_key_and_does_not_leak_it(tmp_path, monkeypatch, caplog):
     source = "import os; raise RuntimeError('refused ' + os.environ['WANDB_API_KEY'])"
-    install_client(tmp_path, monkeypatch, source)
+    stand_ins.install(monkeypatch, tmp_path, "wandb", source)
     monkeypatch.delenv("WANDB_API_KEY", raising=False)
     userdata = SimpleNamespace(get={"WANDB_API_KEY": KEY}.get)
     monkeypatch.setitem(sys.modules, "google.colab", SimpleNamespace(userdata=userdata))

@@ -1,9 +1,12 @@
-"""The real train steps compile for TPUs and lower for CUDA, with no accelerator here."""
+"""The real train steps compile for TPUs and GPUs, with no accelerator here."""
 
 import json
+import math
 import re
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -11,64 +14,117 @@ import pytest
 from jax import export
 
 from jaxtrain.cli.main import run
-from jaxtrain.hardware.targets import TARGETS, tpu_devices, tpu_environment
-from jaxtrain.run.dry_run import target_rig
-from jaxtrain.run.job import new_job
-from jaxtrain.run.machine import Machine
-from jaxtrain.run.record import Plan
-from jaxtrain.run.request import Request
-from jaxtrain.run.rig import Rig
-from jaxtrain.training.stopwatch import Stopwatch
+from jaxtrain.compiler import Compiler
+from jaxtrain.hardware import targets
+from jaxtrain.run_dir.formats import Plan
+from jaxtrain.training.dry_run import plan_for, target_compiler
+from jaxtrain.training.forecast import forecast
+from jaxtrain.training.job import new_job
+from jaxtrain.training.planner import Planner
 from tests.hardware.children import results, start
 from tests.hf.tiny import configured, write_preprocessor
 from tests.run.runs import ROOT, settings
 
 needs_libtpu = pytest.mark.skipif(not find_spec("libtpu"), reason="needs the tpu-plan extra")
+needs_cuda = pytest.mark.skipif(not targets.has_gpu_compiler(), reason="needs the gpu-plan extra")
 
+PLAN_DIGITS = ["plan", "--config", str(ROOT / "configs" / "digits.yaml"), "--for"]
 MODELS = ["mlp", "vgg16", "lstm", "distilbert", "vit", "llama"]
 TRANSFORMERS = MODELS[3:]
+_BLOCK = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
+_POSITIONS = {"max_position_embeddings": 128}
 HEADS_OF_64 = {
-    "distilbert": {"dim": 128, "n_heads": 2, "max_position_embeddings": 128},
-    "vit": {"hidden_size": 128, "num_attention_heads": 2},
-    "llama": {"hidden_size": 128, "head_dim": 64, "max_position_embeddings": 128},
+    "distilbert": {"dim": 128, "hidden_dim": 128, "n_layers": 1, "n_heads": 2, **_POSITIONS},
+    "bert": {**_BLOCK, "num_attention_heads": 2, **_POSITIONS},
+    "modernbert": {**_BLOCK, "num_attention_heads": 2, **_POSITIONS, "num_hidden_layers": 2},
+    "deberta-v2": {**_BLOCK, "num_attention_heads": 2, **_POSITIONS, "pooler_hidden_size": 128},
+    "gpt2": {"n_embd": 128, "n_layer": 1, "n_head": 2, "n_positions": 128},
+    "llama": {**_BLOCK, "head_dim": 64, **_POSITIONS},
+    "vit": {**_BLOCK, "num_attention_heads": 2},
 }
+TEXTS, IMAGES = {"data.train": "texts.csv", "data.inputs": "text"}, {"data.train": "images.npz"}
+PAIRS = {"data.inputs": ["text", "other"], "data.target": "score", "task": "regression"}
+CLASSES = TEXTS | {"data.target": "label"}
+DPO = {"task": "preference", "data.target": ["other", "label"]}
+EMBEDDING = PAIRS | {"task": "embedding", "data.target": [], "hardware.microbatch_size": 2}
+KINDS = {
+    "mlp": ("mlp", IMAGES),
+    "cnn": ("cnn", IMAGES),
+    "vgg16": ("vgg16", IMAGES),
+    "lstm": ("lstm", CLASSES | {"model.hidden": [128]}),
+    "distilbert": ("distilbert", CLASSES),
+    "modernbert": ("modernbert", CLASSES),
+    "deberta-v2": ("deberta-v2", CLASSES),
+    "pairs": ("bert", TEXTS | PAIRS),
+    "tags": ("distilbert", {"data.train": "tags.conll", "task": "token_classification"}),
+    "gpt2": ("gpt2", TEXTS | {"task": "causal_lm"}),
+    "llama": ("llama", TEXTS | {"task": "causal_lm", "model.lora": {}}),
+    "dpo in int4": ("llama", TEXTS | DPO | {"model.lora": {}, "model.quantize": "int4"}),
+    "embedding": ("bert", TEXTS | EMBEDDING),
+    "vit": ("vit", IMAGES),
+    "frozen vit": ("vit", IMAGES | {"model.freeze": "backbone"}),
+}
+# Every kind of shipped config, in groups that one child process compiles well within its time.
+SHIPPED = {
+    "built-in": ["mlp", "cnn", "vgg16", "lstm"],
+    "encoders": ["distilbert", "pairs", "tags"],
+    "others": ["gpt2", "llama", "frozen vit"],
+    "quantised": ["dpo in int4"],
+}
+QUICK = {"optimizer.name": "sgd"}  # Adam adds kernels to compile, and no product.
 
 
-def config_of(name, folder):
+def config_of(kind, folder, more=None):
     """Pretrained models have a config and no weights, which planning must not need."""
-    folder = Path(folder)
-    texts = "".join(f"{'a ' * (10 + 2 * row)},{row % 2}\n" for row in range(40))
-    (folder / "texts.csv").write_text("text,label\n" + texts)
+    folder, (name, changes) = Path(folder), KINDS[kind]
+    texts = "".join(f"{'a ' * (10 + 2 * row)},b c,{row / 7},{row % 2}\n" for row in range(40))
+    (folder / "texts.csv").write_text("text,other,score,label\n" + texts)
+    (folder / "tags.conll").write_text("".join("a O\n" * n + "b B-X\n\n" for n in range(9, 49)))
     np.savez(folder / "images.npz", x=np.zeros((40, 16, 16, 3), np.uint8), y=np.arange(40) % 2)
-    changes = {"model": {"name": name}, "training.batch_size": 16}
-    changes["data.train"] = folder / (
-        "images.npz" if name in ("mlp", "vgg16", "vit") else "texts.csv"
-    )
-    if name in TRANSFORMERS:
-        configured(folder / name, name, **HEADS_OF_64[name])
+    model = {"name": name}
+    if name in HEADS_OF_64:
+        # A classifier's last block has one query a text, so it takes two to attend in full.
+        depth = {"n_layers": 2} if kind == "distilbert" else {}
+        configured(folder / name, name, **HEADS_OF_64[name] | depth)
         write_preprocessor(folder / name, name)
-        # Splash has no dropout, so with dropout DistilBERT takes the XLA path.
-        changes["model"] = {"pretrained": str(folder / name), "dropout": 0.0}
-    if name == "llama":
-        changes |= {
-            "task": "causal_lm",
-            "model.lora": {},
-            "hardware.sharding": "fsdp",
-            "data.inputs": "text",
-        }
-    return settings(folder / "run", changes)
+        model = {"pretrained": str(folder / name)}
+    common = {"data.train": folder / changes["data.train"], "training.batch_size": 16}
+    return settings(folder / "run", changes | common | (more or {}), model=model)
+
+
+def planned(config, name):
+    target = targets.TARGETS[name]
+    devices = targets.tpu_devices if target.platform == "tpu" else targets.gpu_devices
+    job = new_job(config, target.count)
+    return job, *Planner(job, target_compiler(job, target, devices(target))).choose()
+
+
+def compiled_texts(config, name):
+    """The train step for a target, after the first pass's program if there is one."""
+    job, step, evaluator = planned(config, name)
+    programs = [step.largest()[0]]
+    if job.first_pass:
+        _, backbone, batches = evaluator.passes()[0]
+        programs.insert(0, backbone.program(batches, 16))
+    return [program.compiled.as_text() for program in programs]
+
+
+def communicates(text):
+    return "all-reduce" in text or "reduce-scatter" in text
 
 
 def compile_for_tpus(folder):
     found = {}
     for target, names in (("v5e-1", MODELS), ("v5e-8", TRANSFORMERS)):
         for name in names:
-            rig = target_rig(config_of(name, folder), TARGETS[target], tpu_devices(target))
-            text = rig.planner.largest_program(rig.plan)[0].as_text()
+            # Splash has no dropout, so with dropout DistilBERT takes the XLA path.
+            changes = {"model.dropout": 0.0} if name in TRANSFORMERS else {}
+            changes |= {"hardware.sharding": "fsdp"} if name == "llama" else QUICK
+            [text] = compiled_texts(config_of(name, folder, changes), target)
             found[f"{name} on {target}"] = {
                 "splash": "splash_mha" in text,
                 "bfloat16": "bf16[" in text,
-                "communicates": "all-reduce" in text or "reduce-scatter" in text,
+                "communicates": communicates(text),
             }
     return found
 
@@ -76,7 +132,7 @@ def compile_for_tpus(folder):
 @pytest.mark.tpu_compiler
 @needs_libtpu
 def test_train_steps_compile_for_v5e(tmp_path):
-    [found] = results(start(compile_for_tpus, str(tmp_path), **tpu_environment()))
+    [found] = results(start(compile_for_tpus, str(tmp_path), **targets.tpu_environment()))
     assert found == {
         f"{name} on {target}": {
             "splash": name in ("distilbert", "llama"),
@@ -88,42 +144,188 @@ def test_train_steps_compile_for_v5e(tmp_path):
     }
 
 
-def test_a_target_takes_the_kernel_that_it_is_given(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxtrain.run.dry_run.Rig", lambda job, machine: machine.compiler.kernel)
-    config, devices = config_of("llama", tmp_path), jax.devices()[:1]
-    assert target_rig(config, TARGETS["v5e-1"], devices, "splash") == "splash"
+def splash_calls(folder):
+    def calls(setting):
+        changes = QUICK | {"model.dropout": 0.0, "hardware.attention": setting}
+        [text] = compiled_texts(config_of("distilbert", folder, changes), "v5e-1")
+        return sorted(set(re.findall("splash_mha_(fwd|dkv)", text)))
+
+    with mock.patch("jaxtrain.kernels.fused._splash", side_effect=ValueError("too old")):
+        broken = calls("auto")
+    return {"broken": broken, "auto": calls("auto"), "xla": calls("xla")}
 
 
 @pytest.mark.tpu_compiler
 @needs_libtpu
-def test_plan_for_a_tpu_adds_the_compilers_time(capsys):
-    assert (
-        run(["plan", "--config", str(ROOT / "configs" / "digits.yaml"), "--for", "v6e-1", "--json"])
-        == 0
-    )
+def test_splash_is_in_the_step_unless_turned_off_or_broken(tmp_path):
+    child = start(splash_calls, str(tmp_path), **targets.tpu_environment())
+    out, err = child.communicate(timeout=900)
+    assert child.returncode == 0, err
+    assert json.loads(out) == {"auto": ["dkv", "fwd"], "xla": [], "broken": []}
+    assert err.count("Attention uses XLA") == 1
+    assert "the splash kernel did not compile (ValueError: too old)" in err
+
+
+@pytest.mark.tpu_compiler
+@needs_libtpu
+@pytest.mark.parametrize(("target", "kind"), [("v5e-1", "TPU v5 lite"), ("v6e-1", "TPU v6 lite")])
+def test_plan_for_a_tpu_adds_the_compilers_time(capsys, target, kind):
+    assert run([*PLAN_DIGITS, target, "--json"]) == 0
     plan = json.loads(capsys.readouterr().out)
-    assert (plan["estimated"], plan["devices"]["kind"]) == (False, "TPU v6 lite")
-    assert plan["estimated_seconds_per_step"] > 0
+    assert (plan["estimated"], plan["devices"]["kind"]) == (False, kind)
+    assert plan["estimated_seconds"] > plan["steps"] * plan["estimated_seconds_per_step"] > 0
+    assert 0 < plan["estimated_utilisation"] < 1
+    kinds = [program["name"].partition(",")[0] for program in plan["programs"]]
+    assert (kinds.count("train many steps"), kinds.count("score")) == (1, 1)
+
+
+def estimates(folder):
+    def of(layers):
+        changes = QUICK | {"hardware.remat": True, "model.lora": {"targets": ["value"]}}
+        config = config_of("llama", folder, changes)
+        configured(
+            Path(folder, "llama"), "llama", **HEADS_OF_64["llama"] | {"num_hidden_layers": layers}
+        )
+        job, step, evaluator = planned(config, "v5e-1")
+        return forecast(job, step, evaluator, step.compiler.chip)["estimated_seconds_per_step"]
+
+    return of(20), of(40)
+
+
+@pytest.mark.tpu_compiler
+@needs_libtpu
+def test_a_language_models_estimate_counts_each_turn_of_its_loops(tmp_path):
+    [(shallow, deep)] = results(start(estimates, str(tmp_path), **targets.tpu_environment()))
+    assert 1.8 < deep / shallow <= 2
 
 
 @pytest.mark.skipif(find_spec("libtpu") is not None, reason="the TPU compiler is installed")
 def test_plan_for_a_tpu_without_its_compiler_says_that_it_estimates(capsys):
-    assert run(["plan", "--config", str(ROOT / "configs" / "digits.yaml"), "--for", "v5e-8"]) == 0
+    assert run([*PLAN_DIGITS, "v5e-8"]) == 0
     out, err = capsys.readouterr()
     assert out.startswith("An estimate")
     assert "8 ways" in out
     assert "pip install libtpu" in err
 
 
+def products_in(text):
+    """Each product and convolution in a GPU program: its operation, and its operands' shapes."""
+    operation = r"(?: (dot|convolution)| custom-call)\((.*?)\)"
+    shapes, found = {}, []
+    for name, definition in re.findall(r"^ +(?:ROOT )?(%\S+) =(.*)", text, re.MULTILINE):
+        shapes[name] = re.search(r"\w+\[[\d,]*\]|$", definition)[0]
+        call = re.search(operation, definition)
+        library = re.search(r'custom_call_target="__(cublas|cudnn)', definition)
+        if call and (call[1] or library):
+            operands = re.findall(r"%[\w.-]+", call[2])[:2]  # A third is a bias.
+            found.append([call[1] or library[1], *(shapes[operand] for operand in operands)])
+    return found
+
+
+def is_large(product):
+    sizes = [math.prod(json.loads(shape[shape.index("[") :])) for shape in product[1:]]
+    return min(sizes) >= 256
+
+
+def compile_for_gpu(folder, target, kinds, changes=None):
+    return {
+        kind: [
+            {"products": products_in(text), "communicates": communicates(text)}
+            for text in compiled_texts(config_of(kind, folder, changes), target)
+        ]
+        for kind in kinds
+    }
+
+
+def gpu_programs(folder, *arguments):
+    variables = targets.gpu_environment()
+    variables["XLA_FLAGS"] += " --xla_gpu_disable_gpuasm_optimizations=true"  # Nothing is run.
+    return results(start(compile_for_gpu, str(folder), *arguments, **variables))[0]
+
+
+def input_types(products):
+    return {shape.partition("[")[0] for product in products for shape in product[1:]}
+
+
+@pytest.mark.gpu_compiler
+@needs_cuda
+@pytest.mark.parametrize(
+    ("target", "kinds", "changes"),
+    [
+        pytest.param(target, kinds, QUICK, id=f"{target}-{group}")
+        for target in ("t4", "a100")
+        for group, kinds in SHIPPED.items()
+    ]
+    + [pytest.param("t4x2", ["distilbert"], {}, id="t4x2")],
+)
+def test_large_products_on_a_gpu_have_16_bit_inputs(tmp_path, target, kinds, changes):
+    narrow = "bf16" if target == "a100" else "f16"
+    found = gpu_programs(tmp_path, target, kinds, changes)
+    assert list(found) == kinds
+    for kind, programs in found.items():
+        assert len(programs) == (2 if kind in ("frozen vit", "dpo in int4") else 1)
+        for program in programs:
+            products = program["products"]
+            assert input_types(filter(is_large, products)) == {narrow}, (kind, products)
+            assert input_types(products) <= {narrow, "f32"}, kind  # A T4 has no bfloat16.
+            assert program["communicates"] == (target == "t4x2")
+        if kind in ("cnn", "vgg16"):  # And not the products of patches that a CPU gets.
+            assert "cudnn" in {product[0] for product in programs[0]["products"]}
+
+
+@pytest.mark.gpu_compiler
+@needs_cuda
+def test_an_embedding_step_in_passes_compiles_for_a_t4(tmp_path):
+    """Only its pooling and its loss multiply in float32."""
+    [program] = gpu_programs(tmp_path, "t4", ["embedding"], QUICK)["embedding"]
+    weights = [p for p in program["products"] if any(s.endswith("[128,128]") for s in p[1:])]
+    assert input_types(weights) == {"f16"}
+    assert input_types(program["products"]) == {"f16", "f32"}
+
+
+@pytest.mark.gpu_compiler
+@needs_cuda
+def test_float32_products_on_a_gpu_would_be_seen(tmp_path):
+    [program] = gpu_programs(tmp_path, "l4", ["mlp"], {"hardware.precision": "float32"})["mlp"]
+    assert input_types(filter(is_large, program["products"])) == {"f32"}
+
+
+@pytest.mark.gpu_compiler
+@needs_cuda
+def test_plan_for_a_gpu_is_compiled_and_names_its_attention(tmp_path, capsys):
+    plan = plan_for(config_of("frozen vit", tmp_path), "h100")
+    assert plan["lines"][0].startswith("Compiled by the GPU compiler, for h100")
+    assert (plan["estimated"], plan["plan"]["attention"]) == (False, "xla")
+    assert plan["plan"]["peak_bytes"] > 2 * plan["parameters"]["total"]
+    assert "compiles XLA attention" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("installed", "warning"),
+    [(False, 'pip install "jax[cuda12-local]=='), (True, "The GPU compiler failed")],
+)
+def test_plan_for_a_gpu_without_a_working_compiler_estimates(
+    capsys, monkeypatch, installed, warning
+):
+    monkeypatch.setattr("jaxtrain.training.dry_run.has_gpu_compiler", lambda: installed)
+    monkeypatch.setattr(
+        "jaxtrain.training.dry_run.gpu_environment", lambda: {"XLA_FLAGS": "--no_such"}
+    )
+    assert run([*PLAN_DIGITS, "t4x2"]) == 0
+    out, err = capsys.readouterr()
+    assert out.startswith("An estimate from the CPU compiler, for t4x2 (2 x T4)")
+    assert warning in err
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_train_steps_lower_for_cuda_in_float16(tmp_path, name):
-    job = new_job(Request(config_of(name, tmp_path)), 1)
-    machine = Machine.of(jax.devices()[:1], job.config.hardware, "float16", False, Stopwatch())
-    rig = Rig(
-        job, machine, Plan(precision="float16", sharding="data", microbatch_size=16, remat=False)
-    )
-    arguments = rig.programs.state, rig.programs.frozen, rig.planner.batches.largest(16)
-    lowered = export.export(jax.jit(rig.programs.step.whole), platforms=["cuda"])(*arguments)
+    job = new_job(config_of(name, tmp_path), 1)
+    compiler = Compiler.for_devices(jax.devices()[:1], job.config.hardware, "float16", False)
+    plan = Plan(precision="float16", sharding="data", microbatch_size=16, remat=False)
+    step = Planner(job, compiler, plan).choose().step
+    arguments = step.state, step.frozen, step.batches.one_row()
+    with replace(compiler, platform="gpu").tracing():
+        lowered = export.export(jax.jit(step.pure.whole), platforms=["cuda"])(*arguments)
     products = [
         line
         for line in lowered.mlir_module().splitlines()
@@ -131,4 +333,4 @@ def test_train_steps_lower_for_cuda_in_float16(tmp_path, name):
     ]
     narrow = [line for line in products if "xf16>" in line]
     assert narrow
-    assert narrow == products or name == "lstm"  # Its recurrence stays in float32.
+    assert narrow == products

@@ -52,6 +52,15 @@ def test_devices_and_accumulation_give_the_same_weights(straight, tmp_path, devi
     assert_same_weights(straight, tmp_path, 1e-5)
 
 
+@pytest.mark.parametrize("batch_size", [52, 800])
+def test_any_number_of_microbatches_trains_on_eight_devices(tmp_path, batch_size):
+    """CPU devices deadlock if too many programs that wait for each other are queued."""
+    changes = SGD | {"training.batch_size": batch_size, "training.steps": 6000 // batch_size}
+    train(tmp_path / "split", changes | {"hardware.microbatch_size": 16}, devices=8)
+    train(tmp_path / "whole", changes)
+    assert_same_weights(tmp_path / "whole", tmp_path / "split", 1e-5)
+
+
 @pytest.fixture(scope="module")
 def straight_transformer(tmp_path_factory):
     return transformer(tmp_path_factory.mktemp("transformer"), 1, {}).folder

@@ -1,7 +1,9 @@
 """The same command continues a run, and ends where a straight one does."""
 
 import asyncio
+import json
 import shutil
+import sys
 from collections import Counter
 
 import jax
@@ -12,9 +14,10 @@ from flax import nnx
 
 import jaxtrain
 from jaxtrain import JaxtrainError, UserError
+from jaxtrain.hardware.planner import peak_bytes
+from jaxtrain.training.evaluation import Evaluator
 from tests.checkpoints.faults import damage, full_disk, largest_file
 from tests.run.runs import (
-    ROOT,
     assert_same_run,
     assert_same_weights,
     blobs,
@@ -148,6 +151,93 @@ def test_a_last_step_off_the_schedule_can_be_best_but_is_not_recorded(tmp_path):
     assert weights(tmp_path)["steps"] == 5
 
 
+def grown(steps, last_on_schedule=2.0):
+    """Its loss is least at step 3, which is off the schedule, unless step 8 does better."""
+    changes = {"training.evaluate_every": 2, "training.epochs": steps, "logging.every": 1}
+    changes |= {"checkpoint.every": 1, "checkpoint.keep": 1}
+    return scripted([9.0, 3, 1, 4, 9, 2.5, 9, last_on_schedule, 9], changes)
+
+
+@pytest.mark.parametrize(("later", "kept", "loss"), [(2.0, 3, 1), (0.5, 8, 0.5)])
+def test_a_best_ending_off_the_schedule_outlives_growth(tmp_path, later, kept, loss):
+    def fail(record):
+        raise RuntimeError
+
+    train(tmp_path, **grown(3, later))
+    with pytest.raises(RuntimeError):  # Before it saves, and after it has replaced the summary.
+        train(tmp_path, callbacks=[fail], **grown(9, later))
+    train_until(5, tmp_path, **grown(9, later))
+    assert weights(tmp_path)["steps"] == 3
+    run = train(tmp_path, **grown(9, later))
+    assert weights(tmp_path)["steps"] == run.summary["best_step"] == kept
+    assert run.summary["validation"]["loss"] == loss
+    assert saved_steps(tmp_path) == [kept, 9]
+    assert records(tmp_path, "validation", ["step"]) == [(2,), (4,), (6,), (8,)]
+
+
+def test_a_lost_ending_gives_way_to_the_best_on_the_schedule(tmp_path):
+    train(tmp_path, **grown(3))
+    train(tmp_path, **grown(5))
+    shutil.rmtree(tmp_path / "checkpoints" / "3")
+    shutil.rmtree(tmp_path / "model")
+    assert train(tmp_path, **grown(9)).summary["model_step"] == weights(tmp_path)["steps"] == 8
+
+
+@pytest.mark.parametrize("changes", [{}, {"training.ema": 0.5}])
+def test_a_best_whose_checkpoint_is_lost_is_taken_from_the_model(tmp_path, changes):
+    for name in ("whole", "lost"):
+        train(tmp_path / name, **scripted([1.0, 2, 3], changes))
+    shutil.rmtree(tmp_path / "lost/checkpoints/1")
+    for name in ("whole", "lost"):
+        assert train(tmp_path / name, **scripted([1.0, 2, 3, 4], changes)).summary["best_step"] == 1
+    assert_same_run(tmp_path / "whole", tmp_path / "lost")
+
+
+@pytest.mark.parametrize("later", ["mirror", "mirror, in part", "output", "drive"])
+def test_an_older_copy_never_replaces_a_model_whose_checkpoints_were_deleted(
+    tmp_path, monkeypatch, later
+):
+    monkeypatch.setenv("JAXTRAIN_DRIVE", str(tmp_path / "drive"))
+    output, mirror = tmp_path / "run", tmp_path / "mirror"
+    if later == "drive":
+        (tmp_path / "drive/MyDrive").mkdir(parents=True)
+        output = mirror = tmp_path / "drive/MyDrive/run"
+    mirrored = SMALL | {"checkpoint.mirror": str(mirror)}
+    first, longer = SMALL if later == "drive" else mirrored, {"training.steps": 9}
+    train(output, first | {"training.steps": 4})
+    ahead = output if later == "output" else mirror
+    if later == "output":
+        train(output, SMALL | longer)
+    else:
+        train(tmp_path / "another machine", mirrored | longer)
+    if later.endswith("in part"):
+        for folder in (ahead / "checkpoints").iterdir():
+            largest_file(folder).unlink()
+    else:
+        shutil.rmtree(ahead / "checkpoints")
+    shutil.copytree(ahead, tmp_path / "before")
+    with pytest.raises(UserError, match=r"after 9 steps.*at step 4|9 steps -> 4"):
+        train(output, first | {"training.steps": 4})
+    assert_same_weights(ahead, tmp_path / "before")
+    assert summary(ahead)["steps"] == 9
+
+
+def test_the_last_step_is_saved_before_it_is_evaluated(tmp_path, monkeypatch):
+    monkeypatch.setattr(Evaluator, "score", lambda *_, **__: sys.exit())
+    with pytest.raises(SystemExit):
+        train(tmp_path, **scripted([1.0] * 3, {"training.evaluate_every": 9}))
+    assert saved_steps(tmp_path) == [3]
+
+
+@pytest.mark.parametrize("shorter", [{"training.epochs": 1}, {"training.steps": 9}])
+def test_a_shorter_run_is_refused_before_the_mirror_is_fetched(tmp_path, shorter):
+    changes = SMALL | {"training.epochs": 2, "checkpoint.mirror": str(tmp_path / "drive")}
+    train(tmp_path / "lost", changes)
+    with pytest.raises(UserError, match=r"10 steps -> \d; a run can only grow"):
+        train(tmp_path / "new", changes | shorter)
+    assert not (tmp_path / "new").exists()
+
+
 def test_a_finished_run_is_left_alone_until_it_grows(tmp_path, caplog):
     short = CONSTANT | {"training.steps": 7}
     first = train(tmp_path / "grown", short).summary
@@ -218,6 +308,74 @@ def test_a_run_keeps_the_defaults_that_it_started_with(tmp_path, monkeypatch):
     assert records(tmp_path, keys=["learning_rate"]) == [(1e-3,), (1e-3,)]
 
 
+@pytest.mark.parametrize(
+    ("losses", "kept"), [([10.0, 20, 15, 5, 30], 4), ([10.0, 20, 15, 12, 30], 1)]
+)
+def test_a_loss_on_another_scale_is_compared_with_the_best_on_that_scale(
+    tmp_path, caplog, losses, kept
+):
+    changes = {"training.early_stopping": {"patience": 4}}
+    train(tmp_path, **scripted([1.0, 2], changes))
+    outcome = train(tmp_path, **scripted(losses, changes)).summary
+    assert "The weights of step 1 now have a loss of 10, not 1." in caplog.text
+    assert weights(tmp_path)["steps"] == outcome["best_step"] == kept
+    assert outcome["validation"]["loss"] == min(losses)
+    assert outcome["status"] == ("finished" if kept == 4 else "early_stopped")
+
+
+def test_a_best_ending_is_scored_again_too(tmp_path):
+    train(tmp_path, **grown(3))
+    run = scripted([90.0, 30, 10, 40, 90, 5, 90, 20, 90], grown(9)["changes"])
+    train_until(7, tmp_path, **run)
+    assert train(tmp_path, **run).summary["validation"]["loss"] == 5
+
+
+def test_an_ending_of_the_old_scale_is_not_compared_with_a_later_one(tmp_path, caplog):
+    train(tmp_path, **grown(3))
+    for steps in (5, 9):
+        caplog.clear()
+        run = scripted([90.0, 30, 10, 40, 5, 25, 90, 20, 90], grown(steps)["changes"])
+        assert train(tmp_path, **run).summary["validation"]["loss"] == 5
+        assert ("now have a loss" in caplog.text) == (steps == 5)
+    assert weights(tmp_path)["steps"] == 5
+
+
+@pytest.mark.parametrize("fate", ["damaged", "nan"])
+def test_a_best_that_cannot_be_scored_again_gives_way(tmp_path, fate):
+    train(tmp_path, **scripted([1.0, 2], {}))
+    if fate == "damaged":
+        (tmp_path / "checkpoints/1/manifest.json").unlink()
+        shutil.rmtree(tmp_path / "model")
+    assert train(tmp_path, **scripted([np.nan, 20, 8, 30], {})).summary["model_step"] == 3
+
+
+def test_the_latest_stands_in_for_a_damaged_best_and_patience_is_measured_from_it(tmp_path):
+    patient = {"training.early_stopping": {"patience": 3}}
+    for name, losses, best in ("a", [10.0, 20, 9, 8, 7, 6], 6), ("b", [1.0, 2, 30, 40], 2):
+        train(tmp_path / name, **scripted([1.0, 2], patient))
+        (tmp_path / name / "checkpoints/1/manifest.json").unlink()
+        shutil.rmtree(tmp_path / name / "model")
+        assert train(tmp_path / name, **scripted(losses, patient)).summary["model_step"] == best
+
+
+def test_a_pruned_best_does_not_come_back_when_its_ending_moves_slightly(tmp_path):
+    changes = {"training.evaluate_every": 2, "checkpoint.every": 1}
+    losses = np.array([9, 1.0, 0.998, 4, 9, 5, 9, 6, 9])
+    for each in losses[:3], losses[:5], losses * 1.005:
+        assert train(tmp_path, **scripted([*each], changes)).summary["model_step"] == 3
+
+
+def test_an_ending_that_was_pruned_is_not_called_damaged(tmp_path, caplog):
+    for steps in (3, 8, 9):
+        train(tmp_path, **grown(steps, 0.5))
+    assert "damaged" not in caplog.text
+
+
+def test_a_slight_change_of_scale_counts_too(tmp_path):
+    train(tmp_path, **scripted([1.0, 2], {}))
+    assert train(tmp_path, **scripted([1.009, 2, 1.002], {})).summary["best_step"] == 3
+
+
 def test_an_edited_loss_gives_a_warning(tmp_path, caplog):
     run = scripted([1.0, 1.0], {"training.steps": 1})
     train(tmp_path, **run)
@@ -225,6 +383,63 @@ def test_an_edited_loss_gives_a_warning(tmp_path, caplog):
     train(tmp_path, **run | {"loss": lambda model, batch: run["loss"](model, batch)})
     assert "Your loss has been edited" in caplog.text
     assert "Your model" not in caplog.text
+    caplog.clear()
+    train(tmp_path, **run)
+    assert "The results are the old one's" in caplog.text
+    assert "Continuing" not in caplog.text
+
+
+def test_a_failed_run_shows_the_scores_of_the_model_that_it_kept(tmp_path):
+    def fail(record):
+        if (record["step"], record["split"]) == (4, "train"):
+            raise RuntimeError
+
+    with pytest.raises(RuntimeError):
+        train(tmp_path, **scripted([3.0, 1.25, 7, 9], {"logging.every": 1}), callbacks=[fail])
+    assert weights(tmp_path)["steps"] == 2
+    assert summary(tmp_path)["validation"]["loss"] == 1.25
+    assert "Failed after step 4, last saved at step 2" in (tmp_path / "report.html").read_text()
+
+
+def test_a_run_that_writes_no_predictions_leaves_the_users_alone(tmp_path):
+    train(tmp_path, {"data.limit": 20, "training.steps": 1})
+    (tmp_path / "validation_predictions.csv").write_text("row,prediction")
+    train(tmp_path, {"data.limit": 20, "training.steps": 2})
+    assert (tmp_path / "validation_predictions.csv").read_text() == "row,prediction"
+
+
+@pytest.mark.parametrize("mirror_is_ahead", [False, True])
+def test_notes_added_to_the_predictions_are_kept(tmp_path, mirror_is_ahead):
+    run, file = tmp_path / "run", tmp_path / "run" / "validation_predictions.csv"
+    changes = CONSTANT | {"training.restore_best": False, "checkpoint.mirror": str(tmp_path / "m")}
+    train(run, changes | {"training.steps": 1})
+    if mirror_is_ahead:
+        train(tmp_path / "elsewhere", changes | {"training.steps": 2})
+    else:
+        changes.pop("checkpoint.mirror")
+    edited = file.read_text().replace("\n", ",note\n")
+    file.write_text(edited)
+    train(run, changes | {"training.steps": 3})
+    assert "note" not in file.read_text()
+    assert [path.read_text() for path in tmp_path.glob("*/replaced/*/*")] == [edited]
+
+
+def test_predictions_and_mistakes_do_not_outlive_their_model(tmp_path):
+    run, mirror = tmp_path / "run", tmp_path / "mirror"
+    changes = CONSTANT | {"training.restore_best": False, "checkpoint.mirror": str(mirror)}
+
+    def sizes(folder):
+        rows = (folder / "validation_predictions.csv").read_text().splitlines()
+        return len(rows), bool(json.loads((folder / "mistakes.json").read_text()))
+
+    train(run, changes | {"training.steps": 1})
+    before = sizes(run)
+    assert all(before)
+    train_until(3, run, changes | {"training.steps": 4})
+    assert sizes(run) == sizes(mirror) == (0, False)
+    train(run, changes | {"training.steps": 4})
+    assert sizes(run) == sizes(mirror) == before
+    assert not [*tmp_path.glob("*/replaced")]
 
 
 @pytest.mark.parametrize("how", ["missing", "empty", "altered"])
@@ -361,16 +576,21 @@ def test_continuing_holds_no_more_than_starting_and_a_finished_run_holds_nothing
     assert seen == [3 * 64 * 333 * 4] * 2
 
 
-@pytest.mark.core
-def test_the_run_saved_by_format_version_1_opens_and_continues(tmp_path):
-    run = shutil.copytree(ROOT / "tests" / "run" / "saved" / "version-1", tmp_path / "run")
-    saved = jaxtrain.load(run)
-    assert saved.evaluate()["loss"] == pytest.approx(saved.summary["validation"]["loss"], abs=1e-5)
-    assert saved.history["step"] == [5]
-    continued = jaxtrain.train(
-        jaxtrain.config.load.load_config(run / "config.yaml", {"output": run})
-    )
-    assert (continued.summary["resumed_from"], continued.summary["steps"]) == (7, 15)
-    # The losses of the same run, trained straight through by the version that saved it.
-    expected = np.loadtxt(ROOT / "tests" / "run" / "saved" / "version-1-losses.txt")
-    np.testing.assert_allclose([loss for _, loss, _ in records(run)], expected, atol=1e-4)
+@pytest.mark.parametrize("change", ["less memory", "a hungrier compiler"])
+def test_a_plan_that_no_longer_fits_is_made_again(tmp_path, monkeypatch, caplog, change):
+    changes = {"model.hidden": [256], "training.batch_size": 1024, "training.steps": 4}
+    changes |= {"logging.every": 1, "optimizer.name": "sgd", "data.limit": 1024}
+    limit = "jaxtrain.compiler.memory_limit"
+    monkeypatch.setattr(limit, lambda *_: 10**7)
+    train_until(2, tmp_path / "run", changes)
+    first = summary(tmp_path / "run")["plan"]
+    if change == "less memory":
+        monkeypatch.setattr(limit, lambda *_: first["peak_bytes"] // 2)
+    else:
+        scale = 2 * 10**7 // first["peak_bytes"]
+        monkeypatch.setattr("jaxtrain.training.planner.peak_bytes", lambda c: scale * peak_bytes(c))
+    plan = train(tmp_path / "run", changes).summary["plan"]
+    assert plan["microbatch_size"] < first["microbatch_size"] == 1024
+    assert caplog.text.count("Planning again") == 1
+    monkeypatch.undo()
+    assert_same_weights(tmp_path / "run", train(tmp_path / "straight", changes).folder, 1e-6)

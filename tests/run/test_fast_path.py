@@ -7,8 +7,9 @@ import jax
 import numpy as np
 import pytest
 
-import jaxtrain
-from jaxtrain.training.compiler import Compiler
+from jaxtrain.compiler import Compiler
+from jaxtrain.inference.forward import Forward
+from jaxtrain.inference.predictor import Predictor
 from tests.run.runs import blobs, train
 
 PATHS = {
@@ -58,15 +59,16 @@ def test_more_steps_need_no_more_host_reads_and_no_implicit_upload(
 
 def test_a_thousand_batches_hold_no_more_outputs_on_the_device_than_the_first(tmp_path):
     run = train(tmp_path, {"training.steps": 1}, train=blobs(9, classes=3))
-    saved = run._saved
-    dataset = saved.encoder.encode(
-        jaxtrain.data.sources.open_source(blobs(8000, classes=3), saved.config.data), targets=True
-    )
-    forward = saved._scorer(saved.task.outputs)._forward
-    batches = saved.workload.batches(dataset, saved.machine.compiler.mesh).scoring(8)
+    predictor = Predictor.saved_in(run.folder / "model")
+    dataset = predictor.encoder.encode(
+        predictor.open(blobs(8000, classes=3), "data"), targets=True
+    )[0]
+    batches, weights = predictor.task.batches(dataset, predictor.compiler), predictor.weights()
+    forward = Forward(predictor.task.outputs, predictor.model, weights, predictor.compiler)
+    forward.rows = lambda _: 8
     live = [
         sum(array.shape == (8, 3) for array in jax.live_arrays()) if index % 100 == 0 else 0
-        for index, _ in enumerate(forward(saved.weights, batches))
+        for index, _ in enumerate(forward(weights, batches))
     ]
     assert len(live) == 1000
     assert 0 < live[900] == max(live) == live[0]
@@ -80,6 +82,7 @@ def test_texts_of_3_to_500_tokens_compile_at_most_four_train_shapes(tmp_path, mo
         return compile(self, function, *arguments, **options)
 
     monkeypatch.setattr(Compiler, "compile", counting)
+    monkeypatch.setattr("jaxtrain.training.costs._CPU_COMPILING_SECONDS", 0)  # Every shape pays.
     lengths = np.random.default_rng(0).integers(3, 501, 600)
     data = ["word " * length for length in lengths], np.arange(600) % 2
     model = {"name": "lstm", "embedding": 2, "hidden": [2]}

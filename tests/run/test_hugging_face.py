@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -98,10 +100,31 @@ def test_a_cpu_gives_a_large_transformer_passes_no_longer_than_it_needs(
     base, tmp_path, monkeypatch
 ):
     whole = fine_tune(tmp_path / "whole", base("gpt2"), TRACKED, train=(TEXTS, LABELS))
-    monkeypatch.setattr("jaxtrain.run.planning._SMALL_MODEL_BYTES", 0)
-    monkeypatch.setattr("jaxtrain.run.machine._AMPLE_TOKENS_PER_CORE", 1e-3)
+    monkeypatch.setattr("jaxtrain.training.planner._SMALL_MODEL_BYTES", 0)
+    monkeypatch.setattr("jaxtrain.training.planner._AMPLE_TOKENS_PER_CORE", 1e-3)
     split = fine_tune(tmp_path / "split", base("gpt2"), TRACKED, train=(TEXTS, LABELS))
     assert split.summary["plan"]["microbatch_size"] == 1 < whole.summary["plan"]["microbatch_size"]
+    np.testing.assert_allclose(records(split.folder), records(whole.folder), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("changes", "rows"),
+    [
+        ({"data.augment": ["flip", "mixup"]}, 3),
+        ({"training.batch_size": 7}, 7),  # Any smaller pass would need filler.
+        ({"model.freeze": "backbone"}, 9),  # Only the head runs.
+    ],
+)
+def test_a_cpu_divides_a_step_of_pictures_evenly(base, tmp_path, monkeypatch, changes, rows):
+    pictures = np.random.default_rng(0).integers(0, 255, (14, 20, 24, 3), np.uint8)
+    data = pictures, LABELS[:14]
+    changes = {"training.batch_size": 9, "logging.every": 1} | changes
+    whole = fine_tune(tmp_path / "whole", base("vit"), changes, train=data)
+    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    monkeypatch.setattr("jaxtrain.training.planner._SMALL_MODEL_BYTES", 0)
+    monkeypatch.setattr("jaxtrain.training.planner._AMPLE_TOKENS_PER_CORE", 1)
+    split = fine_tune(tmp_path / "split", base("vit"), changes, train=data)
+    assert split.summary["plan"]["microbatch_size"] == rows
     np.testing.assert_allclose(records(split.folder), records(whole.folder), atol=1e-4)
 
 
@@ -231,6 +254,20 @@ def test_lora_continues_exactly_and_its_adapter_and_merge_load(base, tmp_path):
     np.testing.assert_allclose(again.predict(TEXTS, probabilities=True), ours, atol=1e-5)
 
 
+@pytest.mark.parametrize("task", ["classification", "regression"])
+def test_a_merged_export_reads_rows_as_its_run_does(base, tmp_path, task):
+    table = {"stars": np.arange(40) % 5, "words": TEXTS, "label": 100 + np.arange(40) % 2}
+    changes = {"model.lora": {"rank": 2}, "data.inputs": ["stars", "words"], "data.max_length": 20}
+    run = fine_tune(tmp_path / "run", base("bert"), changes | {"task": task}, train=table)
+    run.export(tmp_path / "merged", "hf")
+    ours, exported = (
+        each.predict(table, probabilities=task == "classification")
+        for each in (run, jaxtrain.load(tmp_path / "merged"))
+    )
+    assert np.ptp(ours, axis=0).min() > 1e-3
+    np.testing.assert_allclose(exported, ours, atol=5e-5)
+
+
 def test_another_base_is_refused(base, tmp_path):
     fine_tune(tmp_path, base("bert"), {"training.steps": 1}, train=(TEXTS, LABELS))
     with pytest.raises(jaxtrain.UserError, match=r"model\.pretrained: "):
@@ -290,6 +327,136 @@ def test_an_image_folder_trains_and_the_pipeline_agrees(base, tmp_path, family):
     np.testing.assert_allclose(
         run.predict(tmp_path / "pets", probabilities=True), theirs, atol=1e-4
     )
-    assert all(
-        "image" in mistake for mistake in json.loads((run.folder / "mistakes.json").read_text())
+    for mistake in json.loads((run.folder / "mistakes.json").read_text()):
+        assert mistake["image"] and Path(mistake["place"]) in files
+        assert Path(mistake["place"]).parent.name == mistake["label"]
+
+
+@pytest.mark.parametrize("changes", [{}, {"model.lora": {"rank": 2}}])
+def test_the_best_is_read_from_the_model_when_its_checkpoint_is_lost(tmp_path, base, changes):
+    def tune(steps):  # Its first score is its best, as none is better.
+        more = {"training.steps": steps, "training.evaluate_every": 1, "training.monitor": "flat"}
+        more["training.maximize"] = True
+        data = {"train": (TEXTS, LABELS), "validation": (TEXTS[:8], LABELS[:8])}
+        flat = {"flat": lambda targets, predictions: 1.0}
+        return fine_tune(tmp_path, base("bert"), changes | more, metrics=flat, **data)
+
+    tune(2)
+    before = weights(tmp_path)
+    shutil.rmtree(tmp_path / "checkpoints/1")
+    assert tune(3).summary["model_step"] == 1
+    for name, after in weights(tmp_path).items():
+        np.testing.assert_array_equal(after, before[name])
+
+
+def without_template(folder, copy):
+    shutil.copytree(folder, copy)
+    (copy / "chat_template.jinja").unlink()
+    return str(copy)
+
+
+def given_ids(run, asked):
+    return run._predictor.task.prompter.given(asked, None, "prompt").ids
+
+
+@pytest.mark.parametrize("is_pair", [False, True])
+def test_one_turn_goes_through_the_template_that_rendered_the_texts(tmp_path, base, is_pair):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base("llama", "causal_lm"))
+
+    def render(turns, **options):
+        return tokenizer.apply_chat_template(turns, tokenize=False, **options)
+
+    prompts = [render(chat[:1], add_generation_prompt=True) for chat in CHATS]
+    data = {"prompt": prompts, "completion": LABELS} if is_pair else {"text": [*map(render, CHATS)]}
+    run = fine_tune(tmp_path, base("llama", "causal_lm"), {"task": "causal_lm"}, train=data)
+    assert given_ids(run, CHATS[0][:1]) == tokenizer.encode(prompts[0], add_special_tokens=False)
+    assert given_ids(run, "good") == tokenizer.encode("good")
+    assert given_ids(run, [{"role": "user", "content": prompts[0]}]) == given_ids(run, prompts[0])
+
+
+def test_transformers_lays_out_a_chat_as_a_run_without_a_template_did(tmp_path, base):
+    start = without_template(base("llama", "causal_lm"), tmp_path / "start")
+    changes, chat = {"task": "causal_lm"}, [*CHATS[0], CHATS[1][0]]
+    lora = {"model.lora": {"rank": 2}}
+    run = fine_tune(tmp_path / "a", start, changes | lora, train={"messages": CHATS})
+    run.export(tmp_path / "hf", "hf")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")
+    text = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+    assert tokenizer.encode(text, add_special_tokens=False) == given_ids(run, chat)
+    later = fine_tune(tmp_path / "b", str(tmp_path / "hf"), changes, train={"messages": CHATS})
+    assert later._predictor.encoder.inputs.layout == "plain"
+
+
+def test_the_saved_tokenizer_cuts_a_text_where_training_did(tmp_path, base):
+    changes = {"data.max_length": 6, "model.lora": {"rank": 2}}
+    run = fine_tune(tmp_path / "run", base("bert"), changes, train=(TEXTS, LABELS))
+    run.export(tmp_path / "hf", "hf")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")
+    ids = tokenizer(text := "a b c d e f good", truncation=True).input_ids
+    assert ids == [*tokenizer(text).input_ids[:5], tokenizer.sep_token_id]
+    longer = {"task": "masked_lm", "data.max_length": 12}
+    fine_tune(tmp_path / "later", str(tmp_path / "hf"), longer, train={"text": TEXTS})
+    assert (
+        transformers.AutoTokenizer.from_pretrained(tmp_path / "later/model").model_max_length == 12
     )
+
+
+@pytest.mark.parametrize("family", ["roberta", "gpt2", "modernbert"])
+def test_a_taggers_saved_tokenizer_splits_words_as_training_did(tmp_path, base, family):
+    words = [text.split() for text in TEXTS]
+    data = {"tokens": words, "label": [["X" if len(w) > 1 else "O" for w in s] for s in words]}
+    run = fine_tune(tmp_path, base(family), {"task": "token_classification"}, train=data)
+    before, after = map(
+        transformers.AutoTokenizer.from_pretrained, (base(family), tmp_path / "model")
+    )
+    spaced = before([f" {word}" for word in words[0]], is_split_into_words=True).input_ids
+    assert after(words[0], is_split_into_words=True).input_ids == spaced
+    backend = run._predictor.encoder.inputs.tokens.backend
+    assert backend.encode([f" {word}" for word in words[0]], is_pretokenized=True).ids == spaced
+
+
+def test_an_exported_adapter_is_never_laid_over_another_base(tmp_path, base, caplog):
+    other = tmp_path / "other"
+    fine_tune(other, base("bert"), train=(TEXTS, LABELS))
+    tune = partial(fine_tune, changes={"model.lora": {"rank": 2}}, train=(TEXTS, LABELS))
+    run, out = tune(tmp_path / "run", base("bert")), tmp_path / "models/tuned"
+    expected = run.predict(TEXTS, probabilities=True)
+    run.export(out, "peft")
+    assert "The adapter needs" in caplog.text
+    shutil.copytree(other / "model", tmp_path / "models/base")
+    np.testing.assert_array_equal(jaxtrain.load(out).predict(TEXTS, probabilities=True), expected)
+    tune(tmp_path / "run", str(other), restart=True)
+    with pytest.raises(jaxtrain.UserError, match="was trained on other weights"):
+        jaxtrain.load(out).predict(TEXTS)
+    shutil.rmtree(tmp_path / "models/base")
+    shutil.copytree(tmp_path / "run.old-1/base", tmp_path / "models/base")
+    np.testing.assert_array_equal(jaxtrain.load(out).predict(TEXTS, probabilities=True), expected)
+
+
+def test_an_output_that_is_a_link_is_written_where_it_points(tmp_path, base, monkeypatch):
+    run = fine_tune(tmp_path / "run", base("bert"), train=(TEXTS, LABELS))
+    (tmp_path / "drive/hf").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "drive/hf")
+    with pytest.raises(jaxtrain.UserError, match="the working folder"):
+        run.export(".", "hf")
+    monkeypatch.chdir(tmp_path)
+    for name in ("hf", "p.csv"):
+        Path(name).symlink_to(f"drive/{name}")
+    run.export("hf", "hf")
+    run.predict_to_file(TEXTS, "p.csv")
+    assert Path("drive/hf/config.json").is_file() and Path("drive/p.csv").is_file()
+
+
+def test_an_adapter_of_format_1_takes_the_base_that_was_copied_with_it(tmp_path, base):
+    tune = partial(fine_tune, changes={"model.lora": {"rank": 2}}, train=(TEXTS, LABELS))
+    expected = tune(tmp_path / "run", base("bert")).predict(TEXTS, probabilities=True)
+    for name in ("model", "base"):
+        shutil.copytree(tmp_path / "run" / name, tmp_path / "kept" / name)
+    (tmp_path / "kept/model/checksums.json").unlink()
+    config = json.loads((path := tmp_path / "kept/model/model_config.json").read_text())
+    del config["jaxtrain"]["base_weights"]
+    path.write_text(json.dumps(config))
+    shutil.rmtree(tmp_path / "run")
+    shutil.copytree(base("distilbert"), tmp_path / "run/base")
+    found = jaxtrain.load(tmp_path / "kept/model").predict(TEXTS, probabilities=True)
+    np.testing.assert_array_equal(found, expected)

@@ -48,6 +48,7 @@ def test_a_signal_saves_and_stops_and_meanwhile_a_second_command_is_refused(tmp_
     assert (stopped["status"], [stopped["steps"]]) == ("interrupted", saved_steps(tmp_path / "run"))
 
 
+@pytest.mark.slow
 def test_killed_runs_end_where_straight_ones_do():
     pytest.importorskip("torch")
     script = [sys.executable, ROOT / "scripts" / "kill_check.py", "--kills", "6"]
@@ -152,12 +153,20 @@ def test_two_hosts_match_one_and_their_run_continues_on_one(tmp_path):
         )
 
 
-def test_the_accelerator_check_passes_here():
-    script = [sys.executable, ROOT / "scripts" / "accelerator_check.py"]
-    result = subprocess.run(
-        script, env=os.environ | {"JAX_NUM_CPU_DEVICES": "1"}, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert all(
-        f"| {check} | ok |" in result.stdout for check in ("float32", "continuing", "throughput")
-    )
+@pytest.mark.slow
+def test_two_hosts_save_and_restore_stacked_blocks(tmp_path):
+    (tmp_path / "text.txt").write_text("a few words, and then some more. " * 40)
+    model = {"name": "gpt", "vocabulary": 260, "embedding": 16, "layers": 2, "heads": 2}
+    changes = {"task": "causal_lm", "model": model, "optimizer.name": "sgd"}
+    changes |= {"data": {"train": tmp_path / "text.txt", "max_length": 8}}
+    changes |= {"optimizer.momentum": 0.9, "training.batch_size": 4}
+    looped = changes | {"hardware": {"sharding": "fsdp", "remat": True}}
+    for steps in (2, 4):
+        config = settings(tmp_path / "two", looped | {"training.steps": steps})
+        on_two_hosts(write_config(tmp_path, config), [tmp_path] * 2)
+    assert (
+        summary(tmp_path / "two")["plan"]["scan"],
+        summary(tmp_path / "two")["resumed_from"],
+    ) == (True, 2)
+    train(tmp_path / "one", changes | {"training.steps": 4})
+    assert_same_weights(tmp_path / "one", tmp_path / "two", 1e-6)

@@ -84,6 +84,24 @@ def test_the_head_of_an_earlier_run_of_your_own_module_trains_through_its_call(t
     assert weights(tmp_path / "head")["offsets"].tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.parametrize("place", ["~/first", "~/first/model", "file://{}/first"])
+def test_your_own_module_starts_from_an_earlier_run_however_it_is_named(
+    tmp_path, monkeypatch, place
+):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    own = {"model": Positioned, "train": blobs(20)}
+    train(tmp_path / "first", {"seed": 1}, **own)
+    before = weights(tmp_path / "first")
+    changes = {"model": {"pretrained": place.format(tmp_path)}, "optimizer.learning_rate": 1e-9}
+    train(tmp_path / "second", changes, **own)
+    for path, array in weights(tmp_path / "second").items():
+        np.testing.assert_allclose(array, before[path], atol=1e-6)
+
+    shutil.rmtree(tmp_path / "first")  # The run has its own copy.
+    run = train(tmp_path / "second", changes | {"training.epochs": 4}, **own)
+    assert run.summary["resumed_from"] == 3
+
+
 def test_a_run_does_not_turn_into_the_one_that_replaces_it(tmp_path):
     first = train(tmp_path / "run", train=blobs(8))
     losses = first.history["loss"]
@@ -228,3 +246,36 @@ def test_an_earlier_run_gives_its_backbone_and_keeps_its_head_if_the_labels_matc
 def test_a_profile_of_the_chosen_steps_is_written(tmp_path):
     train(tmp_path, {"training.steps": 8, "logging.profile": [3, 5]})
     assert list((tmp_path / "tensorboard" / "plugins" / "profile").glob("*/*.xplane.pb"))
+
+
+def test_each_mistake_names_its_row(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxtrain.data.sources.limits.CHUNK_ROWS", 16)
+    labels = np.random.default_rng(0).choice(["yes", "no"], 100)
+    table = tmp_path / "noise.csv"
+    table.write_text("x,label\n" + "".join(f"{i}.5,{label}\n" for i, label in enumerate(labels)))
+    run = train(tmp_path / "run", {"data.train": str(table), "data.validation": 0.5})
+    mistakes = json.loads((run.folder / "mistakes.json").read_text())
+    assert len(mistakes) > 10
+    for mistake in mistakes:
+        line = int(mistake["place"].removeprefix(f"{table}, line "))
+        assert table.read_text().splitlines()[line - 1] == f"{mistake['text']},{mistake['label']}"
+        assert f"noise.csv, line {line}</p>" in (run.folder / "report.html").read_text()
+
+
+def test_an_export_that_would_fill_the_host_is_refused(tmp_path, monkeypatch):
+    run = train(tmp_path / "run", {"training.steps": 1})
+    monkeypatch.setattr("jaxtrain.inference.export.free_host_memory", lambda: 20_000)
+    with pytest.raises(UserError, match=r"allows 2\.9 kB of weights, and this model has 4\.8 kB"):
+        run.export(tmp_path / "model.stablehlo", "stablehlo")
+    assert not (tmp_path / "model.stablehlo").exists()
+
+
+@pytest.mark.parametrize("edit", ["9,9,a\n", "9,9,a label that is new\n"])
+def test_a_runs_validation_rows_are_scored_again_until_its_file_changes(tmp_path, edit):
+    rows = [f"{a},{b},{'ab'[label]}\n" for (a, b), label in zip(*blobs(40, 2), strict=True)]
+    (file := tmp_path / "a.csv").write_text("x,y,label\n" + "".join(rows))
+    run = train(tmp_path / "run", {"data.train": str(file), "data.validation": 0.25})
+    assert run.evaluate()["loss"] == pytest.approx(run.summary["validation"]["loss"])
+    file.write_text(file.read_text() + edit)
+    with pytest.raises(UserError, match="has changed, so its validation rows are unknown"):
+        run.evaluate()

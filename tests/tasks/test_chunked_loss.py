@@ -21,16 +21,16 @@ def plain(hidden, vocabulary, targets, weights):
 def test_loss_and_gradients_equal_the_plain_ones(groups, share, bias, wanted):
     random = np.random.default_rng(0)
     hidden, matrix = (
-        random.normal(size=shape).astype(np.float32) for shape in ((4, 75, 8), (50, 8))
+        random.normal(size=shape).astype(np.float32) for shape in ((4, 300, 8), (50, 8))
     )
     vocabulary = Vocabulary(matrix, random.normal(size=50).astype(np.float32) if bias else None)
-    rest = random.integers(0, 50, (4, 75)), (random.random((4, 75)) < share).astype(np.float32)
+    rest = random.integers(0, 50, (4, 300)), (random.random((4, 300)) < share).astype(np.float32)
 
     def chunked(hidden, vocabulary):
-        return chunked_cross_entropy(hidden, vocabulary, *rest, groups) / 300
+        return chunked_cross_entropy(hidden, vocabulary, *rest, groups) / 1200
 
     ours = jax.jit(jax.value_and_grad(chunked, wanted))(hidden, vocabulary)
-    theirs = jax.jit(jax.value_and_grad(lambda h, v: plain(h, v, *rest) / 300, wanted))(
+    theirs = jax.jit(jax.value_and_grad(lambda h, v: plain(h, v, *rest) / 1200, wanted))(
         hidden, vocabulary
     )
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), ours, theirs)
@@ -38,7 +38,7 @@ def test_loss_and_gradients_equal_the_plain_ones(groups, share, bias, wanted):
 
 
 def test_the_full_logits_never_exist():
-    tokens, words = 4096, 8192
+    tokens, words = 16384, 8192
     arguments = (
         jax.ShapeDtypeStruct((4, tokens // 4, 8), jnp.float32),
         Vocabulary(jax.ShapeDtypeStruct((words, 8), jnp.float32), None),

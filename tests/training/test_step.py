@@ -8,11 +8,12 @@ import pytest
 from flax import nnx
 
 from jaxtrain.config.schema import OptimizerConfig
-from jaxtrain.tasks.task import weighted
+from jaxtrain.data.streams import Batch
+from jaxtrain.models.pure_model import Mode, PureModel
+from jaxtrain.tasks.metrics import average
 from jaxtrain.training.in_flight import MOST_DISPATCHES, InFlight
 from jaxtrain.training.loss_scale import FIRST, LARGEST, LossScale
 from jaxtrain.training.optimizer import build_optimizer, rate_factor, warmup_steps
-from jaxtrain.training.pure_model import Mode, PureModel
 from jaxtrain.training.step import TrainStep
 
 pytestmark = pytest.mark.core
@@ -24,19 +25,20 @@ class Scale(nnx.Module):
 
 
 def loss(model, batch):
-    sums = weighted(model.weight[...] * batch["inputs"], batch["weights"])
-    return sums[0], {"loss": sums}
+    loss = average(model.weight[...] * batch.first, batch.weights)
+    return loss.total, {"loss": loss}
 
 
 def start(precision="float32"):
     step = TrainStep(
-        PureModel(Scale), Mode(True, precision), loss, ["loss"], optax.sgd(1.0, 0.9), lambda _: 1.0
+        PureModel(Scale), Mode(True, precision), loss, ["loss"], optax.sgd(1.0, 0.9), "constant"
     )
-    return step, step.first_state({"weight": jnp.ones(())}, {}, jnp.uint32(0), jnp.float32(1))
+    values = jnp.uint32(0), jnp.float32(1), jnp.array([0, 10])
+    return step, step.first_state({"weight": jnp.ones(())}, {}, *values)
 
 
 def batch(value, real):
-    return {"inputs": jnp.full(9, value), "weights": (jnp.arange(9) < real).astype(jnp.float32)}
+    return Batch({"inputs": jnp.full(9, value)}, (jnp.arange(9) < real).astype(jnp.float32))
 
 
 def test_microbatches_are_weighed_by_their_tokens_and_an_empty_one_changes_nothing():
@@ -45,8 +47,12 @@ def test_microbatches_are_weighed_by_their_tokens_and_an_empty_one_changes_nothi
     for microbatch in (batch(4.0, 1), batch(1.0, 9), batch(7.0, 0)):
         gathered = step.accumulate(gathered, state, {}, microbatch, jnp.float32(10))
     after = step.apply(state, gathered)
-    assert after.sums["loss"][0] / after.sums["loss"][1] == pytest.approx(1.3)
+    assert after.metrics["loss"].compute() == pytest.approx(1.3)
     assert after.params["weight"] == pytest.approx(1 - 1.3)
+
+    passes = [batch(4.0, 1), batch(1.0, 9), batch(jnp.nan, 0)]
+    looped = step.in_passes(state, {}, jax.tree.map(lambda *x: jnp.stack(x), *passes), 2)
+    assert looped.params["weight"] == pytest.approx(1 - 1.3)
 
 
 def test_an_overflowing_batch_is_skipped_and_lowers_the_scale():

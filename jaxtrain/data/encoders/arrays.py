@@ -19,24 +19,51 @@ from jaxtrain.data.source import Source
 from jaxtrain.data.splits import Rows, read
 from jaxtrain.errors import UserError
 
+_OTHER_SCALE = 10
+"""How many times larger or smaller than any of train's a row must be to look rescaled."""
+
 
 class ArrayInput(InputEncoder):
     """Passes arrays on, unscaled."""
 
     kind: Literal["array"] = "array"
     channels_first: bool = False
+    peaks: tuple[float, float] | None = None
+    """The range of the largest magnitude in a row of train. It shows a forgotten `x / 255`."""
+
+    def measured_on(self, train: Source) -> "ArrayInput":
+        if self.dtype != "float32" or not self.columns:
+            return self
+        parts = read(train, self.columns, self.rows_at_once)
+        peaks = np.concatenate([_peaks(self._values(rows, self.columns)) for rows in parts])
+        if not len(peaks := peaks[peaks > 0]):
+            return self
+        return self.model_copy(update={"peaks": (float(peaks.min()), float(peaks.max()))})
 
     def find_columns(self, source: Source) -> list[str]:
         return ["inputs"] if source.layout == "arrays" else super().find_columns(source)
 
     def encode(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
+        values = self._values(rows, columns)
+        if self.peaks:
+            peaks, (low, high) = _peaks(values), self.peaks
+            is_tiny = (peaks > 0) & (peaks < low / _OTHER_SCALE)
+            tally.note("rescaled", columns[0], rows, is_tiny | (peaks > high * _OTHER_SCALE))
+        return {"inputs": values}
+
+    def _values(self, rows: Rows, columns: list[str]) -> np.ndarray:
         values = cells(rows, columns)
         if self.channels_first and values.ndim == 4:
             values = np.moveaxis(values, 1, -1)
         values = reshaped(values, self.shape, rows)
         if self.dtype == "float32":
-            return {"inputs": finite_float32(values, rows, "the input")}
-        return {"inputs": exact_cast(values, self.dtype, rows)}
+            return finite_float32(values, rows, "the input")
+        return exact_cast(values, self.dtype, rows)
+
+
+def _peaks(values: np.ndarray) -> np.ndarray:
+    flat = values.reshape(len(values), -1)
+    return np.maximum(flat.max(axis=1, initial=0), -flat.min(axis=1, initial=0))
 
 
 def reshaped(values: np.ndarray, shape: tuple[int, ...], rows: Rows) -> np.ndarray:
@@ -71,7 +98,12 @@ class IdInput(InputEncoder):
         owner = np.repeat(np.arange(len(ids)), ids.lengths())[ids.values != 0]
         values = np.minimum(ids.values[ids.values != 0], self.vocabulary_size - 1)
         lengths = np.bincount(owner, minlength=len(ids))
-        tally.truncated += int((lengths > self.shape[0]).sum())
+        tally.truncated(rows, lengths > self.shape[0])
+        places = np.flatnonzero(ids.values)
+        gapped = owner[1:][(np.diff(places) > 1) & (np.diff(owner) == 0)]
+        tally.note_rows(("gapped", columns[0]), rows.start + np.unique(gapped))
+        unknown = np.bincount(owner, values == self.vocabulary_size - 1, len(ids))
+        tally.note("unseen", columns[0], rows, 2 * unknown > lengths)  # A few are usual.
         place = np.arange(len(values)) - (np.cumsum(lengths) - lengths)[owner]
         kept = place < self.shape[0]
         offsets = np.concatenate([[0], np.cumsum(lengths.clip(1, self.shape[0]))])
@@ -90,13 +122,13 @@ def _ids(rows: Rows, column: str) -> Ragged:
         listed = [row or [] for row in rows.values(column)]
         values = np.array([item for row in listed for item in row])
         lengths, fits = np.array([len(row) for row in listed]), True
-    if not fits or values.dtype.kind not in "iuf" or not _are_ids(values):
+    if not fits or values.dtype.kind not in "iuf" or not are_ids(values):
         raise UserError(
             f"{rows.source.name}: this model reads text, or rows of whole-number word ids, and "
-            f"{column!r} holds neither. For other numbers, set model.name: mlp."
+            f"{column!r} holds neither. To train on other numbers, pad them to one length."
         )
     return Ragged(values.astype(np.int32), np.concatenate([[0], np.cumsum(lengths)]))
 
 
-def _are_ids(values: np.ndarray) -> bool:
+def are_ids(values: np.ndarray) -> bool:
     return bool(((values >= 0) & (values < 2**31 - 2) & (values == np.round(values))).all())

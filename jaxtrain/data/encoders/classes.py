@@ -1,22 +1,37 @@
 """Targets for classification: one label a row, several, or one for each word."""
 
-from collections import Counter
+from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, Literal
+from itertools import compress
+from typing import Literal
 
 import numpy as np
+from pydantic import Field
 
-from jaxtrain.data.encoders.base import TargetEncoder, cells
-from jaxtrain.data.encoders.labels import Label, LabelIds, distinct, list_labels, meaning
-from jaxtrain.data.source import Source
-from jaxtrain.data.splits import Rows, read
+from jaxtrain.data.dataset import IGNORE, ROW, Ragged
+from jaxtrain.data.encoders.base import Columns, TargetEncoder, cells
+from jaxtrain.data.encoders.labels import Label, LabelIds, distinct, lists, meaning
+from jaxtrain.data.sources.numerals import is_missing
+from jaxtrain.data.splits import Rows
 from jaxtrain.errors import UserError
 
 _FLAGS = {0: 0.0, 1: 1.0, "no": 0.0, "yes": 1.0}
 
+UNSCORED_TAG = "-100"
+"""As in transformers, where it marks a word that is read but has no target."""
+
 
 class LabelledTarget(TargetEncoder):
     labels: list[Label]
+    numbered: dict[int, str] | None = None
+    """The label that each number stands for, if the data has numbers in place of names."""
+    matched: list[str] | None = None
+    """The starting model's own labels, if these labels are respellings of them, or their ids."""
+    literals: bool = False
+    """Whether a cell of text may spell a list, as `['a', 'b']` does."""
+    separator: str | None = None
+    aliases: dict[str, int] = Field(default_factory=dict, exclude=True)
+    """The id for each of one file's own spellings, when a model is scored as it is."""
 
     @property
     def outputs(self) -> int:
@@ -24,40 +39,83 @@ class LabelledTarget(TargetEncoder):
 
     @cached_property
     def ids(self) -> LabelIds:
-        return LabelIds(self.labels)
+        return LabelIds(self.labels, self.numbered, self.aliases)
+
+    def lists(self, rows: Rows, column: str) -> list[list[str]]:
+        return lists(rows, column, self.literals, self.separator)
+
+    def lacks_value(self, text: str, among_numbers: bool) -> bool:
+        return False
+
+    def warnings(self) -> Iterator[str]:
+        spellings: dict[str, list[str]] = {}
+        for label in map(str, self.labels):
+            spellings.setdefault(label.casefold(), []).append(repr(label))
+        if alike := [" and ".join(each) for each in spellings.values() if len(each) > 1]:
+            yield (
+                f"The labels {'; '.join(alike[:3])} differ only in case, and are separate classes. "
+                "If they are one, spell them alike."
+            )
 
     def unknown(self, label: str, place: str) -> UserError:
         if not label:
-            return _empty_label(place)
+            return empty_label(place)
         known = ", ".join(map(str, self.labels[:10])) + (", ..." if self.outputs > 10 else "")
         return UserError(
             f"{place}: the label {label!r} is not in the training data, which has {known}. "
             "Correct it, or add rows with it to data.train."
         )
 
-    def ids_of_lists(self, rows: Rows, column: str) -> list[np.ndarray]:
+    def ids_of_lists(
+        self, rows: Rows, column: str, unscored: str | None = None
+    ) -> list[np.ndarray]:
+        """`unscored` gives `IGNORE`, unless it is one of the labels."""
         found = []
-        for index, labels in enumerate(lists(rows, column)):
+        for index, labels in enumerate(self.lists(rows, column)):
             ids = self.ids.find(labels)
-            if (ids < 0).any():
-                raise self.unknown(labels[ids.argmin()], rows.locate(index))
+            if (is_unknown := ids < 0).any():
+                if odd := [label for label in compress(labels, is_unknown) if label != unscored]:
+                    raise self.unknown(odd[0], rows.locate(index))
+                ids = np.where(is_unknown, IGNORE, ids)
             found.append(ids)
         return found
 
 
 class ClassTarget(LabelledTarget):
     kind: Literal["class"] = "class"
+    may_be_quantity: bool = False
+
+    def describe(self) -> str:
+        return f"label ({self.outputs:,} classes)"
+
+    def lacks_value(self, text: str, among_numbers: bool) -> bool:
+        return is_blank_label(text, among_numbers) and self.ids.find([text.strip()])[0] < 0
+
+    def warnings(self) -> Iterator[str]:
+        yield from super().warnings()
+        if found := likely_separator(self.labels):
+            yield (
+                f"The label {found[1]!r} looks like several in one cell, but is read as one class. "
+                f"If it is several, set data.label_separator: {found[0]!r}."
+            )
+        if self.may_be_quantity:
+            yield (
+                f"{self.columns[0]!r} is read as {self.outputs} classes, but its numbers look "
+                "like a quantity. If it is one, set task: regression."
+            )
+        for label in {"NA", "N/A", "NaN", "nan", "null", "NULL", "?", "."} & set(self.labels):
+            yield f"The label {label!r} is read as a class. If it means none, empty those cells."
 
     def encode(self, rows: Rows, columns: list[str]) -> np.ndarray:
-        if _holds_vectors(rows, columns[0]):
-            flags = _flags(rows, columns, self.outputs)
+        if holds_vectors(rows, columns[0], self.literals):
+            flags = flags_in(rows, columns, self.outputs)
             if (wrong := flags.sum(axis=1) != 1).any():
                 raise UserError(
                     f"{rows.locate(wrong.argmax())}: the target is not one-hot, as those of "
                     "the training data are. Give each row exactly one 1."
                 )
             return flags.argmax(axis=1).astype(np.int32)
-        texts, which = _labels(rows, columns[0])
+        texts, which = labels_in(rows, columns[0])
         ids = self.ids.find(texts)[which]
         if (ids < 0).any():
             raise self.unknown(texts[which[ids.argmin()]], rows.locate(ids.argmin()))
@@ -69,9 +127,12 @@ class MultiLabelTarget(LabelledTarget):
     named: bool = False
     """Whether a row lists the labels that it has, rather than a 0 or 1 for each."""
 
+    def describe(self) -> str:
+        return f"labels (any of {self.outputs:,})" if len(self.columns) == 1 else "flag"
+
     def encode(self, rows: Rows, columns: list[str]) -> np.ndarray:
         if not self.named or rows.source.columns[columns[0]] == "array":
-            return _flags(rows, columns, self.outputs)
+            return flags_in(rows, columns, self.outputs)
         flags = np.zeros((len(rows), self.outputs), np.float32)
         for row, ids in zip(flags, self.ids_of_lists(rows, columns[0]), strict=True):
             row[ids] = 1
@@ -81,89 +142,95 @@ class MultiLabelTarget(LabelledTarget):
 class TagTarget(LabelledTarget):
     kind: Literal["tags"] = "tags"
 
+    def describe(self) -> str:
+        return f"tags ({self.outputs:,})"
+
+    def warnings(self) -> Iterator[str]:
+        yield from super().warnings()
+        if not isinstance(self.labels[0], str):
+            yield (
+                "The tags are numbers, so entities are not scored. To score them, name the tags "
+                "in order, as in data.labels: [O, B-PER, I-PER]."
+            )
+
     def encode(self, rows: Rows, columns: list[str]) -> np.ndarray:
         """The tag of every word, end to end."""
-        return np.concatenate(self.ids_of_lists(rows, columns[0]))
+        return np.concatenate(self.ids_of_lists(rows, columns[0], UNSCORED_TAG))
+
+    def aligned(
+        self, targets: np.ndarray, examples: Columns, rows: Rows, columns: list[str]
+    ) -> Ragged:
+        """Each tag at its word's first token."""
+        starts = examples["inputs+word_starts"]
+        assert isinstance(starts, Ragged)
+        origins = np.repeat(np.asarray(examples[ROW]) - rows.start, starts.lengths())
+        words = np.bincount(origins[starts.values == 1], minlength=len(rows))
+        check_tag_counts(rows, words.tolist(), self.lists(rows, columns[-1]))
+        by_token = np.full(len(starts.values), IGNORE, np.int32)
+        by_token[starts.values == 1] = targets
+        return Ragged(by_token, starts.offsets)
 
 
-def fit_classes(
-    source: Source, columns: list[str], order: list[str] | None
-) -> ClassTarget | MultiLabelTarget:
-    """Lists the labels of a whole source, so that no sample or split can lose one."""
-    if len(columns) > 1:
-        return MultiLabelTarget(columns=columns, labels=list(columns))
-    column, sample = columns[0], next(read(source, columns))
-    if source.columns[column] == "list" and not _are_flags(lists(sample, column)):
-        return MultiLabelTarget(columns=columns, labels=_listed(source, column, order), named=True)
-    if _holds_vectors(sample, column):
-        width = cells(sample, columns).shape[-1]
-        one_hot = all(
-            (_flags(r, columns, width).sum(axis=1) == 1).all() for r in read(source, columns)
+def check_tag_counts(rows: Rows, words: list[int], tags: list[list[str]]) -> None:
+    for index in (index for index in range(len(rows)) if words[index] != len(tags[index])):
+        raise UserError(
+            f"{rows.locate(index)}: there are {words[index]} words but {len(tags[index])} tags. "
+            "Give each word one tag."
         )
-        kind = ClassTarget if one_hot else MultiLabelTarget
-        return kind(columns=columns, labels=list(range(width)))
-    counts = _count_labels(source, column)
-    labels = list_labels(counts, order)
-    if isinstance(sample.values(column)[0], bool | np.bool_):
-        labels = [bool(meaning(str(label))) for label in labels]
-    _check_classes(labels, counts, f"{source.name}: the target {column!r}")
-    return ClassTarget(columns=columns, labels=labels)
 
 
-def fit_tags(source: Source, column: str, order: list[str] | None) -> TagTarget:
-    labels = _listed(source, column, order)
-    _check_classes(labels, Counter(), f"{source.name}: the target {column!r}")
-    return TagTarget(columns=[column], labels=labels)
+def is_blank_label(text: str, among_numbers: bool) -> bool:
+    """Among words, `None` and `NA` may be real classes."""
+    return is_missing(text) if among_numbers else not text.strip()
 
 
-def lists(rows: Rows, column: str) -> list[list[str]]:
-    """A column of lists as texts. A text is a list of its words."""
-    if rows.source.columns[column] not in ("list", "array"):
-        return [text.split() for text in rows.texts(column)]
-    return [
-        [] if items is None else ["" if item is None else str(item) for item in items]
-        for items in rows.values(column)
-    ]
+def likely_separator(labels: list[Label]) -> tuple[str, str] | None:
+    """What seems to join several labels in a cell, and such a cell."""
+    texts = {label for label in labels if isinstance(label, str)}
+    for separator in "|;,+/ ":
+        split = {t: {*map(str.strip, t.split(separator))} for t in sorted(texts) if separator in t}
+        known = [text for text, parts in split.items() if len(parts) > 1 and parts <= texts]
+        if separator in "|;" and len(split) > len(texts) / 4:  # Seldom part of one name.
+            parts = [part for each in split.values() for part in each]
+            known = known or (list(split) if len(set(parts)) < len(parts) / 2 else [])
+        elif separator == " " and split:
+            known = list(split) if _are_combined(texts) else known
+        if known and (separator in "|;" or len(known) >= len(split) / 2):
+            return separator, known[0]
+    return None
 
 
-def _listed(source: Source, column: str, order: list[str] | None) -> list[Label]:
-    texts = {text for rows in read(source, [column]) for row in lists(rows, column) for text in row}
-    if not (texts := texts - {""}):
-        raise UserError(f"{source.name}: {column!r} holds no labels. Check data.target.")
-    return list_labels(texts, order)
+def _are_combined(texts: set[str]) -> bool:
+    """Whether a few tags make many cells, most of which add to another. One must stand alone."""
+    cells = {frozenset(text.split()) for text in texts}
+    added = [cell for cell in cells if any(cell - {tag} in cells for tag in cell)]
+    are_few = len(frozenset().union(*cells)) <= len(cells) / 2
+    return are_few and len(added) > len(cells) / 2 and min(map(len, cells)) == 1
 
 
-def _holds_vectors(rows: Rows, column: str) -> bool:
+def holds_vectors(rows: Rows, column: str, literals: bool = False) -> bool:
+    if rows.source.columns[column] == "text":
+        return literals
     return rows.source.columns[column] in ("array", "list") and cells(rows, [column])[0].size > 1
 
 
-def _are_flags(rows: list[list[str]]) -> bool:
-    same_width = len({len(row) for row in rows}) == 1 and len(rows[0]) > 1
-    return same_width and all(meaning(text) in (0, 1) for row in rows for text in row)
-
-
-def _labels(rows: Rows, column: str) -> tuple[list[str], np.ndarray]:
+def labels_in(rows: Rows, column: str) -> tuple[list[str], np.ndarray]:
     if rows.source.columns[column] not in ("array", "list"):
         return distinct(rows, column)
     values, which = np.unique(cells(rows, [column]).reshape(-1), return_inverse=True)
     return ["" if value != value else str(value) for value in values], which
 
 
-def _count_labels(source: Source, column: str) -> Counter[str]:
-    counts: Counter[str] = Counter()
-    for rows in read(source, [column]):
-        texts, which = _labels(rows, column)
-        if "" in texts:
-            raise _empty_label(rows.locate((which == texts.index("")).argmax()))
-        for text, count in zip(texts, np.bincount(which).tolist(), strict=True):
-            counts[text] += count
-    return counts
-
-
-def _flags(rows: Rows, columns: list[str], width: int) -> np.ndarray:
+def flags_in(rows: Rows, columns: list[str], width: int) -> np.ndarray:
     """Targets given as a 0 or 1 for each label."""
     if rows.source.columns[columns[0]] in ("array", "list"):
         flags = cells(rows, columns).astype(np.float32)
+    elif len(columns) == 1 and width > 1:
+        listed = lists(rows, columns[0], literals=True)
+        flags = np.array(
+            [[*map(_flag, row)] if len(row) == width else [np.nan] * width for row in listed],
+            np.float32,
+        )
     else:
         flags = np.stack([_flag_column(rows, column) for column in columns], axis=1)
     if flags.shape[1:] != (width,):
@@ -181,33 +248,12 @@ def _flags(rows: Rows, columns: list[str], width: int) -> np.ndarray:
 
 def _flag_column(rows: Rows, column: str) -> np.ndarray:
     texts, which = distinct(rows, column)
-    return np.array([_FLAGS.get(meaning(t.lower()), np.nan) for t in texts], np.float32)[which]
+    return np.array([*map(_flag, texts)], np.float32)[which]
 
 
-def _check_classes(labels: list[Any], counts: Counter[str], subject: str) -> None:
-    if len(labels) < 2:
-        raise UserError(
-            f"{subject} has only one class, {labels[0]!r}, and classification needs two or more. "
-            "Check data.target."
-        )
-    if looks_continuous(labels, counts):
-        raise UserError(
-            f"{subject} has {len(labels):,} different numbers, so it looks like a quantity. Set "
-            "task: regression. If they really are classes, write them as text, such as c12."
-        )
+def _flag(text: str) -> float:
+    return _FLAGS.get(meaning(text.lower().removesuffix(".")), np.nan)
 
 
-def looks_continuous(labels: list[Any], counts: Counter[str]) -> bool:
-    if isinstance(labels[0], str) or not counts:
-        return False
-    classes, rows = len(labels), counts.total()
-    if any(isinstance(label, float) for label in labels):
-        return classes > 20 or classes > max(rows / 2, 4)
-    # Class numbers lie close together and repeat; prices and ages leave gaps or do not.
-    singles = sum(count == 1 for count in counts.values())
-    sparse = max(labels) - min(labels) > 3 * classes and singles > classes / 5
-    return classes > 20 and (sparse or classes > 0.8 * rows)
-
-
-def _empty_label(place: str) -> UserError:
+def empty_label(place: str) -> UserError:
     return UserError(f"{place}: the label is empty. Fill it in, or remove the row.")

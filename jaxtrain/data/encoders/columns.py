@@ -1,10 +1,14 @@
 """Which columns are the target and the inputs, when the config leaves that open."""
 
+from itertools import islice
+
 from jaxtrain.config.schema import Config
-from jaxtrain.data.encoders.base import find_column
-from jaxtrain.data.encoders.table import is_id_name, profile
+from jaxtrain.data.encoders.base import find_column, is_row_of_numbers
+from jaxtrain.data.encoders.profile import is_id_name, profile
 from jaxtrain.data.source import Source
-from jaxtrain.data.splits import spread
+from jaxtrain.data.sources.media import AUDIO
+from jaxtrain.data.sources.media_names import ROWS_JUDGED, are_paths
+from jaxtrain.data.splits import read, spread
 from jaxtrain.errors import UserError
 
 PAIRS = [
@@ -21,6 +25,7 @@ PAIRS = [
 ]
 TEXT_NAMES = ["text", "sentence", "review", "content", "comment", "message", "tweet", "document"]
 TAG_NAMES = ["label", "labels", "ner_tags", "tags"]
+WORD_NAMES = ["tokens", "words", "token", "word"]
 _ROWS_SAMPLED = 2000
 
 
@@ -32,18 +37,26 @@ def of_kind(source: Source, names: list[str], *kinds: str) -> list[str]:
     return [name for name in names if source.columns[name] in kinds]
 
 
-def target_columns(config: Config, source: Source) -> list[str]:
-    """None for a language model, whose targets are its own tokens, or where they are optional."""
+def as_names(setting: str | list[str] | None) -> list[str]:
+    """A setting that names one column, several or none."""
+    return [setting] if isinstance(setting, str) else setting or []
+
+
+def given_y(source: Source, *kinds: str) -> str | None:
+    """The `y` of `(x, y)`, which comes before any column of a usual name; if it is of a kind."""
+    return next((n for n in source.targets if not kinds or source.columns[n] in kinds), None)
+
+
+def target_columns(
+    config: Config, source: Source, usual: list[str] = TAG_NAMES[:2], *, required: bool = True
+) -> list[str]:
+    """Those in `data.target`, or else `y`, or the first that has a `usual` name."""
     target = config.data.target
-    if config.task.endswith("_lm"):
-        return []
-    if target and (source.layout == "table" or "label" not in source.columns):
-        names = [target] if isinstance(target, str) else target
+    names = as_names(target)
+    has_choice = source.layout in ("table", "conll", "images") and all(map(source.find, names))
+    if target and (source.layout == "table" or "label" not in source.columns or has_choice):
         return [find_column(source, name, "data.target") for name in names]
-    found = first_named(
-        source, TAG_NAMES if config.task == "token_classification" else TAG_NAMES[:2]
-    )
-    if found or config.task == "custom":
+    if (found := given_y(source) or first_named(source, usual)) or not required:
         return [found] if found else []
     if source.layout != "table":
         hint = "Set task: causal_lm" if source.layout == "text" else "Give labelled data"
@@ -52,13 +65,48 @@ def target_columns(config: Config, source: Source) -> list[str]:
 
 
 def named_inputs(config: Config, source: Source, targets: list[str]) -> list[str]:
-    """The columns in `data.inputs`. Sources other than tables leave no choice."""
-    if source.layout != "table":
+    """The columns in `data.inputs`. Sources other than tables and CoNLL leave no choice."""
+    asked = config.data.inputs or []
+    has_choice = source.layout == "conll" and len(asked) == 1 and source.find(asked[0])
+    if source.layout != "table" and not has_choice:
         return [name for name in source.columns if name != "label"][:1]
-    names = [find_column(source, name, "data.inputs") for name in config.data.inputs or []]
+    names = [find_column(source, name, "data.inputs") for name in asked]
     if leaked := set(names) & set(targets):
         raise UserError(f"The target {leaked.pop()!r} is also in data.inputs. Remove it there.")
     return list(dict.fromkeys(names))
+
+
+def audio_columns(source: Source, candidates: list[str]) -> list[str]:
+    """Those that hold audio, of which there must be one at least."""
+    if found := of_kind(source, candidates, "audio"):
+        return found
+    if len(candidates) < len(source.columns) and (
+        held := of_kind(source, [*source.columns], "audio")
+    ):
+        raise UserError(f"This model reads audio, which is in {held[0]!r}. Name it in data.inputs.")
+    texts = of_kind(source, candidates, "text")
+    for rows in islice(read(source, texts, ROWS_JUDGED), bool(texts)):
+        for column in texts:
+            cells = [cell.strip() for cell in rows.texts(column)]
+            odd = [i for i, cell in enumerate(cells) if cell and not are_paths(AUDIO, [cell])]
+            if 0 < len(odd) < len(list(filter(None, cells))) / 2:
+                raise UserError(
+                    f"{rows.locate(odd[0])}: {column!r} holds {cells[odd[0]][:60]!r}, where other "
+                    "rows name audio files. Correct or remove the row."
+                )
+    raise UserError(
+        f"This model reads audio, but {source.name} names none that can be found. Give WAV, FLAC, "
+        "MP3 or OGG files: a folder, a list of paths, or a table of paths. If the table's paths "
+        "do not start from its own folder, set data.audio."
+    )
+
+
+def pixel_columns(source: Source, candidates: list[str]) -> list[str]:
+    """The one text column that holds all of a row's pixels, or else the columns of numbers."""
+    texts = of_kind(source, candidates, "text")
+    rows = islice(read(source, texts, 1), bool(texts))
+    spelled = [name for row in rows for name in texts if is_row_of_numbers(row.texts(name)[0])]
+    return spelled[:1] or [c for c in of_kind(source, candidates, "number") if not is_id_name(c)]
 
 
 def named_text(source: Source, candidates: list[str]) -> list[str]:
@@ -77,9 +125,18 @@ def free_text(source: Source, candidates: list[str]) -> list[str]:
     return [column.name for column in profiles if column.is_free_text]
 
 
+def with_query(source: Source, candidates: list[str], texts: list[str]) -> list[str]:
+    """A passage is judged against its query, which is often too short to read like a sentence."""
+    query, passage = source.find("query"), first_named(source, ["passage", "document"])
+    if query in of_kind(source, candidates, "text") and {*texts} - {query} == {passage}:
+        return [name for name in (query, passage) if name]
+    return texts
+
+
 def text_columns(source: Source, candidates: list[str], most: int = 2) -> list[str]:
     """The obvious text column or pair."""
     others = [name for name in of_kind(source, candidates, "text", "list") if not is_id_name(name)]
+    others = [name for name in others if not source.about(name).is_nested] or others
     found = named_text(source, candidates) or free_text(source, candidates) or others
     if not found:
         raise UserError(

@@ -1,43 +1,51 @@
-"""An input encoder and a target encoder: all that stands between the user's data and the model."""
+"""An input encoder and a target encoder: together they prepare the user's data for the model."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
-from pydantic import Field, ValidationError
+from pydantic import Field, SerializeAsAny, ValidationError, field_validator
 
 from jaxtrain.data.cache import Store
-from jaxtrain.data.dataset import IGNORE, Dataset, Ragged
-from jaxtrain.data.encoders.arrays import ArrayInput, IdInput
-from jaxtrain.data.encoders.base import Columns, Fitted, InputKind, Tally
-from jaxtrain.data.encoders.chat import ChatInput
-from jaxtrain.data.encoders.classes import ClassTarget, MultiLabelTarget, TagTarget, lists
-from jaxtrain.data.encoders.images import ImageInput
-from jaxtrain.data.encoders.labels import Label, meaning
-from jaxtrain.data.encoders.language import CompletionInput, LanguageInput
-from jaxtrain.data.encoders.progress import with_progress
-from jaxtrain.data.encoders.quantities import RawTarget, ScaledTarget
-from jaxtrain.data.encoders.table import TableInput
-from jaxtrain.data.encoders.text import SentenceInput, TextInput
-from jaxtrain.data.encoders.tokens import TokenInput
-from jaxtrain.data.encoders.words import WordInput
+from jaxtrain.data.dataset import Dataset
+from jaxtrain.data.encoders.base import (
+    Columns,
+    Fitted,
+    InputEncoder,
+    InputKind,
+    Tally,
+    TargetEncoder,
+    by_kind,
+)
+from jaxtrain.data.encoders.classes import MultiLabelTarget
+from jaxtrain.data.encoders.features import FeatureInput
+from jaxtrain.data.encoders.format_1 import TableInput
+from jaxtrain.data.encoders.labels import Label, lists, meaning
+from jaxtrain.data.encoders.language import LanguageInput
+from jaxtrain.data.encoders.subwords import Subwords, TokenInput
+from jaxtrain.data.encoders.written import WrittenTarget
+from jaxtrain.data.progress import with_progress
 from jaxtrain.data.source import Source
-from jaxtrain.data.splits import Rows, read
+from jaxtrain.data.splits import Rows, Subset, read
 from jaxtrain.errors import UserError
 
 FILE_NAME = "preprocessing.json"
-
-LanguageModelInput = LanguageInput | CompletionInput | ChatInput
-NumberInput = ArrayInput | TableInput | ImageInput
-AnyInput = NumberInput | IdInput | WordInput | TextInput | SentenceInput | LanguageModelInput
-AnyTarget = ClassTarget | MultiLabelTarget | TagTarget | ScaledTarget | RawTarget
+NO_TARGET = "there is no target"
 
 
 class Encoder(Fitted):
-    format_version: Literal[1] = 1
-    inputs: Annotated[AnyInput, Field(discriminator="kind")]
-    target: Annotated[AnyTarget, Field(discriminator="kind")] | None
+    format_version: Literal[1, 2] = 2
+    inputs: SerializeAsAny[InputEncoder]
+    target: SerializeAsAny[TargetEncoder] | None
+    left_out: dict[str, str] = Field(default_factory=dict)
+    """Why each other column of train is not used."""
+
+    @field_validator("inputs", "target", mode="before")
+    @classmethod
+    def _by_kind(cls, value: Any) -> Any:
+        return by_kind(value)
 
     @property
     def input_kind(self) -> InputKind:
@@ -63,9 +71,7 @@ class Encoder(Fitted):
     @property
     def outputs(self) -> int:
         """The number of classes, targets or tokens that the model scores; 0 with no target."""
-        if isinstance(self.inputs, LanguageModelInput):
-            return self.vocabulary_size
-        return self.target.outputs if self.target else 0
+        return (self.target or self.inputs).outputs
 
     @property
     def labels(self) -> list[Label] | None:
@@ -73,17 +79,13 @@ class Encoder(Fitted):
         return getattr(self.target, "labels", None)
 
     @property
+    def written(self) -> WrittenTarget | None:
+        """The target, if it is a text for a decoder to write."""
+        return self.target if isinstance(self.target, WrittenTarget) else None
+
+    @property
     def multi_label(self) -> bool:
         return isinstance(self.target, MultiLabelTarget)
-
-    @property
-    def pixel_mean(self) -> np.ndarray:
-        """The model reads `(pixels - pixel_mean) / pixel_std`, by channel."""
-        return np.array(getattr(self.inputs, "mean", [0]), np.float32)
-
-    @property
-    def pixel_std(self) -> np.ndarray:
-        return np.array(getattr(self.inputs, "std", [1]), np.float32)
 
     @property
     def target_mean(self) -> np.ndarray:
@@ -96,7 +98,7 @@ class Encoder(Fitted):
 
     @property
     def vocabulary_size(self) -> int:
-        return getattr(self.inputs, "vocabulary_size", 0)
+        return self.outputs if self.written else getattr(self.inputs, "vocabulary_size", 0)
 
     @property
     def mask_id(self) -> int | None:
@@ -109,53 +111,90 @@ class Encoder(Fitted):
     @property
     def end_ids(self) -> list[int]:
         """The tokens at which generation stops."""
-        return getattr(self.inputs, "end_ids", [])
+        return getattr(self.written or self.inputs, "end_ids", [])
 
-    @property
-    def chat(self) -> bool:
-        return isinstance(self.inputs, ChatInput)
+    def reading(self, source: Source) -> Source:
+        """A source as this encoder's training data was read."""
+        source.inputs = self.input_names
+        source = source.of_examples_like(self.inputs.each(lambda part: part.shape))
+        is_of_paths = self.input_kind == "image" and source.layout == "table"
+        is_earlier = self.format_version == 1 and not is_of_paths
+        source = source.in_format_1() if is_earlier else self.as_inherited(source)
+        if "label" not in self.input_names:  # Format 1 could take y for an input.
+            source = source.with_targets(self.target_names or self.inputs.answer_columns)
+        return self.matched(source)
 
-    def encode(self, source: Source, *, targets: bool) -> Dataset:
-        """Without targets, there is exactly one example for each row, in order."""
+    def as_inherited(self, source: Source) -> Source:
+        """A table's inputs keep their format 1 in every run that starts from theirs."""
+        is_old = isinstance(self.inputs, TableInput) and source.layout == "table" and source.paths
+        return source.in_format_1() if is_old else source
+
+    def matched(self, source: Source) -> Source:
+        """An array for a model of a table, or the reverse, is matched by position."""
+        if isinstance(self.inputs, FeatureInput):
+            return source.matched_to(self.input_names)
+        return source.matched_to(None) if self.input_names == ["inputs"] else source
+
+    def encode(
+        self, source: Source, *, targets: bool
+    ) -> tuple[Dataset, dict[tuple[str, str], int]]:
+        """The examples, and the count of each `Tally` event. Only `targets` drops rows."""
+        counts = {}
+        if targets and self.target:
+            rows = rows_with_targets(source, self._find_targets(source), self.target.lacks_value)
+            if rows is not None:
+                counts["dropped", NO_TARGET], source = len(source) - len(rows), Subset(source, rows)
         with Store() as store:
-            return Dataset.of(self.write(source, store, "data", Tally(), targets))
+            tally = Tally(store)
+            dataset = Dataset.of(self.write(source, store, tally, targets), source)
+            totals = np.bincount(store.arrays("tally")["tally"][:, 0]) if tally.events else ()
+        return dataset, counts | dict(zip(tally.events, map(int, totals), strict=True))
 
-    def encode_words(self, source: Source) -> tuple[Dataset, list[list[str]]]:
-        """Sentences to tag, and their words. A long sentence becomes several examples: the
-        `word_starts` of all the examples, in order, are those of all the words."""
-        columns = self.inputs.find_columns(source)
-        words = [words for rows in read(source, columns) for words in lists(rows, columns[0])]
-        return Encoder(inputs=self.inputs, target=None).encode(source, targets=True), words
+    def warnings(self) -> Iterator[str]:
+        for part in (self.inputs, self.target) if self.format_version > 1 else ():
+            yield from part.warnings() if part else ()
 
-    def write(
-        self, source: Source, store: Store, split: str, tally: Tally, targets: bool
-    ) -> Columns:
+    def write(self, source: Source, store: Store, tally: Tally, targets: bool) -> Columns:
+        """Stores the columns under `examples`, and returns them."""
         if not len(source):
             raise UserError(f"{source.name} has no rows.")
-        pieces = self._pieces(source, tally, targets)
-        columns = store.write(split, with_progress(pieces, f"Preparing {source.name}", len(source)))
-        if not len(columns["inputs"]):
-            reasons = " or ".join(tally.dropped) or "the text is too short"
-            raise UserError(f"{source.name} gives no examples: {reasons}.")
+        title, pieces = f"Preparing {source.name}", self._pieces(source, tally, targets)
+        columns = store.write("examples", with_progress(pieces, title, len(source)))
+        if not any(map(len, columns.values())):
+            raise no_examples(source, [name for kind, name in tally.events if kind == "dropped"])
         return columns
+
+    def targets(self, source: Source) -> Iterator[Columns]:
+        """The targets alone, in pieces, where each row has one."""
+        columns = self._find_targets(source)
+        return ({"targets": self._targets(rows, columns)} for rows in read(source, columns))
 
     def _pieces(self, source: Source, tally: Tally, targets: bool) -> Iterator[tuple[int, Columns]]:
         if targets and source.layout == "text" and isinstance(self.inputs, LanguageInput):
             yield from self.inputs.blocks(source)
             return
-        target_columns = self.find_targets(source) if targets else []
+        target_columns = self._find_targets(source) if targets else []
         columns = self.inputs.find_columns(source)
+        for name in columns if self.format_version > 1 and not self.inputs.reads_nested else ():
+            if source.about(name).is_nested and self.input_kind != "array":
+                raise UserError(
+                    f"{source.name}: {name!r} holds objects or lists of lists, which are not text. "
+                    "Name another column in data.inputs. For chats, set task: causal_lm, and give "
+                    "each turn a role and content."
+                )
         encode = self.inputs.encode_scored if targets else self.inputs.encode
         for rows in read(source, columns + target_columns, self.inputs.rows_at_once):
             piece = encode(rows, columns, tally)
-            if target_columns:
-                piece["targets"] = self._targets(rows, target_columns)
-            if target_columns and isinstance(self.target, TagTarget):
-                _check_one_tag_a_word(rows, columns[0], target_columns[0])
-                piece["targets"] = _at_word_starts(piece)
+            self.inputs.count(piece, rows, tally)
+            if self.target and targets:
+                encoded = self._targets(rows, target_columns)
+                self.target.count(encoded, rows, tally)
+                piece["targets"] = self.target.aligned(
+                    encoded, piece, rows, columns + target_columns
+                )
             yield len(rows), piece
 
-    def find_targets(self, source: Source) -> list[str]:
+    def _find_targets(self, source: Source) -> list[str]:
         try:
             return self.target.find_columns(source) if self.target else []
         except UserError as error:
@@ -171,28 +210,19 @@ class Encoder(Fitted):
                 raise _unlabelled(rows.source, cause) from None
             raise
 
-    def encode_prompt(self, text: str) -> list[int]:
-        """The ids that generation starts from; through the chat template if trained with one."""
-        return self._subwords().encode_prompt(text)
-
-    def decode(self, ids: Iterable[int]) -> str:
-        """The text of some ids, without special tokens."""
-        return self._subwords().tokens.backend.decode([int(token) for token in ids])
-
-    def _subwords(self) -> TokenInput:
-        if not isinstance(self.inputs, TokenInput):
-            raise UserError("This model does not write text. Train one with task: causal_lm.")
-        return self.inputs
-
     def attach(self, tokenizer: Callable[[], Any] | None) -> "Encoder":
         """Says how to load the Hugging Face tokenizer, should it be needed."""
-        if isinstance(self.inputs, TokenInput):
-            self.inputs.tokens.attach(tokenizer)
+        for part in (self.inputs, self.target):
+            if isinstance(tokens := getattr(part, "tokens", None), Subwords):
+                tokens.attach(tokenizer)
         return self
+
+    def files(self) -> dict[str, bytes]:
+        return {FILE_NAME: self.model_dump_json().encode()}
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / FILE_NAME).write_text(self.model_dump_json(), encoding="utf-8")
+        (folder / FILE_NAME).write_bytes(self.files()[FILE_NAME])
 
     @classmethod
     def load(cls, folder: Path, tokenizer: Callable[[], Any] | None = None) -> "Encoder":
@@ -203,6 +233,67 @@ class Encoder(Fitted):
                 f"{folder / FILE_NAME} is missing, damaged or from a newer jaxtrain. "
                 "Copy the run folder again, or upgrade."
             ) from error
+
+
+@dataclass(frozen=True)
+class ModelNeeds:
+    """What the model can read."""
+
+    reads: Literal["anything", "numbers", "images", "audio", "words", "subwords", "tokenizer"]
+    """`anything` is the user's own module. `words` and `subwords` learn a vocabulary from train;
+    `tokenizer` uses a Hugging Face one."""
+    vocabulary: int | None = None
+    tokenizer: Callable[[], Any] | None = None
+    """Loads a transformers tokenizer. It is slow, and so is not called when the data is cached."""
+    tokenizer_id: str = ""
+    """Identifies the tokenizer in the cache key."""
+    max_positions: int | None = None
+    token_types: bool = False
+    image_processor: dict[str, Any] | None = None
+    """The checkpoint's `preprocessor_config.json`."""
+    generation: dict[str, Any] | None = None
+    """An encoder-decoder's special tokens, by transformers' names."""
+    max_samples: int = 0
+    """The longest clip that it takes at once."""
+    labels: list[str] | None = None
+    """The checkpoint's labels in id order, which is kept if the data has the same ones."""
+    sentences: dict[str, Any] | None = None
+    """For an embedding model, the checkpoint's `SentenceSettings`."""
+    earlier: Encoder | None = None
+    """The encoder of the run whose weights a built-in model, or the user's own, starts from."""
+    tuned_with: Encoder | None = None
+    """The same for a Hugging Face model, whose inputs are always fitted anew."""
+    earlier_task: str | None = None
+    """The task of either."""
+    format_version: Literal[1, 2] = 2
+    """1 fits the encoder again for a run of that format which has lost its own."""
+
+    @property
+    def started_from(self) -> Encoder | None:
+        """The earlier run's encoder, whatever the kind of model."""
+        return self.earlier or self.tuned_with
+
+
+def rows_with_targets(
+    source: Source, columns: list[str], lacks_value: Callable[[str, bool], bool]
+) -> np.ndarray | None:
+    """None if every row has them; or if none has, which encoding will report."""
+    gaps = [name for name in columns if source.about(name).has_gaps]
+    gaps = [name for name in gaps if source.columns[name] in ("number", "text")]
+    if not gaps or source.layout != "table":
+        return None
+    lacks = np.zeros(len(source), bool)
+    for rows in read(source, gaps):
+        for name in gaps:
+            texts, among_numbers = rows.texts(name), source.columns[name] == "number"
+            blanks = {text for text in set(texts) if lacks_value(text, among_numbers)}
+            lacks[rows.start : rows.start + len(rows)] |= [text in blanks for text in texts]
+    return np.flatnonzero(~lacks) if lacks.any() and not lacks.all() else None
+
+
+def no_examples(source: Source, reasons: Iterable[str]) -> UserError:
+    cause = " or ".join(reasons) or "the text is too short"
+    return UserError(f"{source.name} gives no examples: {cause}.")
 
 
 def _unlabelled(source: Source, cause: str) -> UserError:
@@ -217,20 +308,3 @@ def _is_blank(rows: Rows, column: str) -> bool:
         values = rows.arrays(column)
         return bool(((values == -1) | (values != values)).all())
     return all(meaning(label) in ("", -1) for labels in lists(rows, column) for label in labels)
-
-
-def _check_one_tag_a_word(rows: Rows, words: str, tags: str) -> None:
-    for index, pair in enumerate(zip(lists(rows, words), lists(rows, tags), strict=True)):
-        if len(pair[0]) != len(pair[1]):
-            raise UserError(
-                f"{rows.locate(index)}: there are {len(pair[0])} words but {len(pair[1])} tags. "
-                "Give each word one tag."
-            )
-
-
-def _at_word_starts(piece: Columns) -> Ragged:
-    starts = piece["word_starts"]
-    assert isinstance(starts, Ragged)
-    tags = np.full(len(starts.values), IGNORE, np.int32)
-    tags[starts.values == 1] = np.asarray(piece["targets"])
-    return Ragged(tags, starts.offsets)

@@ -1,22 +1,26 @@
-"""Chooses and fits the encoders that suit a task, a model and a source."""
+"""Chooses and fits the input encoder that suits a model and a source."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from jaxtrain.config.schema import Config
 from jaxtrain.data.encoders.arrays import ArrayInput
-from jaxtrain.data.encoders.base import ModelNeeds, cells, find_column
-from jaxtrain.data.encoders.classes import ClassTarget, fit_classes, fit_tags
-from jaxtrain.data.encoders.columns import named_inputs, named_text, of_kind
-from jaxtrain.data.encoders.encoder import AnyInput, AnyTarget
-from jaxtrain.data.encoders.fit_text import fit_text, max_length
-from jaxtrain.data.encoders.image_processor import processor_settings
+from jaxtrain.data.encoders.audio import AudioInput
+from jaxtrain.data.encoders.base import InputEncoder, cells, find_column
+from jaxtrain.data.encoders.columns import audio_columns, named_text, of_kind, pixel_columns
+from jaxtrain.data.encoders.encoder import ModelNeeds
+from jaxtrain.data.encoders.features import FeatureInput
+from jaxtrain.data.encoders.fit_text import fit_text
+from jaxtrain.data.encoders.format_1 import TableInput
+from jaxtrain.data.encoders.image_processor import processor_settings, resized
 from jaxtrain.data.encoders.images import ImageInput, natural_shape
-from jaxtrain.data.encoders.quantities import RawTarget
-from jaxtrain.data.encoders.table import TableInput, is_id_name, profile
+from jaxtrain.data.encoders.named import NamedInputs
+from jaxtrain.data.encoders.profile import is_id_name, profile
+from jaxtrain.data.encoders.sequences import fit_sequences
 from jaxtrain.data.source import Source
-from jaxtrain.data.splits import read
+from jaxtrain.data.splits import Subset, read
 from jaxtrain.errors import UserError
 
 _USE_A_TEXT_MODEL = (
@@ -24,78 +28,41 @@ _USE_A_TEXT_MODEL = (
 )
 
 
-def fit_labels(
-    config: Config, needs: ModelNeeds, source: Source, columns: list[str]
-) -> AnyTarget | None:
-    """The targets that take no statistics, and so are read from the source before it is split."""
-    if not columns or config.task == "regression":
-        return None
-    if config.task == "token_classification":
-        return fit_tags(source, columns[0], needs.labels)
-    if config.task == "custom" and not of_kind(source, columns, "text"):
-        return RawTarget.fit(source, columns)
-    return fit_classes(source, columns, needs.labels)
-
-
-def strata(source: Source, target: AnyTarget | None) -> np.ndarray:
-    """Each row's class, or zeros."""
-    if not isinstance(target, ClassTarget):
-        return np.zeros(len(source), np.int32)
-    return np.concatenate([target.encode(r, target.columns) for r in read(source, target.columns)])
-
-
 def fit_inputs(
-    config: Config, needs: ModelNeeds, train: Source, targets: list[str]
-) -> tuple[AnyInput, dict[str, str]]:
-    """The input encoder, and why each column that it leaves out is left out."""
-    named = named_inputs(config, train, targets)
-    candidates = [name for name in train.columns if name not in targets]
-    if not candidates:
-        raise UserError(f"{train.name} has no column but the target. Check data.separator.")
-    reasons: dict[str, str] = {}
-    if needs.earlier:
-        inputs = needs.earlier.attach(needs.tokenizer).inputs.model_copy()
-        if named and train.layout == "table":
-            inputs.columns = _in_place_of(inputs, named, train)
-        if inputs.input_kind == "tokens" and config.data.max_length:
-            inputs.shape = (max_length(config, needs),)
-    else:
-        inputs = _fit_fresh(config, needs, train, named, candidates, reasons)
-    unused = [] if named else [name for name in candidates if name not in inputs.columns]
-    return inputs, {name: reasons.get(name, "not used") for name in unused}
-
-
-def _in_place_of(earlier: AnyInput, named: list[str], train: Source) -> list[str]:
-    """Other columns may feed an earlier run's model, unless it learned each one's meaning."""
-    if {train.find(name) for name in earlier.columns} == set(named):
-        return earlier.columns
-    if isinstance(earlier, TableInput) or len(named) != len(earlier.columns):
-        raise UserError(
-            f"data.inputs: the run in model.pretrained reads {', '.join(earlier.columns[:12])}. "
-            "Name the same columns, or train a new model."
-        )
-    return named
-
-
-def _fit_fresh(
     config: Config,
     needs: ModelNeeds,
     train: Source,
     named: list[str],
     candidates: list[str],
     reasons: dict[str, str],
-) -> AnyInput:
+) -> InputEncoder:
+    """For a model with one output a row. `reasons` gains why each column is left out."""
     columns = named or candidates
-    by_token = config.task.endswith("_lm") or config.task == "token_classification"
-    if by_token or needs.reads in ("words", "subwords", "tokenizer"):
+    if needs.reads == "audio":
+        return _fit_audio(needs, train, named, columns)
+    reads_text = needs.reads in ("words", "subwords", "tokenizer")
+    if audio := of_kind(train, columns, "audio"):
+        # A table may name a clip beside each transcript or picture that is to be learned from.
+        others = of_kind(train, columns, "image") or (reads_text and named_text(train, columns))
+        if named or not others:
+            raise _cannot_hear(train, audio[0])
+    if needs.format_version > 1:
+        if entries := _entries(needs, train, named, columns):
+            return _fit_entries(config, needs, train, entries)
+        if needs.reads == "words" and (series := fit_sequences(config, train, named, candidates)):
+            return series
+    if reads_text:
         return fit_text(config, needs, train, named, candidates)
-    if pictures := of_kind(train, columns, "image"):
+    most = None if needs.format_version > 1 else 1
+    if pictures := of_kind(train, columns, "image")[:most]:
         return _fit_pictures(config, needs, train, _sole(pictures, named))
-    if arrays := of_kind(train, columns, "array"):
-        return _fit_arrays(config, needs, train, _sole(arrays, named))
+    if arrays := of_kind(train, columns, "array")[:most]:
+        # A file's other columns are often notes. Columns passed from Python are all inputs.
+        is_meant = not (most or named or train.paths or train.about(arrays[0]).is_padded)
+        others = _numbers(train, columns) if is_meant else []
+        return _fit_arrays(config, needs, train, _sole(arrays + others, named))
     if config.data.shape:
-        pixels = named or [c for c in of_kind(train, columns, "number") if not is_id_name(c)]
-        return _fit_arrays(config, needs, train, pixels)
+        return _fit_arrays(config, needs, train, named or pixel_columns(train, columns))
     if needs.reads == "images":
         raise UserError(
             f"This model reads images, but {train.name} has none. If its columns are pixels, set "
@@ -107,7 +74,7 @@ def _fit_fresh(
         return _fit_arrays(config, needs, train, columns)
     if needs.reads == "anything" and not named and named_text(train, columns):
         return fit_text(config, needs, train, named, candidates)
-    if table := _fit_table(config, train, named, columns, reasons):
+    if table := _fit_table(config, needs, train, named, columns, reasons):
         return table
     texts = [name for name, reason in reasons.items() if reason == "free text"]
     if needs.reads == "anything" and texts:
@@ -118,37 +85,167 @@ def _fit_fresh(
             f"{_USE_A_TEXT_MODEL}"
         )
     found = ", ".join(f"{name} ({reason})" for name, reason in reasons.items())
+    if named:
+        raise UserError(
+            f"data.inputs: a table's model cannot read {found} of {train.name}. Name columns of "
+            "numbers, dates or categories. For chats, set task: causal_lm."
+        )
     raise UserError(f"{train.name} has no column to learn from: {found}. Set data.inputs.")
 
 
+def _numbers(train: Source, columns: list[str]) -> list[str]:
+    """But for ids of rows. A `store_id` that repeats is a feature."""
+    numbers = of_kind(train, columns, "number")
+    # Every fold and seed must give the model the same inputs.
+    whole = train.whole if isinstance(train, Subset) else train
+    named_so = profile(whole, [*filter(is_id_name, numbers)], categorical=[])
+    ids = {each.name for each in named_so if each.flaw()}
+    return [name for name in numbers if name not in ids]
+
+
+def _entries(needs: ModelNeeds, train: Source, named: list[str], columns: list[str]) -> list[str]:
+    """The columns of a dict of inputs. Empty for a table, or for one input among some notes."""
+    pictures, arrays = of_kind(train, columns, "image"), of_kind(train, columns, "array")
+    if not (pictures or arrays) or any(train.about(name).key is None for name in columns):
+        return []
+    whole = train.whole if isinstance(train, Subset) else train
+    if needs.reads == "anything" and len(columns) > 1 and (named or whole.names_inputs):
+        return columns
+    numbers = _numbers(train, columns) if arrays or len(pictures) > 1 else []
+    several = [name for name in columns if name in (*pictures, *arrays, *numbers)]
+    if len(several) < 2 or named:
+        return []
+    if needs.reads == "anything":
+        return several
+    if needs.reads in ("numbers", "images") or not of_kind(train, columns, "text"):
+        raise UserError(
+            f"{' and '.join(map(repr, several))} would be several inputs, and this model takes "
+            "one. Join them, choose one with data.inputs, or pass your own model=build, which is "
+            "given the dict."
+        )
+    return []
+
+
+def _fit_entries(
+    config: Config, needs: ModelNeeds, train: Source, columns: list[str]
+) -> InputEncoder:
+    """`data.shape` is for the pictures among them, and `data.max_length` for the texts."""
+    unshaped = config.model_copy(update={"data": config.data.model_copy(update={"shape": None})})
+    parts: dict[str, InputEncoder] = {}
+    for name in columns:
+        part = _fit_entry(unshaped, needs, train, name)
+        if config.data.shape and part.input_kind == "image":
+            part = _fit_entry(config, needs, train, name)
+        parts[str(train.about(name).key)] = part
+    if config.data.shape and not any(part.input_kind == "image" for part in parts.values()):
+        raise UserError("data.shape is for the pictures in a dict, and this has none. Remove it.")
+    return NamedInputs.of(parts, train)
+
+
+def _fit_entry(config: Config, needs: ModelNeeds, train: Source, column: str) -> InputEncoder:
+    kind = train.columns[column]
+    if kind == "image":
+        return _fit_pictures(config, needs, train, [column])
+    if kind == "array":
+        return _fit_arrays(config, needs, train, [column])
+    if kind == "messages" or train.about(column).is_nested:
+        raise UserError(
+            f"{train.name}: {column!r} holds objects, or rows of different shapes. Make each "
+            "input one array, or a list of texts or of pictures."
+        )
+    first = next(read(train, [column], at_once=1)).values(column)[0]
+    if kind != "number" and not isinstance(first, bool):
+        return fit_text(config, needs, train, [column], [column])
+    is_whole = all(rows.arrays(column).dtype.kind in "iu" for rows in read(train, [column]))
+    return ArrayInput(columns=[column], shape=(1,), dtype="int32" if is_whole else "float32")
+
+
 def _fit_table(
-    config: Config, train: Source, named: list[str], columns: list[str], reasons: dict[str, str]
-) -> TableInput | None:
+    config: Config,
+    needs: ModelNeeds,
+    train: Source,
+    named: list[str],
+    columns: list[str],
+    reasons: dict[str, str],
+) -> InputEncoder | None:
     """None if no column is of use, or if one that the user named is not."""
     categorical = [find_column(train, c, "data.categorical") for c in config.data.categorical or []]
-    scalars = of_kind(train, columns, "number", "text")
+    is_new = needs.format_version > 1
+    nested = [name for name in columns if is_new and train.about(name).is_nested]
+    scalars = [name for name in of_kind(train, columns, "number", "text") if name not in nested]
     reasons |= {name: f"{train.columns[name]} cells" for name in columns if name not in scalars}
+    reasons |= dict.fromkeys(nested, "nested cells")
     text_by_name, kept = named_text(train, columns), []
-    for column in profile(train, scalars, categorical):
+    profiles = {each.name: each for each in profile(train, scalars, categorical, typed=is_new)}
+    # The mean would stand in for the blanks, and so hide all that such a column says.
+    ticks = [name for name, each in profiles.items() if is_new and each.is_tick_box(len(train))]
+    profiles |= {each.name: each for each in profile(train, ticks, categorical=ticks)}
+    for column in profiles.values():
         is_text = column.name in text_by_name and column.words >= 2
         flaw = None if column.name in categorical else "free text" if is_text else column.flaw()
         if flaw and (not named or flaw == "free text"):
             reasons[column.name] = flaw
         else:
             kept.append(column)
-    return TableInput.fit(kept) if kept and not (named and reasons) else None
+    if not kept or (named and reasons):
+        return None
+    widens = needs.reads != "anything"
+    return FeatureInput.fit(train, kept, widens) if is_new else TableInput.fit(kept)
 
 
-def _fit_pictures(config: Config, needs: ModelNeeds, train: Source, columns: list[str]) -> AnyInput:
+def _fit_audio(
+    needs: ModelNeeds, train: Source, named: list[str], columns: list[str]
+) -> InputEncoder:
+    found = audio_columns(train, columns)
+    if len(several := named or found) > 1:
+        raise UserError(
+            f"{' and '.join(map(repr, several))} would be several inputs, and this model reads "
+            "one clip. Name one column of audio in data.inputs."
+        )
+    return AudioInput(columns=found, shape=(needs.max_samples,))
+
+
+def _cannot_hear(train: Source, column: str) -> UserError:
+    others = ", or name other columns in data.inputs" if train.layout == "table" else ""
+    return UserError(
+        f"{train.name}: {column!r} is audio, which this model cannot read. "
+        f"Set model.pretrained: openai/whisper-tiny{others}."
+    )
+
+
+def _fit_pictures(
+    config: Config, needs: ModelNeeds, train: Source, columns: list[str]
+) -> InputEncoder:
     if needs.image_processor is not None:
-        return ImageInput(columns=columns, **processor_settings(needs.image_processor))
+        return ImageInput(columns=columns, **_as_pretrained(config, needs))
     shape = tuple(config.data.shape or ())
     if len(shape) < 3:
-        shape += natural_shape(train, columns[0])[len(shape) :]
+        # The size must not depend on the split, or each seed would get a cache of its own.
+        whole = train.whole if isinstance(train, Subset) and needs.format_version > 1 else train
+        shape += natural_shape(whole, columns[0])[len(shape) :]
     return ImageInput.plain(columns, shape)
 
 
-def _fit_arrays(config: Config, needs: ModelNeeds, train: Source, columns: list[str]) -> AnyInput:
+def _as_pretrained(
+    config: Config, needs: ModelNeeds, describes_rows: bool = False
+) -> dict[str, Any]:
+    """`data.shape` sets the resolution, unless it says how flat rows fold into pictures."""
+    processor, wanted = needs.image_processor or {}, config.data.shape
+    settings = processor_settings(processor)
+    own = list(settings["shape"])
+    if not wanted or wanted == own[: len(wanted)] or describes_rows or needs.format_version == 1:
+        return settings
+    if wanted[2:] not in ([], own[2:]):
+        raise UserError(
+            f"data.shape is {wanted}, but this pretrained model reads pictures such as {own}. "
+            f"Give just a height and a width, such as {own[:2]}."
+        )
+    return processor_settings(resized(processor, (wanted[0], wanted[1])))
+
+
+def _fit_arrays(
+    config: Config, needs: ModelNeeds, train: Source, columns: list[str]
+) -> InputEncoder:
     sample = cells(next(read(train, columns, at_once=1)), columns) if columns else np.zeros((1, 0))
     wanted, built_in = tuple(config.data.shape or ()), needs.reads != "anything"
     stored = sample.shape[1:]
@@ -175,9 +272,8 @@ def _fit_arrays(config: Config, needs: ModelNeeds, train: Source, columns: list[
     if is_grid and is_bytes:
         reading = {"stored_shape": stored, "channels_first": flipped}
         if needs.image_processor is not None:
-            return ImageInput(
-                columns=columns, **reading, **processor_settings(needs.image_processor)
-            )
+            settings = _as_pretrained(config, needs, describes_rows=sample.ndim == 2)
+            return ImageInput(columns=columns, **reading, **settings)
         return ImageInput.plain(columns, wanted + stored[len(wanted) :], **reading)
     if needs.image_processor is not None:
         raise UserError(
@@ -187,7 +283,8 @@ def _fit_arrays(config: Config, needs: ModelNeeds, train: Source, columns: list[
     whole = not built_in and sample.dtype.kind in "iu" and sample.dtype != np.uint8
     shape = wanted + stored[len(wanted) :]
     dtype = "int32" if whole else "float32"
-    return ArrayInput(columns=columns, shape=shape, dtype=dtype, channels_first=flipped)
+    arrays = ArrayInput(columns=columns, shape=shape, dtype=dtype, channels_first=flipped)
+    return arrays.measured_on(train)
 
 
 def _holds_bytes(train: Source, columns: list[str]) -> bool:
@@ -207,6 +304,11 @@ def _is_rectangular(train: Source, column: str) -> bool:
 
 
 def _sole(columns: list[str], named: list[str]) -> list[str]:
+    if not named and len(columns) > 1:
+        raise UserError(
+            f"{' and '.join(map(repr, columns))} would be several inputs. Join them into one, "
+            "choose with data.inputs, or give your own model a dict of them with strings for keys."
+        )
     if len(named) > 1:
         raise UserError(
             f"{columns[0]!r} holds arrays or images, and cannot be combined with other columns. "

@@ -4,13 +4,12 @@ from collections.abc import Iterator
 
 from jaxtrain.config.schema import Config
 from jaxtrain.data.encoders.arrays import IdInput
-from jaxtrain.data.encoders.base import ModelNeeds, find_column
-from jaxtrain.data.encoders.chat import ChatInput
-from jaxtrain.data.encoders.columns import first_named, of_kind, text_columns
-from jaxtrain.data.encoders.encoder import AnyInput
-from jaxtrain.data.encoders.language import CompletionInput, LanguageInput, passages
-from jaxtrain.data.encoders.text import SentenceInput, TextInput
-from jaxtrain.data.encoders.tokens import Tokens
+from jaxtrain.data.encoders.base import InputEncoder
+from jaxtrain.data.encoders.columns import of_kind, text_columns, with_query
+from jaxtrain.data.encoders.encoder import ModelNeeds
+from jaxtrain.data.encoders.language import passages
+from jaxtrain.data.encoders.subwords import Subwords, TokenInput
+from jaxtrain.data.encoders.text import FieldsInput, TextInput
 from jaxtrain.data.encoders.words import WordInput, texts
 from jaxtrain.data.source import Source
 from jaxtrain.data.splits import read
@@ -22,6 +21,10 @@ _WORDS, _SUBWORDS = 10_000, 4096
 
 def max_length(config: Config, needs: ModelNeeds) -> int:
     wanted, limit = config.data.max_length, needs.max_positions
+    if needs.earlier and needs.reads == "subwords":
+        wanted, limit = wanted or needs.earlier.input_shape[0], needs.earlier.input_shape[0]
+    elif needs.reads in ("anything", "subwords"):  # Each text is padded, or each position learned.
+        limit = 2**20
     if wanted and limit and wanted > limit:
         raise UserError(
             f"data.max_length is {wanted}, but the model has only {limit} positions. "
@@ -32,73 +35,63 @@ def max_length(config: Config, needs: ModelNeeds) -> int:
 
 def fit_text(
     config: Config, needs: ModelNeeds, train: Source, named: list[str], candidates: list[str]
-) -> AnyInput:
-    """`named` are the columns that the user chose; if there are none, `candidates` are searched."""
-    length, task = max_length(config, needs), config.task
-    by_token = task in ("causal_lm", "masked_lm", "token_classification")
-    if by_token and needs.reads not in ("anything", "subwords", "tokenizer"):
-        raise UserError(f"task: {task} needs a transformer. Set model.pretrained, or name: gpt.")
-    if not by_token and needs.reads in ("words", "anything"):
-        columns = (
-            named or of_kind(train, candidates, "array")[:1] or text_columns(train, candidates)
-        )
+) -> InputEncoder:
+    """For a model with one output a row: of a text, a pair, or text with other columns.
+
+    `named` are the columns that the user chose; if there are none, `candidates` are searched.
+    """
+
+    def obvious() -> list[str]:
+        found = text_columns(train, candidates)
+        return with_query(train, candidates, found) if needs.format_version > 1 else found
+
+    length = max_length(config, needs)
+    if needs.reads in ("words", "anything"):
+        columns = named or of_kind(train, candidates, "array")[:1] or obvious()
         if _holds_numbers(train, columns[0]):
             return IdInput.fit(train, columns[0], length, config.model.vocabulary)
-        return WordInput.fit(train, columns, length, needs.vocabulary or _WORDS)
-
-    columns = _columns(config, train, named, candidates)
-    tokens = _tokens(needs, train, columns)
-    if length <= (special := tokens.backend.num_special_tokens_to_add(len(columns) > 1)):
-        raise UserError(f"data.max_length leaves no room for text. Set it above {special}.")
-    if task == "masked_lm" and tokens.mask_id is None:
-        raise UserError(
-            "task: masked_lm needs a tokenizer with a mask token. Set model.pretrained to a "
-            "model such as BERT, or set task: causal_lm."
-        )
-    if task == "token_classification":
-        return SentenceInput(columns=columns, shape=(length,), tokens=tokens)
-    if not by_token:
-        types = needs.token_types and len(columns) == 2
-        return TextInput(columns=columns, shape=(length,), tokens=tokens, token_types=types)
-    if task == "causal_lm" and train.columns[columns[0]] == "messages":
-        return ChatInput.fit(columns, length, tokens)
-    if len(columns) == 2:
-        return CompletionInput(columns=columns, shape=(length,), tokens=tokens)
-    return LanguageInput(
-        columns=columns, shape=(length,), tokens=tokens, causal=task == "causal_lm"
+        size = needs.vocabulary or _WORDS
+        words = WordInput.fit(train, columns, length, size)
+        return words.model_copy(update={"least_size": size}) if config.data.folds else words
+    numeric = [train.columns[name] == "number" for name in named]
+    if len(named) > 2 or (len(named) == 2 and any(numeric) and needs.format_version > 1):
+        tokens = fit_subwords(config, needs, train, named)
+        return FieldsInput(columns=named, shape=(length,), tokens=tokens, numeric=numeric)
+    columns = named or obvious()
+    tokens, types = (
+        fit_subwords(config, needs, train, columns),
+        needs.token_types and len(columns) == 2,
     )
+    return TextInput(columns=columns, shape=(length,), tokens=tokens, token_types=types)
 
 
-def _columns(config: Config, train: Source, named: list[str], candidates: list[str]) -> list[str]:
-    task, target = config.task, config.data.target
-    if task == "causal_lm" and train.layout == "table":
-        if isinstance(target, str):
-            answer = find_column(train, target, "data.target")
-            others = [name for name in candidates if name != answer]
-            named = [*(named or text_columns(train, others, most=1)), answer]
-        named = named or language_columns(train)
-    elif task == "token_classification" and not named:
-        words = first_named(train, ["tokens", "words"])
-        named = [words] if words else of_kind(train, candidates, "list")[:1]
-    most = 1 if task in ("masked_lm", "token_classification") else 2
+def at_most(most: int, named: list[str], config: Config) -> list[str]:
     if len(named) > most:
         allowed = "one column" if most == 1 else "one column or a pair"
-        raise UserError(f"For {task}, this model reads {allowed}. Shorten data.inputs.")
-    return named or text_columns(train, candidates, most=1 if task.endswith("_lm") else most)
+        raise UserError(f"For {config.task}, this model reads {allowed}. Shorten data.inputs.")
+    return named
 
 
-def language_columns(source: Source) -> list[str]:
-    """The prompt and completion columns, or the chat column, if there are such."""
-    prompt, completion = source.find("prompt"), source.find("completion")
-    if prompt and completion:
-        return [prompt, completion]
-    return of_kind(source, list(source.columns), "messages")[:1]
-
-
-def _tokens(needs: ModelNeeds, train: Source, columns: list[str]) -> Tokens:
+def fit_subwords(
+    config: Config,
+    needs: ModelNeeds,
+    train: Source,
+    columns: list[str],
+    corpus: Iterator[str] | None = None,
+) -> Subwords:
+    """The model's own tokenizer, or one learned from these columns, or from a `corpus`."""
     if needs.reads == "tokenizer":
-        return Tokens.pretrained_by(needs.tokenizer)
-    return Tokens.learn(_all_texts(train, columns), needs.vocabulary or _SUBWORDS)
+        tokens = Subwords.pretrained_by(needs.tokenizer)
+    elif needs.earlier and isinstance(needs.earlier.inputs, TokenInput):
+        tokens = needs.earlier.inputs.tokens
+    else:
+        tokens = Subwords.learn(corpus or _all_texts(train, columns), needs.vocabulary or _SUBWORDS)
+    if tokens.learned and needs.format_version > 1:
+        tokens = tokens.parting_pairs()
+    special = tokens.backend.num_special_tokens_to_add(len(columns) > 1)
+    if max_length(config, needs) <= special:
+        raise UserError(f"data.max_length leaves no room for text. Set it above {special}.")
+    return tokens
 
 
 def _all_texts(train: Source, columns: list[str]) -> Iterator[str]:

@@ -11,6 +11,7 @@ from PIL import Image
 
 from jaxtrain.data.encoders.arrays import reshaped
 from jaxtrain.data.encoders.base import Columns, InputEncoder, InputKind, Tally, cells
+from jaxtrain.data.encoders.columns import pixel_columns
 from jaxtrain.data.encoders.quantities import exact_cast
 from jaxtrain.data.source import Source
 from jaxtrain.data.splits import Rows, read, spread
@@ -18,6 +19,8 @@ from jaxtrain.errors import UserError
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _LARGEST_KEPT, _SHRUNK = 256, 128
+_DARK = 16
+"""Of 255: as bright as 12 bits get in a 16-bit file."""
 
 
 class ImageInput(InputEncoder):
@@ -29,6 +32,10 @@ class ImageInput(InputEncoder):
     channels_first: bool = False
     resize: tuple[int, int] | int | None
     """A height and width, or a shortest edge. The centre is then cropped to `shape`."""
+    covers: bool = False
+    """A picture keeps its proportions, and is resized to just cover that height and width."""
+    rounds_crop: bool = False
+    """Half of an odd margin is rounded to an even number, as in torchvision, and not down."""
     resample: int = Image.Resampling.BILINEAR.value
     mean: list[float]
     std: list[float]
@@ -45,16 +52,24 @@ class ImageInput(InputEncoder):
         if pictures and source.find(self.columns[0]) not in pictures:
             return pictures[:1]
         columns = super().find_columns(source)
-        if len(columns) == 1 and source.columns[columns[0]] == "text":
+        is_text = len(columns) == 1 and source.columns[columns[0]] == "text"
+        if is_text and not pixel_columns(source, columns):
             raise UserError(
                 f"This model reads images, but {columns[0]!r} in {source.name} names none that "
-                "can be found. Give the folder of images instead, or set data.images."
+                "can be found. Give the folder of images instead, or set data.images. In a "
+                "datasets.Dataset, cast the column to datasets.Image."
             )
         return columns
 
     def encode(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
+        pixels = self._pixels(rows, columns)
+        brightest = pixels.reshape(len(pixels), -1).max(axis=1)
+        tally.note("dark", columns[0], rows, brightest <= _DARK)
+        return {"inputs": pixels}
+
+    def _pixels(self, rows: Rows, columns: list[str]) -> np.ndarray:
         if rows.source.columns[columns[0]] == "image":
-            return {"inputs": self._fit_all(lambda i: rows.image(columns[0], i), rows)}
+            return self._fit_all(lambda i: rows.image(columns[0], i), rows)
         pixels = exact_cast(cells(rows, columns), "uint8", rows)
         if self.channels_first and pixels.ndim == 4:
             pixels = np.moveaxis(pixels, 1, -1)
@@ -64,8 +79,8 @@ class ImageInput(InputEncoder):
         same_size = pixels.shape[1:3] == self.shape[:2] and self.resize in (None, self.shape[:2])
         is_picture = pixels.ndim == 3 or (pixels.ndim == 4 and pixels.shape[3] in _MODES)
         if (same_size and pixels[0].size == math.prod(self.shape)) or not is_picture:
-            return {"inputs": reshaped(pixels, self.shape, rows)}
-        return {"inputs": self._fit_all(lambda i: Image.fromarray(pixels[i]), rows)}
+            return reshaped(pixels, self.shape, rows)
+        return self._fit_all(lambda i: Image.fromarray(pixels[i]), rows)
 
     def _fit_all(self, picture: Callable[[int], Image.Image], rows: Rows) -> np.ndarray:
         if len(self.mean) not in _MODES:
@@ -88,10 +103,15 @@ class ImageInput(InputEncoder):
             short = min(image.size)
             width, height = (int(self.resize * side / short) for side in image.size)
             image = image.resize((width, height), self.resample)
+        elif self.resize and self.covers:
+            ratio = min(image.height / self.resize[0], image.width / self.resize[1])
+            width, height = (round(side / ratio) for side in image.size)
+            image = image.resize((width, height), self.resample)
         elif self.resize:
             image = image.resize((self.resize[1], self.resize[0]), self.resample)
         height, width = self.shape[:2]
-        left, top = (image.width - width) // 2, (image.height - height) // 2
+        margins = image.width - width, image.height - height
+        left, top = (round(m / 2) if self.rounds_crop else m // 2 for m in margins)
         return np.asarray(image.crop((left, top, left + width, top + height)))
 
 

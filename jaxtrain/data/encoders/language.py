@@ -1,17 +1,37 @@
-"""Examples for language models: running text, documents, and prompts with completions."""
+"""Examples for language models: running text, and documents."""
 
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
 from jaxtrain.data.dataset import IGNORE, Ragged
 from jaxtrain.data.encoders.base import Columns, Tally
-from jaxtrain.data.encoders.tokens import TokenInput
+from jaxtrain.data.encoders.subwords import Subwords, TokenInput
+from jaxtrain.data.encoders.turns import Conversation, Form, Turn
 from jaxtrain.data.encoders.words import texts
 from jaxtrain.data.source import Source
 from jaxtrain.data.splits import Rows, read
 
 CUT_OFF = "the answer is cut off by data.max_length"
 _PASSAGE = 2**16
+_LAYOUTS = {
+    "plain": "{% for turn in messages %}"
+    "{{ '### ' + turn['role'] | capitalize + ':\\n' + turn['content'] }}"
+    "{{ eos_token if turn['role'] == 'assistant' else '' }}{{ '\\n\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}",
+    "joined": "{% for turn in messages %}"
+    "{{ turn['content'] }}{{ eos_token if turn['role'] == 'assistant' else '' }}{% endfor %}",
+}
+
+
+def layout_template(layout: str, tokens: Subwords) -> str:
+    """A chat template by which other tools lay out a chat as a run without one did."""
+    return "{{ bos_token }}" * bool(tokens.prefix) + _LAYOUTS[layout]
+
+
+def models_template(tokens: Subwords) -> Any:
+    """None if it has none, or only the one that an earlier run wrote for other tools."""
+    template = None if tokens.learned else tokens.pretrained.chat_template
+    return None if template == layout_template("plain", tokens) else template
 
 
 def causal_columns(inputs: list[list[int]], targets: list[list[int]]) -> Columns:
@@ -19,19 +39,107 @@ def causal_columns(inputs: list[list[int]], targets: list[list[int]]) -> Columns
     return {"inputs": Ragged.of(inputs), "targets": Ragged.of([[IGNORE, *t[1:]] for t in targets])}
 
 
-class LanguageInput(TokenInput):
+class LanguageModelInput(TokenInput):
+    """Text that is its own target."""
+
+    closer_ids: tuple[int, ...] = ()
+    """Tokens that end an answer, besides the end of a text."""
+
+    @property
+    def end_ids(self) -> list[int]:
+        return sorted({*super().end_ids, *self.closer_ids})
+
+    def started(self, ids: list[int]) -> list[int]:
+        """After the start token, unless the text has its own."""
+        prefix = self.tokens.prefix
+        return ids if ids[: len(prefix)] == prefix else prefix + ids
+
+    def ended(self, ids: list[int]) -> list[int]:
+        """Before the end token, unless the text has its own, perhaps with a line break after it."""
+        ends, last = self.end_ids, ids[-2:]
+        if len(last) == 2 and last[0] in ends and not self.tokens.backend.decode(last[1:]).strip():
+            return ids
+        return ids if set(ids[-1:]) & set(ends) else ids + super().end_ids
+
+    def encode_prompt(self, text: str) -> list[int]:
+        return self.started(self.tokens.bare([text])[0]) or [self.tokens.filler_id]
+
+    def conversation_form(self) -> Form:
+        """The columns of the prompts and the answers. Running text has no answers."""
+        return Form(prompt=self.columns[:1], answer="".join(self.columns[1:]))
+
+    def form_in(self, source: Source, answered: bool) -> Form:
+        """The same in another source, which need have no answers unless it is `answered`."""
+        form = self.conversation_form()
+        return form.within(source) if answered else form.asking(source)
+
+    def encode_chat(self, chat: Conversation) -> tuple[list[int], str]:
+        """The ids that ask for the next turn; and their text, if a template has rendered them."""
+        if self._is_bare_text(chat):
+            return self.encode_prompt(chat.turns[0]["content"]), ""
+        if not self.has_template:
+            raise ValueError("it has no chat template and saw no chats, so it takes only a text")
+        return self._through_template(chat)
+
+    def _is_bare_text(self, chat: Conversation) -> bool:
+        """A question given as a turn asks for the template, unless it has been through it."""
+        if [turn["role"] for turn in chat.turns] != ["user"] or chat.tools:
+            return False
+        if chat.is_text or not self.has_template:
+            return True
+        return not self.tokens.control_ids.isdisjoint(*self.tokens.bare([chat.turns[0]["content"]]))
+
+    def written(self, chat: Conversation, place: int) -> str:
+        """What the model was to write for this turn."""
+        return chat.turns[place]["content"]
+
+    def leaves_space(self, turns: list[Turn]) -> bool:
+        """Whether a prompt's last space may be left for the model to write, as part of a word."""
+        return False
+
+    @property
+    def has_template(self) -> bool:
+        return bool(models_template(self.tokens))
+
+    def _through_template(self, chat: Conversation) -> tuple[list[int], str]:
+        text = self._apply(chat.turns, chat.tools, tokenize=False, add_generation_prompt=True)
+        return self.tokens.bare([text])[0], text
+
+    def _apply(self, turns: list[Turn], tools: Any, **options: Any) -> Any:
+        return self.tokens.pretrained.apply_chat_template(turns, tools=tools, **options)
+
+    @property
+    def outputs(self) -> int:
+        return self.vocabulary_size
+
+
+class LanguageInput(LanguageModelInput):
     kind: Literal["language"] = "language"
     causal: bool
+    may_be_marked: bool = False
+    """Whether to avoid adding a start or end token to a document that already has one."""
+
+    @classmethod
+    def fit_causal(
+        cls, train: Source, columns: list[str], length: int, tokens: Subwords
+    ) -> "LanguageInput":
+        """Texts that a chat template has rendered all end in the token that closes a turn."""
+        sample = texts(next(read(train, columns, at_once=20)), columns[0])
+        lasts = {ids[-1] for ids in tokens.bare([text.rstrip()[-200:] for text in sample]) if ids}
+        closers = tuple(lasts) if len(lasts) == 1 and lasts <= tokens.control_ids else ()
+        fields = {"columns": columns, "shape": (length,), "tokens": tokens, "closer_ids": closers}
+        return cls(**fields, causal=True, may_be_marked=True)
 
     def encode(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
-        return {"inputs": self.encode_scored(rows, columns, tally)["inputs"]}
-
-    def encode_scored(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
         documents = self.tokens.bare(texts(rows, columns[0]))
-        if self.causal:
-            # A document that is cut short loses this end token, as it should: it has not ended.
+        # A document that is cut short loses its end token, as it should: it has not ended.
+        if self.may_be_marked:
+            documents = [
+                self.started(self.ended(ids))[len(self.tokens.prefix) :] for ids in documents
+            ]
+        elif self.causal:
             documents = [ids + self.end_ids for ids in documents]
-        tally.truncated += sum(len(ids) > self.room for ids in documents)
+        tally.truncated(rows, (len(ids) > self.room for ids in documents))
         return self._examples([ids[: self.room] for ids in documents])
 
     def blocks(self, source: Source) -> Iterator[tuple[int, Columns]]:
@@ -76,27 +184,3 @@ def _break_before(text: str, start: int, end: int) -> int:
         if text[place] == " " and text[place - 1].isalnum():
             return place
     return end
-
-
-class CompletionInput(TokenInput):
-    """Scores the completion and the end-of-text token, but not the prompt."""
-
-    kind: Literal["completion"] = "completion"
-
-    def encode(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
-        prompts = [self.encode_prompt(text) for text in texts(rows, columns[0])]
-        return {"inputs": Ragged.of([ids[: self.shape[0]] for ids in prompts])}
-
-    def encode_scored(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
-        inputs, targets = [], []
-        # Tokenised apart, so that a prompt has the same tokens here as when generating.
-        prompts, completions = (self.tokens.bare(texts(rows, column)) for column in columns)
-        for prompt, completion in zip(prompts, completions, strict=True):
-            prompt = self.tokens.prefix + prompt or [self.tokens.filler_id]
-            answer = completion + self.end_ids
-            if len(prompt) + len(answer) > self.shape[0]:
-                tally.dropped[CUT_OFF] += 1
-            else:
-                inputs.append(prompt + answer)
-                targets.append([IGNORE] * len(prompt) + answer)
-        return causal_columns(inputs, targets)

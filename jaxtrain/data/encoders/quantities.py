@@ -1,20 +1,30 @@
 """Targets that are numbers: scaled for regression, or left alone for the user's own loss."""
 
-from typing import Literal
+import re
+from collections import Counter
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any, Literal, TypeGuard
 
 import numpy as np
 
+from jaxtrain.data.encoders.amounts import NumberFormat
 from jaxtrain.data.encoders.base import TargetEncoder, cells, finite_float32
 from jaxtrain.data.source import Source
-from jaxtrain.data.splits import Rows, read
+from jaxtrain.data.splits import Rows, read, spread
 from jaxtrain.errors import UserError
+
+_MOST_DECIMALS = 6
+_MOST_SHIFT, _MOST_STRETCH = 3, 5
+"""Past this many deviations, or this ratio of two, a target is taken for another quantity."""
 
 
 class Moments:
-    """The running mean and standard deviation of some columns, without their NaNs."""
+    """The running mean, standard deviation and range of some columns, without their NaNs."""
 
     def __init__(self, width: int) -> None:
         self.count, self.mean, self._squares = np.zeros((3, width))
+        self.low, self.high = np.full(width, np.inf), np.full(width, -np.inf)
 
     def add(self, values: np.ndarray) -> None:
         # Chan's update, which stays exact for large values such as timestamps.
@@ -24,6 +34,8 @@ class Moments:
         self._squares += np.nansum((values - mean) ** 2, axis=0) + shift**2 * self.count * weight
         self.mean += shift * weight
         self.count += count
+        self.low = np.fmin(self.low, np.fmin.reduce(values, axis=0, initial=np.inf))
+        self.high = np.fmax(self.high, np.fmax.reduce(values, axis=0, initial=-np.inf))
 
     @property
     def varies(self) -> np.ndarray:
@@ -42,23 +54,54 @@ class ScaledTarget(TargetEncoder):
     kind: Literal["scaled"] = "scaled"
     mean: list[float]
     std: list[float]
+    formats: list[NumberFormat] | None = None
+    """For a table's columns of numbers."""
 
     @classmethod
     def fit(cls, train: Source, columns: list[str]) -> "ScaledTarget":
-        moments = None
+        is_table = train.layout == "table" and train.columns[columns[0]] in ("number", "text")
+        moments, formats = (
+            None,
+            [number_format(train, name) for name in columns] if is_table else None,
+        )
         for rows in read(train, columns):
-            values = _quantities(rows, columns)
+            values = cls._read(rows, columns, formats)
             moments = moments or Moments(values.shape[1])
             moments.add(values)
         assert moments is not None
-        return cls(columns=columns, mean=moments.mean.tolist(), std=moments.std.tolist())
+        return cls(
+            columns=columns, mean=moments.mean.tolist(), std=moments.std.tolist(), formats=formats
+        )
 
     @property
     def outputs(self) -> int:
         return len(self.mean)
 
+    def keeps_head_of(self, earlier: TargetEncoder | None) -> TypeGuard["ScaledTarget"]:
+        return type(earlier) is type(self) and (
+            (earlier.columns, earlier.outputs) == (self.columns, self.outputs)
+        )
+
+    def scaled_as(self, earlier: TargetEncoder | None) -> "ScaledTarget":
+        """A head that is kept predicts what it did only under the scale that it learned."""
+        if not self.keeps_head_of(earlier) or self.far_from(earlier):
+            return self
+        return self.model_copy(update={"mean": earlier.mean, "std": earlier.std})
+
+    def far_from(self, earlier: "ScaledTarget") -> list[int]:
+        shift = np.abs(np.subtract(self.mean, earlier.mean)) / earlier.std
+        stretch = np.abs(np.log(np.divide(self.std, earlier.std)))
+        return np.flatnonzero((shift > _MOST_SHIFT) | (stretch > np.log(_MOST_STRETCH))).tolist()
+
+    def warnings(self) -> Iterator[str]:
+        for column, each in zip(self.columns, self.formats or (), strict=False):
+            yield from each.doubts(column)
+
+    def describe(self) -> str:
+        return (self.formats or [NumberFormat()])[0].describe().replace("numbers", "number")
+
     def encode(self, rows: Rows, columns: list[str]) -> np.ndarray:
-        values = _quantities(rows, columns)
+        values = self._read(rows, columns, self.formats)
         if values.shape[1] != self.outputs:
             raise UserError(
                 f"{rows.source.name} has {values.shape[1]} targets a row, but the training data "
@@ -66,9 +109,98 @@ class ScaledTarget(TargetEncoder):
             )
         return ((values - self.mean) / self.std).astype(np.float32)
 
+    @property
+    def output_names(self) -> list[str]:
+        """For a saved head, which undoes the scaling and nothing else."""
+        if len(self.columns) == self.outputs:
+            return self.columns
+        return [f"{self.columns[0]}_{index}" for index in range(self.outputs)]
 
-def _quantities(rows: Rows, columns: list[str]) -> np.ndarray:
-    values = cells(rows, columns).astype(np.float64).reshape(len(rows), -1)
+    def standardised(self, values: np.ndarray) -> np.ndarray:
+        return (self.transformed(values) - self.mean) / self.std
+
+    def in_units(self, standardised: np.ndarray) -> np.ndarray:
+        return self.restored(standardised.astype(np.float64) * self.std + self.mean)
+
+    def as_written(self, encoded: np.ndarray) -> np.ndarray:
+        """Targets with the fewest decimals that encode the same: 3, and not 2.9999998."""
+        values = self.in_units(encoded)
+        unsettled = np.ones(self.outputs, bool)
+        for decimals in range(_MOST_DECIMALS + 1):
+            rounded = values.round(decimals) + 0.0  # Which turns -0 into 0.
+            with np.errstate(all="ignore"):
+                is_same = (self.standardised(rounded).astype(np.float32) == encoded).all(axis=0)
+            values[:, is_same & unsettled] = rounded[:, is_same & unsettled]
+            unsettled &= ~is_same
+        return values
+
+    @staticmethod
+    def transformed(values: np.ndarray) -> np.ndarray:
+        """What the model learns, before it is scaled."""
+        return values
+
+    @staticmethod
+    def restored(learned: Any, library: ModuleType = np) -> Any:
+        return learned
+
+    @classmethod
+    def _read(cls, rows: Rows, columns: list[str], formats: list[NumberFormat] | None) -> Any:
+        return _quantities(rows, columns, formats)
+
+
+class LogTarget(ScaledTarget):
+    """`data.target_transform: log1p`. The mean and the deviation are of the logarithms."""
+
+    kind: Literal["log1p"] = "log1p"  # type: ignore[assignment]
+
+    def describe(self) -> str:
+        return f"{super().describe()}, learned as log1p"
+
+    @property
+    def output_names(self) -> list[str]:
+        return [f"log1p({name})" for name in super().output_names]
+
+    @staticmethod
+    def columns_of(output_names: list[str]) -> list[str] | None:
+        """None unless these are the names of such a head."""
+        found = [re.fullmatch(r"log1p\((.+)\)", name) for name in output_names]
+        return [each[1] for each in found if each] if all(found) else None
+
+    @staticmethod
+    def transformed(values: np.ndarray) -> np.ndarray:
+        return np.log1p(values)
+
+    @staticmethod
+    def restored(learned: Any, library: ModuleType = np) -> Any:
+        return library.expm1(learned)
+
+    @classmethod
+    def _read(cls, rows: Rows, columns: list[str], formats: list[NumberFormat] | None) -> Any:
+        values = super()._read(rows, columns, formats)
+        if (wrong := (values <= -1).any(axis=1)).any():
+            raise UserError(
+                f"{rows.locate(wrong.argmax())}: the target is {values[wrong.argmax()].min():g}, "
+                "and log1p needs one above -1. Correct the row, or remove data.target_transform."
+            )
+        return cls.transformed(values)
+
+
+def number_format(source: Source, column: str) -> NumberFormat:
+    plain = NumberFormat(decimal=source.about(column).decimal)
+    if source.columns[column] != "text":
+        return plain
+    counts = Counter(
+        text for rows in read(spread(source, 20_000), [column]) for text in rows.texts(column)
+    )
+    return NumberFormat.of_amounts(counts, source.options.decimal) or plain
+
+
+def _quantities(rows: Rows, columns: list[str], formats: list[NumberFormat] | None) -> np.ndarray:
+    are_cells = rows.source.columns[columns[0]] in ("number", "text")
+    if formats and are_cells and len(formats) == len(columns):
+        values = np.stack([each.read(rows, c) for each, c in zip(formats, columns, strict=True)], 1)
+    else:
+        values = cells(rows, columns).astype(np.float64).reshape(len(rows), -1)
     finite_float32(values, rows, "the target")
     return values
 
@@ -98,6 +230,9 @@ class RawTarget(TargetEncoder):
     @property
     def outputs(self) -> int:
         return self.size
+
+    def lacks_value(self, text: str, among_numbers: bool) -> bool:
+        return False
 
     def encode(self, rows: Rows, columns: list[str]) -> np.ndarray:
         values = _raw(rows, columns)

@@ -8,16 +8,18 @@ from functools import cached_property
 from itertools import repeat
 from typing import ClassVar, Literal
 
+import numpy as np
+
 from jaxtrain.data.dataset import Ragged
 from jaxtrain.data.encoders.base import Columns, InputEncoder, InputKind, Tally
 from jaxtrain.data.source import Source
+from jaxtrain.data.sources.column_chunk import as_text
 from jaxtrain.data.splits import Rows, read
 from jaxtrain.errors import UserError
 
 PADDING, UNKNOWN = 0, 1
 _MOST_COUNTED = 500_000
 _LINE_BREAK = re.compile(r"<br\s*/?>")
-# Thai, Lao, Burmese, Khmer, kana and Han put no spaces between words: a character is a word.
 _UNSPACED = re.compile("([\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff])")
 _APOSTROPHES = "'\u2019"
 
@@ -35,10 +37,15 @@ class _Punctuation(dict[int, int | None]):
 _PUNCTUATION = _Punctuation()
 
 
+def spaced(text: str) -> str:
+    """Thai, Lao, Burmese, Khmer, kana and Han put no spaces between words: a character is one."""
+    return _UNSPACED.sub(r" \1 ", text)
+
+
 def split_words(text: str) -> list[str]:
     text = _LINE_BREAK.sub(" ", text.lower())
     if not text.isascii():
-        text = _UNSPACED.sub(r" \1 ", unicodedata.normalize("NFC", text))
+        text = spaced(unicodedata.normalize("NFC", text))
     return text.translate(_PUNCTUATION).split()
 
 
@@ -48,6 +55,8 @@ class WordInput(InputEncoder):
     dtype: str = "int32"
     words: list[str]
     """The most frequent first. Their ids follow those of padding and the unknown word."""
+    least_size: int = 0
+    """Folds learn different numbers of words, and must have one model."""
 
     @classmethod
     def fit(cls, train: Source, columns: list[str], max_length: int, size: int) -> "WordInput":
@@ -62,26 +71,33 @@ class WordInput(InputEncoder):
 
     @property
     def vocabulary_size(self) -> int:
-        return len(self.words) + 2
+        return max(len(self.words) + 2, self.least_size)
 
     @cached_property
     def ids(self) -> dict[str, int]:
         return {word: index for index, word in enumerate(self.words, start=2)}
 
+    def show(self, example: np.ndarray) -> str:
+        return " ".join(self.words[i - 2] if i > UNKNOWN else "<unknown>" for i in example)
+
     def encode(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
-        encoded, find = [], self.ids.get
+        encoded, cut, find = [], [], self.ids.get
         for text in joined_texts(rows, columns):
             words = split_words(text)
-            tally.truncated += len(words) > self.shape[0]
-            encoded.append(list(map(find, words[: self.shape[0]], repeat(UNKNOWN))) or [UNKNOWN])
-        return {"inputs": Ragged.of(encoded)}
+            cut.append(len(words) > self.shape[0])
+            encoded.append(list(map(find, words[: self.shape[0]], repeat(UNKNOWN))))
+        tally.truncated(rows, cut)
+        is_unreadable = np.array([2 * ids.count(UNKNOWN) > len(ids) for ids in encoded])
+        tally.note("unreadable", ", ".join(columns), rows, is_unreadable)
+        return {"inputs": Ragged.of([ids or [UNKNOWN] for ids in encoded])}
 
 
 def texts(rows: Rows, column: str) -> list[str]:
     """A column of texts. A list of words counts as one."""
     kind = rows.source.columns[column]
     if kind == "list":
-        return [" ".join(map(str, words or [])) for words in rows.values(column)]
+        cells = rows.values(column)
+        return [" ".join(map(str, c)) if isinstance(c, list | tuple) else as_text(c) for c in cells]
     if kind not in ("text", "number"):
         raise UserError(
             f"{rows.source.name}: this model reads text, but {column!r} holds {kind} cells. "

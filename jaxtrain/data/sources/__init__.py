@@ -3,10 +3,12 @@
 import os
 
 from jaxtrain.config.reading import ReadOptions
+from jaxtrain.config.schema import DataConfig
 from jaxtrain.data.source import Source
-from jaxtrain.data.sources.arrays import digits
+from jaxtrain.data.sources.digits import digits
 from jaxtrain.data.sources.local import open_local
 from jaxtrain.data.sources.objects import open_object
+from jaxtrain.data.sources.tensors import comes_from
 from jaxtrain.errors import UserError
 
 __all__ = ["open_source"]
@@ -21,11 +23,19 @@ def open_source(
     """
     if isinstance(source, Source):
         return source
+    opened = _open(source, options, key)
+    opened.options = options
+    if isinstance(options, DataConfig):
+        opened.inputs = options.inputs or ()
+    return opened
+
+
+def _open(source: object, options: ReadOptions, key: str) -> Source:
     if not isinstance(source, str | os.PathLike):
-        if type(source).__module__ == "datasets.arrow_dataset":
+        if comes_from(source, "datasets", "Dataset"):
             from jaxtrain.data.sources.hugging_face import HuggingFaceSource
 
-            return HuggingFaceSource(key, source)
+            return HuggingFaceSource.given(key, source)
         return open_object(source, key)
     location = os.fspath(source)
     scheme, colon, name = location.partition(":")

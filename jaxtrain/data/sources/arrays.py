@@ -1,21 +1,19 @@
 """Inputs and labels that are arrays already, in memory or in a file."""
 
-import gzip
+import copy
 import hashlib
-import importlib.util
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from jaxtrain.data.source import ColumnKind
+from jaxtrain.data.source import ColumnKind, Source
 from jaxtrain.data.sources import limits
-from jaxtrain.data.sources.block import Block
+from jaxtrain.data.sources.column_chunk import ColumnChunk
 from jaxtrain.data.sources.streamed import Outline, StreamedSource
 from jaxtrain.data.sources.survey import require_rows
 from jaxtrain.errors import UserError
@@ -37,24 +35,41 @@ Array = np.ndarray | StoredArray
 
 class ArraySource(StreamedSource):
     layout = "arrays"
+    _rounds_labels = False
 
     def __init__(
-        self, name: str, x: Array, y: Array | None, fingerprint: Callable[[], str] | None = None
+        self,
+        name: str,
+        x: Array,
+        y: Array | None,
+        fingerprint: Callable[[], str] | None = None,
+        weights: np.ndarray | None = None,
     ) -> None:
         if not x.shape or x.dtype.kind not in "biufUSV":
             raise UserError(f"{name}: the inputs must be an array of numbers, a row per example.")
+        if 0 in x.shape[1:]:
+            raise UserError(
+                f"{name}: the inputs have the shape {list(x.shape)}, so each row is empty. "
+                "Check which columns you selected."
+            )
         if y is not None and y.shape[:1] != x.shape[:1]:
             labels = y.shape[0] if y.shape else 1
-            raise UserError(f"{name} has {x.shape[0]:,} inputs but {labels:,} labels.")
+            is_list = len(x.shape) > 2 and x.shape[1] == labels
+            hint = " Several inputs go in a dict: ({'a': a, 'b': b}, y)." * is_list
+            raise UserError(f"{name} has {x.shape[0]:,} inputs but {labels:,} labels.{hint}")
         require_rows(x.shape[0], name)
         self.name, self._fingerprint = name, fingerprint
         self._arrays = {"inputs": x} if y is None else {"inputs": x, "label": y}
+        if weights is not None:
+            self.weights = "weight"
+            self._arrays["weight"] = weights
 
     @cached_property
     def fingerprint(self) -> str:
         if self._fingerprint:
             return self._fingerprint()
         total = hashlib.sha256(repr([(a.shape, a.dtype) for a in self._arrays.values()]).encode())
+        total.update(b"weighted" if self.weights else b"")
         for block in self.blocks():
             for cells in block.cells.values():
                 total.update(
@@ -68,16 +83,41 @@ class ArraySource(StreamedSource):
         kinds = {name: _kind(cells) for name, cells in first.items()}
         return Outline(self._arrays["inputs"].shape[0], kinds, {})
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[ColumnChunk]:
         x = self._arrays["inputs"]
         rows = max(1, limits.CHUNK_BYTES // max(8, math.prod(x.shape[1:]) * x.dtype.itemsize))
         streams = {name: _pieces(array, rows) for name, array in self._arrays.items()}
         for start in range(0, x.shape[0], rows):
             cells = {name: _shaped(name, next(stream)) for name, stream in streams.items()}
-            yield Block(cells, f"{self.name}, index", range(start, start + len(cells["inputs"])))
+            if self._rounds_labels and _holds_long_ids(labels := cells.get("label", np.zeros(0))):
+                cells["label"] = labels.astype(np.float64)
+            yield ColumnChunk(
+                cells, f"{self.name}, index", range(start, start + len(cells["inputs"]))
+            )
 
-    def locate(self, row: int) -> str:
-        return f"{self.name}, index {row}"
+    def places(self, rows: Sequence[int]) -> list[str]:
+        return [f"{self.name}, index {row}" for row in rows]
+
+    def in_format_1(self) -> Source:
+        """Its classes are named by the nearest float."""
+        earlier = copy.copy(self)
+        earlier._rounds_labels, earlier._fingerprint = True, lambda: self.fingerprint
+        return earlier
+
+
+class MaybeBatches(ArraySource):
+    """Items of inputs alone, read as examples unless the model's shape shows they are batches."""
+
+    def __init__(self, name: str, x: np.ndarray, if_batches: np.ndarray) -> None:
+        super().__init__(name, x, None)
+        self._shape, self._if_batches = x.shape[1:], if_batches
+
+    def of_examples_like(self, shape: Any) -> Source:
+        if not isinstance(shape, tuple):
+            return self
+        fits = [math.prod(own) == math.prod(shape) for own in (self._shape, self._shape[1:])]
+        is_batch = len(self._shape) > len(shape) or fits == [False, True]
+        return ArraySource(self.name, self._if_batches, None) if is_batch else self
 
 
 def _kind(cells: np.ndarray) -> ColumnKind:
@@ -88,10 +128,15 @@ def _kind(cells: np.ndarray) -> ColumnKind:
     return "number" if cells.dtype.kind in "iuf" else "text"
 
 
+def _holds_long_ids(cells: np.ndarray) -> bool:
+    is_whole = cells.ndim == 1 and cells.dtype.kind in "iu"
+    return is_whole and max(int(cells.max()), -int(cells.min())) > 2**53
+
+
 def _shaped(name: str, piece: np.ndarray) -> np.ndarray:
     if piece.dtype.name == "bfloat16":
         piece = piece.astype(np.float32)
-    if name == "label":
+    if name != "inputs":
         return piece[:, 0] if piece.shape[1:] == (1,) else piece
     return piece[:, None] if piece.ndim == 1 and piece.dtype.kind in "biuf" else piece
 
@@ -111,19 +156,3 @@ def _pieces(array: Array, rows: int) -> Iterator[np.ndarray]:
                 raise UserError(f"{array.name} is cut short of its {count:,} rows. Copy it again.")
             piece = np.frombuffer(content, array.dtype).reshape(wanted, *shape)
             yield piece.astype(array.dtype.newbyteorder("="))
-
-
-def digits() -> ArraySource:
-    """scikit-learn's 1,797 handwritten digits, as `[8, 8, 1]` in 0..1."""
-    # Importing scikit-learn takes longer than training on these, so go straight to its file.
-    spec: Any = importlib.util.find_spec("sklearn")
-    path = Path(spec.origin).parent / "datasets" / "data" / "digits.csv.gz"
-    if path.exists():
-        with gzip.open(path) as stream:
-            table = np.loadtxt(stream, delimiter=",")
-    else:
-        from sklearn.datasets import load_digits
-
-        table = np.column_stack(load_digits(return_X_y=True))
-    x = (table[:, :-1] / 16).astype(np.float32).reshape(-1, 8, 8, 1)
-    return ArraySource("sklearn:digits", x, table[:, -1].astype(np.int64))

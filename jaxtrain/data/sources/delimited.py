@@ -7,14 +7,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import chain, islice
-from typing import Any
+from typing import Any, ClassVar
 
 from jaxtrain.config.reading import ReadOptions
 from jaxtrain.data.sources import limits
-from jaxtrain.data.sources.block import Block, in_batches
-from jaxtrain.data.sources.decoding import TextFile, too_long
+from jaxtrain.data.sources.column_chunk import ColumnChunk, in_batches
 from jaxtrain.data.sources.files import File
 from jaxtrain.data.sources.header import SAMPLE_ROWS, Header, Record, find_header
+from jaxtrain.data.sources.text_file import TextFile, too_long
 from jaxtrain.errors import UserError
 
 _SEPARATORS = ",\t;|"
@@ -25,6 +25,8 @@ _WORTH_ARROW = 100_000  # cells in a block
 
 
 class Delimited:
+    follows: ClassVar[tuple[str, ...]] = "separator", "quotes", "encoding", "header"
+
     def __init__(self, file: File, options: ReadOptions) -> None:
         self.text, self.options = TextFile(file, options.encoding), options
         self.where = f"{file}, line"
@@ -90,7 +92,7 @@ class Delimited:
 
     @cached_property
     def _quoted(self) -> bool:
-        """Whether `"` quotes cells. In many a TSV it is only a character, often left unclosed."""
+        """Whether `"` quotes cells. In many TSVs it is only a character, often left unclosed."""
         if self.options.quotes is not None or self.separator != "\t":
             return self.options.quotes is not False
         widths, improper = Counter[int](), False
@@ -145,7 +147,7 @@ class Delimited:
             raise UserError(f"{self.text} has no rows of data.")
         return find_header(top, self.options.header, self.where)
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[ColumnChunk]:
         first = self.header.line or 1
         numbered = islice(enumerate(self._lines(), 1), first - 1, None)
         rest = (line for _, line in numbered)
@@ -162,7 +164,7 @@ class Delimited:
             if rows:
                 columns = zip(*(cells for _, cells in rows), strict=True)
                 cells = dict(zip(self.header.names, columns, strict=True))
-                yield Block(cells, self.where, [line for line, _ in rows])
+                yield ColumnChunk(cells, self.where, [line for line, _ in rows])
 
     def _fitted(self, cells: Any, line: int) -> list[str]:
         names, unnamed = self.header.names, self.header.unnamed
@@ -176,7 +178,7 @@ class Delimited:
             )
         return (cells + [""] * len(names))[: len(names)]
 
-    def _plain_block(self, lines: list[str], first: int, heading: Any) -> Block | None:
+    def _plain_block(self, lines: list[str], first: int, heading: Any) -> ColumnChunk | None:
         """Many cells with nothing unusual about them, such as pixels, split by Arrow in bulk."""
         names, separator = self.header.names, self.separator
         if len(lines) * len(names) < _WORTH_ARROW or self._padded or not separator.isascii():
@@ -197,12 +199,12 @@ class Delimited:
                 arrow_csv.ParseOptions(delimiter=separator),
                 arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, "string")),
             )
-        except ValueError:  # an uneven row, which the slow way will pad or report
+        except ValueError:  # an uneven row, which the slow path will pad or report
             return None
         columns = [
             column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
             for column in table.columns
         ]
-        return Block(
+        return ColumnChunk(
             dict(zip(names, columns, strict=True)), self.where, range(first, first + len(lines))
         )

@@ -7,8 +7,10 @@ import gzip
 import hashlib
 import io
 import os
+import re
 import zipfile
 import zlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -17,6 +19,8 @@ from typing import IO, Any
 
 from jaxtrain.data.sources import limits
 from jaxtrain.errors import UserError, did_you_mean
+
+_SPLIT = re.compile(r"(train(?:ing)?|test(?:ing)?|val(?:id(?:ation)?)?|dev)\d*")
 
 
 @dataclass(frozen=True)
@@ -150,3 +154,12 @@ def hash_files(files: Iterable[File], *details: object) -> str:
         with file.open(unpack=False) as stream:
             total.update(hashlib.file_digest(stream, "sha256").digest())  # type: ignore[call-overload]
     return total.hexdigest()
+
+
+def splits_among(names: Iterable[str]) -> list[str]:
+    """Names that differ only in a split's word, as seg_train and seg_test do. Train's is first."""
+    alike: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    for name in sorted(set(names), key=lambda name: ("train" not in name.lower(), name)):
+        for match in _SPLIT.finditer(lower := name.lower()):
+            alike[lower[: match.start()], lower[match.end() :]].setdefault(match[1], name)
+    return next((list(found.values()) for found in alike.values() if len(found) > 1), [])

@@ -1,22 +1,46 @@
 """`hf:OWNER/NAME[:CONFIG]@SPLIT`, and folders written by `save_to_disk`."""
 
 import hashlib
-from collections.abc import Iterator
+import importlib.util
+import logging
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from jaxtrain.data.source import ColumnFacts, Source
 from jaxtrain.data.sources import limits
-from jaxtrain.data.sources.block import Block
+from jaxtrain.data.sources.arrow import PANDAS_INDEX, from_arrow
+from jaxtrain.data.sources.column_chunk import ColumnChunk, with_fields
 from jaxtrain.data.sources.files import File
-from jaxtrain.data.sources.parquet import from_arrow
+from jaxtrain.data.sources.libraries import importing
 from jaxtrain.data.sources.streamed import StreamedSource
 from jaxtrain.errors import UserError
+from jaxtrain.helper import import_after_trial
+
+logger = logging.getLogger(__name__)
 
 
 class HuggingFaceSource(StreamedSource):
-    def __init__(self, name: str, dataset: Any) -> None:
-        self.name, self._dataset = name, dataset
+    def __init__(self, name: str, dataset: Any, is_format_1: bool = False) -> None:
+        """Format 1 keeps the index that `from_pandas` stores, though it may give y away."""
+        self.name, self._dataset, self._is_format_1 = name, dataset, is_format_1
+
+    @classmethod
+    def given(cls, name: str, dataset: Any) -> "HuggingFaceSource":
+        shown = dataset.format
+        hides = not shown["output_all_columns"] and {*dataset.features} - {*shown["columns"]}
+        unapplied = "%s is read as it is stored, without the %s. Apply that first, with %s."
+        if shown["type"] == "custom":
+            logger.warning(unapplied, name, "transform that is set on it", ".map()")
+        elif hides:
+            logger.warning(unapplied, name, "choice of columns in its format", ".select_columns()")
+        return cls(name, dataset)
+
+    def in_format_1(self) -> Source:
+        earlier = HuggingFaceSource(self.name, self._dataset, is_format_1=True)
+        earlier.options = self.options
+        return earlier
 
     def _tables(self) -> Iterator[Any]:
         stored = self._dataset.data
@@ -31,39 +55,44 @@ class HuggingFaceSource(StreamedSource):
                 total.update(batch.serialize())
         return total.hexdigest()
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[ColumnChunk]:
         start = 0
         for table in self._tables():
             cells = {
                 name.strip(): _decoded(from_arrow(table[name].combine_chunks()), feature)
                 for name, feature in self._dataset.features.items()
+                if self._is_format_1 or not name.startswith(PANDAS_INDEX)
             }
-            yield Block(cells, f"{self.name}, index", range(start, start + len(table)))
+            cells = cells if self._is_format_1 else with_fields(cells)
+            yield ColumnChunk(cells, f"{self.name}, index", range(start, start + len(table)))
             start += len(table)
 
-    def locate(self, row: int) -> str:
-        return f"{self.name}, index {row}"
+    def about(self, column: str) -> ColumnFacts:
+        return super().about(column)._replace(is_padded=True)
+
+    def places(self, rows: Sequence[int]) -> list[str]:
+        return [f"{self.name}, index {row}" for row in rows]
 
 
 def _decoded(cells: Any, feature: Any) -> Any:
-    """Class ids as their names, and images that are stored by path as files."""
+    """Class ids as their names, and images and audio that are stored by path as files."""
     if names := getattr(feature, "names", None):
         return ["" if cell is None or cell < 0 else names[cell] for cell in cells]
     if inner := getattr(feature, "feature", None):
         return [cell and _decoded(cell, inner) for cell in cells]
-    if type(feature).__name__ == "Image":
+    if type(feature).__name__ in ("Image", "Audio"):
         return [cell and (cell["bytes"] or File(Path(cell["path"]))) for cell in cells]
     return cells
 
 
 def open_hugging_face(spec: str, key: str) -> HuggingFaceSource:
-    try:
-        import datasets
-    except ImportError:
+    if importlib.util.find_spec("datasets") is None:
         raise UserError(
             f"{key}: {spec} needs Hugging Face's datasets. "
             "Run: pip install datasets (the jaxtrain[hf] extra)."
-        ) from None
+        )
+    with importing("datasets", key):
+        datasets = import_after_trial("datasets")
     name, at, split = spec.rpartition("@")
     if not at or "/" in split:
         name, split = spec, ""

@@ -4,14 +4,14 @@ import json
 import re
 from collections.abc import Iterator
 from itertools import chain, islice
-from typing import IO, Any
+from typing import IO, Any, ClassVar, NamedTuple
 
 from jaxtrain.config.reading import ReadOptions
 from jaxtrain.data.sources import limits
-from jaxtrain.data.sources.block import Block, in_batches
-from jaxtrain.data.sources.decoding import TextFile
+from jaxtrain.data.sources.column_chunk import ColumnChunk, in_batches
 from jaxtrain.data.sources.files import File
 from jaxtrain.data.sources.header import Header
+from jaxtrain.data.sources.text_file import TextFile
 from jaxtrain.errors import UserError
 
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff]+|(?://|```)[^\n]*\n?)*")
@@ -19,32 +19,37 @@ _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _DECODER = json.JSONDecoder(strict=False)
 
 
+class _Item(NamedTuple):
+    place: int
+    value: Any
+    size: int = 0
+    in_list: bool = False
+
+
 class JsonRows:
+    follows: ClassVar[tuple[str, ...]] = ("encoding",)
     header = Header(0, [])  # each record names its own columns
 
     def __init__(self, file: File, options: ReadOptions) -> None:
         self.text = TextFile(file, options.encoding)
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[ColumnChunk]:
         with self.text.open(newline=None) as stream:
-            values = _Scanner(stream, str(self.text))
-            items = iter(values)
+            items = _items(stream, str(self.text))
             top = list(islice(items, 2))
-            whole = len(top) == 1 and not values.in_list and self.text.file.suffix == ".json"
-            if whole and (rows := _rows_inside(top[0][2], str(self.text))) is not None:
-                unit, records = "record", ((n, 0, row) for n, row in enumerate(rows, 1))
-                yield from self._blocks(records, unit)
+            whole = len(top) == 1 and not top[0].in_list and self.text.file.suffix == ".json"
+            if whole and (rows := _rows_inside(top[0].value, str(self.text))) is not None:
+                yield from self._blocks((_Item(*row) for row in enumerate(rows, 1)), "record")
             else:
                 yield from self._blocks(chain(top, items), "line")
 
-    def _blocks(self, items: Iterator[tuple[int, int, Any]], unit: str) -> Iterator[Block]:
+    def _blocks(self, items: Iterator[_Item], unit: str) -> Iterator[ColumnChunk]:
         where = f"{self.text}, {unit}"
-        for batch in in_batches(items, lambda item: item[1]):
-            rows = [_record(value, f"{where} {place}") for place, _, value in batch]
+        for batch in in_batches(items, lambda item: item.size):
+            rows = [_record(item.value, f"{where} {item.place}") for item in batch]
             names = dict.fromkeys(name for row in rows for name in row)
             cells = {name: [row.get(name) for row in rows] for name in names}
-            places = [place for place, _, _ in batch]
-            yield Block(cells, where, places)
+            yield ColumnChunk(cells, where, [item.place for item in batch])
 
 
 def _record(value: Any, place: str) -> dict[str, Any]:
@@ -94,71 +99,51 @@ def _rows_inside(value: Any, name: str) -> list[Any] | None:
     return None
 
 
-class _Scanner:
-    """Yields the line, size and value of each item of a top-level list, or each top-level value.
+def _items(stream: IO[str], name: str) -> Iterator[_Item]:
+    """Each item of a top-level list, or each top-level value, with its line.
 
-    `json.load` would hold the whole file in memory.
+    `json.load` would hold the whole file in memory, and tell no record's line.
     """
-
-    def __init__(self, stream: IO[str], name: str) -> None:
-        self._stream, self._name = stream, name
-        self._text, self._at, self._line = "", 0, 1
-        self.in_list = False
-
-    def __iter__(self) -> Iterator[tuple[int, int, Any]]:
-        open_list = False
-        while mark := self._next_mark():
-            if mark == ("]" if open_list else "["):
-                self.in_list, open_list = True, not open_list
-                self._advance(self._at + 1)
+    text, at, line, in_list = "", 0, 1, False
+    while True:
+        gap = _BETWEEN_VALUES.match(text, at)
+        assert gap
+        start, first = gap.end(), line + gap[0].count("\n")
+        try:
+            if text.startswith("]" if in_list else "[", start):
+                in_list, end = not in_list, start + 1
             else:
-                value, end = self._value()
-                yield self._line, end - self._at, value
-                self._advance(end)
-        if open_list:
-            raise UserError(f"{self._name} ends before its list does. Copy it again.")
+                value, end = _parse(text, start)
+                yield _Item(first, value, end - start, in_list)
+            at, line = end, first + text.count("\n", start, end)
+        except json.JSONDecodeError as error:
+            cut_off = error.msg.startswith("Unterminated") or len(text) - error.pos < 16
+            if cut_off and len(text) - at > limits.JSON_CHARACTERS:
+                raise UserError(
+                    f"{name}, line {first} starts a record that is over the limit of "
+                    f"{limits.JSON_CHARACTERS:,} characters. Save the rows as JSON Lines."
+                ) from None
+            # Doubling keeps the retries linear.
+            if cut_off and (more := stream.read(max(1 << 20, len(text) - at))):
+                text, at = text[at:] + more, 0
+            elif start < len(text):
+                bad = first + text.count("\n", start, error.pos)
+                record = "" if bad == first else f", in the record from line {first}"
+                problem = f"line {bad} is not valid JSON{record}: {error.msg}"
+                raise UserError(f"{name}, {problem}. Correct or remove it.") from None
+            elif in_list:
+                raise UserError(f"{name} ends before its list does. Copy it again.") from None
+            else:
+                return
+        except (RecursionError, ValueError):
+            problem = "nests too deeply or has too long a number. Remove it"
+            raise UserError(f"{name}, line {first} {problem}.") from None
 
-    def _advance(self, to: int) -> None:
-        self._line += self._text.count("\n", self._at, to)
-        self._at = to
 
-    def _read_more(self) -> bool:
-        unread = len(self._text) - self._at
-        if unread > limits.JSON_CHARACTERS:
-            raise UserError(
-                f"{self._name}, line {self._line} starts a record that is over the limit of "
-                f"{limits.JSON_CHARACTERS:,} characters. Save the rows as JSON Lines."
-            )
-        more = self._stream.read(max(1 << 20, unread))  # doubling keeps the retries linear
-        self._text, self._at = self._text[self._at :] + more, 0
-        return bool(more)
-
-    def _next_mark(self) -> str:
-        while True:
-            gap = _BETWEEN_VALUES.match(self._text, self._at)
-            assert gap
-            skipped = gap.end() - self._at
-            if gap.end() < len(self._text) or not self._read_more():
-                self._advance(self._at + skipped)
-                return self._text[self._at : self._at + 1]
-
-    def _value(self) -> tuple[Any, int]:
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
-                break
-            except json.JSONDecodeError as error:
-                line = self._line + self._text.count("\n", self._at, error.pos)
-                cut_off = error.msg.startswith("Unterminated") or len(self._text) - error.pos < 16
-                if not (cut_off and self._read_more()):
-                    start = "" if line == self._line else f", in the record from line {self._line}"
-                    problem = f"line {line} is not valid JSON{start}: {error.msg}"
-                    raise UserError(f"{self._name}, {problem}. Correct or remove it.") from None
-            except (RecursionError, ValueError):
-                problem = "nests too deeply or has too long a number. Remove it"
-                raise UserError(f"{self._name}, line {self._line} {problem}.") from None
-        if _SURROGATE_ESCAPE.search(self._text, self._at, end):
-            # Half an emoji, left by cutting a text short, cannot be encoded or tokenised.
-            text = json.dumps(value, ensure_ascii=False)
-            value = json.loads(re.sub("[\ud800-\udfff]", "\ufffd", text))
-        return value, end
+def _parse(text: str, start: int) -> tuple[Any, int]:
+    value, end = _DECODER.raw_decode(text, start)
+    if _SURROGATE_ESCAPE.search(text, start, end):
+        # Half an emoji, left by cutting a text short, cannot be encoded or tokenised.
+        written = json.dumps(value, ensure_ascii=False)
+        value = json.loads(re.sub("[\ud800-\udfff]", "\ufffd", written))
+    return value, end

@@ -1,27 +1,32 @@
 """Choosing the reader for a file, folder, zip or glob."""
 
 import os
+import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from jaxtrain.config.reading import ReadOptions
 from jaxtrain.data.source import Source
-from jaxtrain.data.sources import array_files, pictures
+from jaxtrain.data.sources import array_files, sounds
 from jaxtrain.data.sources.array_files import IDX_IMAGES
-from jaxtrain.data.sources.files import File, files_in, matching_paths
-from jaxtrain.data.sources.image_folder import ImageFolder
-from jaxtrain.data.sources.plain_text import CONLL_SUFFIXES, Conll, PlainText, looks_like_conll
+from jaxtrain.data.sources.fasttext import FastText, looks_like_fasttext
+from jaxtrain.data.sources.files import File, files_in, matching_paths, splits_among
+from jaxtrain.data.sources.media import AUDIO, IMAGES, MEDIA, Medium
+from jaxtrain.data.sources.media_folder import MediaFolder
+from jaxtrain.data.sources.plain_text import CONLL_SUFFIXES, Conll, PlainText, tag_column
 from jaxtrain.data.sources.table import READERS, TableSource
 from jaxtrain.errors import UserError, did_you_mean
 
 _TEXT_SUFFIXES = (".txt", ".text", ".md", ".raw", ".tokens")
 _PAPERWORK = re.compile(r"(readme|licen[cs]e|source|citation)\b", re.IGNORECASE)
 _SPLIT_WORD = re.compile(r"(?<![a-z])(train|test|val|dev|submission)", re.IGNORECASE)
+_METADATA = re.compile(r"(.*/)?metadata\.(csv|jsonl|parquet)", re.IGNORECASE)
 _ADVICE = {
     ".xls": "Save it as .xlsx or CSV.",
     ".npz": "Name one .npz file itself, not a folder, zip or glob of them.",
+    **dict.fromkeys(sounds.UNREADABLE, "Convert it to WAV or FLAC."),
     ".ods": "Save it as .xlsx or CSV.",
     **dict.fromkeys((".tar", ".tgz", ".7z", ".rar", ".bz2", ".xz", ".zst"), "Unpack it first."),
     **dict.fromkeys(
@@ -81,9 +86,10 @@ def _files_at(paths: list[Path]) -> dict[str, File]:
 def _form(name: str, file: File) -> str | None:
     if IDX_IMAGES.search(name):
         return "idx"
-    forms = {
+    forms: dict[str, Collection[str]] = {
         "table": READERS,
-        "images": pictures.SUFFIXES,
+        IMAGES.kind: IMAGES.suffixes,
+        AUDIO.kind: AUDIO.suffixes,
         "conll": CONLL_SUFFIXES,
         "text": _TEXT_SUFFIXES,
     }
@@ -105,28 +111,46 @@ def _open_files(
         if (
             len(files) == 1
             or not _PAPERWORK.match(Path(inner).name)
-            or file.suffix in pictures.SUFFIXES
+            or any(file.suffix in medium.suffixes for medium in MEDIA)
         ):
             by_form[_form(inner, file)][inner] = file
     if by_form["idx"]:
         return array_files.open_idx(array_files.choose_idx_images(files, split, key), files)
     if split:
         raise UserError(f"{key}: {name} has no splits to choose from. Remove @{split}.")
-    images, tables = by_form["images"], by_form["table"]
-    in_classes = len({Path(inner).parent for inner in images}) > 1
-    if images and (not tables or (in_classes and not _names_a_split(tables))):
-        return ImageFolder(name, files, key)
+    # Recordings may come with a few cover pictures.
+    medium = max(MEDIA, key=lambda medium: len(by_form[medium.kind]))
+    media, tables = by_form[medium.kind], by_form["table"]
+    if media and (listing := [inner for inner in tables if _METADATA.fullmatch(inner)]):
+        metadata = _metadata(medium, listing, tables, options, key)
+        if metadata[1].find("file_name"):
+            return MediaFolder(medium, name, files, key, metadata)
+    in_classes = len({Path(inner).parent for inner in media}) > 1
+    if media and (not tables or (in_classes and not _names_a_split(tables))):
+        return MediaFolder(medium, name, files, key)
     parts = tables or by_form["conll"] or by_form["text"]
-    if not parts and chosen and options.separator:
+    if not parts and chosen and (options.separator or all(map(_has_known_lines, files.values()))):
         parts = dict(files)
     if not parts:
         raise _unknown_format(name, files, key)
-    if not chosen and len({tuple(_SPLIT_WORD.findall(inner)) for inner in parts}) > 1:
+    marks = {tuple(_SPLIT_WORD.findall(inner)) for inner in parts}
+    if not chosen and (len(marks) > 1 or splits_among(parts)):
         raise UserError(
             f"{key}: {name} holds {', '.join(list(parts)[:6])}. "
             f"Name one of them, such as {list(parts.values())[-1]}."
         )
     return _open_parts(name, list(parts.values()), options)
+
+
+def _metadata(
+    medium: Medium, listing: list[str], tables: Mapping[str, File], options: ReadOptions, key: str
+) -> tuple[str, Source]:
+    """The table that labels a folder of files, with its own folder."""
+    if len(listing) > 1:
+        both = " and ".join(listing[:2])
+        raise UserError(f"{key}: {both} each list {medium.noun}s. Name one's folder.")
+    file = tables[listing[0]]
+    return posixpath.dirname(listing[0]), TableSource(str(file), [file], options, media=())
 
 
 def _names_a_split(files: Mapping[str, File]) -> bool:
@@ -135,17 +159,22 @@ def _names_a_split(files: Mapping[str, File]) -> bool:
 
 def _open_parts(name: str, files: list[File], options: ReadOptions) -> Source:
     first = files[0]
-    if first.suffix in CONLL_SUFFIXES or (
-        first.suffix in (".txt", ".tsv") and looks_like_conll(first)
-    ):
+    if first.suffix in CONLL_SUFFIXES:
         return Conll(name, files, options)
-    if first.suffix in READERS or options.separator or options.header is not None:
+    is_named_table = first.suffix in READERS or options.separator or options.header is not None
+    tags = (first.suffix == ".tsv" or first.suffix not in READERS) and tag_column(first)
+    if tags and (not options.separator or (tags == -1 and first.suffix in (".txt", ".tsv"))):
+        return Conll(name, files, options)
+    if not is_named_table and looks_like_fasttext(first):
+        return FastText(name, files, options)
+    if is_named_table or _is_tab_table(first):
         return TableSource(name, files, options)
-    return (
-        TableSource(name, files, options)
-        if _is_tab_table(first)
-        else PlainText(name, files, options)
-    )
+    return PlainText(name, files, options)
+
+
+def _has_known_lines(file: File) -> bool:
+    """Such files are often named for their split: `eng.testa`, `cooking.valid`."""
+    return file.suffix not in _ADVICE and bool(tag_column(file) or looks_like_fasttext(file))
 
 
 def _is_tab_table(file: File) -> bool:
@@ -161,6 +190,6 @@ def _unknown_format(name: str, files: Mapping[str, File], key: str) -> UserError
     first = next(iter(files.values()))
     advice = _ADVICE.get(first.suffix) or (
         "Name a .csv, .tsv, .json, .jsonl, .parquet, .xlsx, .npz, .conll or .txt file, "
-        "an MNIST images file, or a folder or zip of images."
+        "an MNIST images file, or a folder or zip of images or audio."
     )
     return UserError(f"{key}: the format of {first} is not one that jaxtrain reads. {advice}")

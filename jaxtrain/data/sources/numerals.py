@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-_MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "-", "\\n"}
+_MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "?", "-", ".", "\\n"}
 _USUALLY_MISSING = _MISSING | {word.upper() for word in _MISSING} | {"None"}
 
 
@@ -33,13 +33,18 @@ def parse_number(text: str, decimal: str) -> float | None:
     return float(re.sub("[, ']" if decimal == "." else "[. ']", "", text).replace(",", "."))
 
 
+def is_missing(text: str) -> bool:
+    """Whether it stands for no value, among numbers or dates."""
+    return text.strip().lower() in _MISSING
+
+
 def is_number(text: str) -> bool:
     values = (parse_number(text, decimal) for decimal in ".,")
     return any(value is not None and not math.isnan(value) for value in values)
 
 
 def plain_numbers(cells: Any) -> np.ndarray | None:
-    """The fast way: a whole column of strings at once, or None if any needs a closer look."""
+    """The fast path: a whole column of strings at once, or None if any needs a closer look."""
     if hasattr(cells, "to_pylist"):
         try:
             return np.array(cells.cast("float64"))

@@ -1,20 +1,26 @@
-"""Parquet files, and Arrow's columns as plain values."""
+"""Parquet files, with what pandas and `datasets` note in them about a column."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from io import BytesIO
-from typing import Any
+from typing import Any, ClassVar
 
 from jaxtrain.config.reading import ReadOptions
 from jaxtrain.data.sources import limits
-from jaxtrain.data.sources.block import Block
+from jaxtrain.data.sources.arrow import PANDAS_INDEX, as_in_pandas, from_arrow
+from jaxtrain.data.sources.column_chunk import ColumnChunk, with_fields
 from jaxtrain.data.sources.files import File
 from jaxtrain.data.sources.header import Header, named_header
 from jaxtrain.errors import UserError
 
 
 class Parquet:
+    follows: ClassVar[tuple[str, ...]] = ()
+    as_stored = False
+    """Whether a period stays its ordinal, and an interval its two ends, as in format 1."""
+
     def __init__(self, file: File, options: ReadOptions) -> None:
         self.file = file
 
@@ -31,34 +37,47 @@ class Parquet:
                 raise UserError(f"{self.file} cannot be read as Parquet: {error}") from None
 
     @cached_property
-    def _stored_names(self) -> list[str]:
+    def _schema(self) -> Any:
         with self._open() as table:
-            return [n for n in table.schema_arrow.names if not n.startswith("__index_level_")]
+            return table.schema_arrow
 
     @cached_property
     def header(self) -> Header:
-        return named_header(0, self._stored_names)
+        return named_header(0, [n for n in self._schema.names if not n.startswith(PANDAS_INDEX)])
 
-    def blocks(self) -> Iterator[Block]:
+    @cached_property
+    def label_names(self) -> dict[str, list[str]]:
+        """Of each `ClassLabel` column, or list of them, in a file that `datasets` wrote."""
+        stored = (self._schema.metadata or {}).get(b"huggingface", b"{}")
+        features = json.loads(stored).get("info", {}).get("features") or {}
+        found = {name.strip(): _class_names(feature) for name, feature in features.items()}
+        return {name: names for name, names in found.items() if names}
+
+    def categorical(self) -> set[str]:
+        columns = (self._schema.pandas_metadata or {}).get("columns", [])
+        unordered = (c for c in columns if (c.get("metadata") or {}).get("ordered") is False)
+        return {*self.label_names, *(str(column["name"]).strip() for column in unordered)}
+
+    def blocks(self) -> Iterator[ColumnChunk]:
         with self._open() as table:
             about, first = table.metadata, 1
             size = sum(about.row_group(g).total_byte_size for g in range(about.num_row_groups))
             rows = min(limits.CHUNK_ROWS, 1 + limits.CHUNK_BYTES * about.num_rows // max(size, 1))
             for batch in table.iter_batches(rows, use_threads=False):
                 columns = [
-                    from_arrow(column)
-                    for name, column in zip(batch.schema.names, batch.columns, strict=True)
-                    if not name.startswith("__index_level_")
+                    from_arrow(column) if self.as_stored else as_in_pandas(column, field)
+                    for field, column in zip(batch.schema, batch.columns, strict=True)
+                    if not field.name.startswith(PANDAS_INDEX)
                 ]
                 cells = dict(zip(self.header.names, columns, strict=True))
-                yield Block(cells, f"{self.file}, row", range(first, first + len(batch)))
+                cells = cells if self.as_stored else with_fields(cells)
+                yield ColumnChunk(cells, f"{self.file}, row", range(first, first + len(batch)))
                 first += len(batch)
 
 
-def from_arrow(column: Any) -> Any:
-    """Numbers as a NumPy array, and anything else as a list."""
-    from pyarrow import types
-
-    if types.is_floating(column.type) or (types.is_integer(column.type) and not column.null_count):
-        return column.to_numpy(zero_copy_only=False)
-    return column.to_pylist()
+def _class_names(feature: Any) -> list[str]:
+    if isinstance(feature, list):
+        return _class_names(feature[0])
+    if feature.get("_type") == "ClassLabel":
+        return feature.get("names") or []
+    return _class_names(feature["feature"]) if "feature" in feature else []

@@ -12,21 +12,21 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.data.source import ColumnKind
-from jaxtrain.data.sources.block import NUMBER_TYPES, Block, as_list, as_text
+from jaxtrain.data.sources.column_chunk import NUMBER_TYPES, ColumnChunk, as_list, as_text
 from jaxtrain.data.sources.numerals import parse_number, plain_numbers
 from jaxtrain.data.sources.pictures import is_picture
+from jaxtrain.data.sources.sounds import is_sound
 from jaxtrain.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_AMOUNT = r"-?\d[\d.,]{0,20}"
-_DRESSED_NUMBER = re.compile(
-    rf"-?[$€£¥₹] ?{_AMOUNT}|\({_AMOUNT}\)|{_AMOUNT}(-| ?[%$€£°]| [^\W\d][\w/]{{0,4}})"
-)
+_CONTAINERS = frozenset((dict, list, tuple))
+_CODE = re.compile(r"0\d{3,}")  # Shorter ones are often months, hours or days of the year.
+_CELLS_SEARCHED = 200
 
 
 @dataclass
-class Tally:
+class ColumnSurvey:
     """Counts one column's cells by sort, and remembers the first of each."""
 
     counts: Counter[str] = field(default_factory=Counter)
@@ -34,10 +34,16 @@ class Tally:
     """By sort, a place and the cell there."""
     marks: Counter[str] = field(default_factory=Counter)
     """Numbers that need a point, need a comma, or read both ways (`1.234`, `1,234`)."""
+    has_gaps: bool = False
+    is_nested: bool = False
+    has_leading_zeros: bool = False
     shapes: set[tuple[int, ...] | None] = field(default_factory=set)
 
-    def add(self, block: Block, column: str) -> None:
+    def add(self, block: ColumnChunk, column: str) -> None:
         cells = block.cells[column]
+        if not (self.counts or isinstance(cells, np.ndarray)):
+            texts = (cell for cell in as_list(cells[:_CELLS_SEARCHED]) if isinstance(cell, str))
+            self.has_leading_zeros = any(map(_CODE.fullmatch, texts))
         if isinstance(cells, np.ndarray) and cells.dtype.kind in "biuf" and cells.ndim > 1:
             self.counts["list"] += len(cells)
             self.shapes.add(cells.shape[1:])
@@ -53,10 +59,12 @@ class Tally:
 
     def _all_numbers(self, cells: Any) -> bool:
         if isinstance(cells, np.ndarray) and cells.dtype.kind in "biuf":
+            self.has_gaps |= cells.dtype.kind == "f" and bool(np.isnan(cells).any())
             return cells.dtype.kind != "b"
         numbers = plain_numbers(cells)
         if numbers is None or np.isnan(numbers).all():
             return False
+        self.has_gaps |= bool(np.isnan(numbers).any())
         if "." not in self.marks and _has_point(cells):
             for text in as_list(cells):
                 self._sort_text(text)
@@ -69,7 +77,14 @@ class Tally:
             return "empty"
         if isinstance(cell, NUMBER_TYPES) and not isinstance(cell, bool):
             return "number"
-        if isinstance(cell, list | tuple | np.ndarray):
+        if is_sound(cell):
+            return "audio"
+        if isinstance(cell, dict):
+            self.is_nested |= not is_picture(cell)
+        elif isinstance(cell, list | tuple | np.ndarray):
+            self.is_nested |= isinstance(cell, list | tuple) and not _CONTAINERS.isdisjoint(
+                map(type, cell)
+            )
             if len(cell) and isinstance(cell[0], dict) and "role" in cell[0]:
                 return "messages"
             self.shapes.add(_numeric_shape(cell))
@@ -79,7 +94,7 @@ class Tally:
     def _sort_text(self, text: str) -> str:
         point, comma = parse_number(text, "."), parse_number(text, ",")
         if point is None and comma is None:
-            return "dressed" if _DRESSED_NUMBER.fullmatch(text.strip()) else "text"
+            return "with digits" if len(text) < 40 and re.search(r"\d", text) else "text"
         if point is not None and math.isnan(point):
             return "missing" if text.strip() else "empty"
         if point is None or comma is None:
@@ -92,17 +107,21 @@ class Tally:
     def is_empty(self) -> bool:
         return self.counts.total() == self.counts["empty"]
 
+    @property
+    def words(self) -> int:
+        return self.counts["text"] + self.counts["with digits"]
+
     def kind(self, name: str) -> ColumnKind:
         counts = self.counts
-        numbers, words = counts["number"], counts["text"] + counts["dressed"]
-        for nested in ("image", "messages", "list"):
+        numbers, words = counts["number"], self.words
+        for nested in ("image", "audio", "messages", "list"):
             if counts[nested]:
                 return self._nested_kind(name, nested)
         # A few strays leave it a column of numbers, so that reading it reports the first.
         if self.is_empty or (numbers and words <= max(numbers > 2, numbers // 20)):
             return "number"
-        if numbers + counts["dressed"] > counts["text"]:
-            place, cell = self.first.get("dressed") or self.first["text"]
+        if numbers > words and not counts["with digits"]:  # Those may have units, or be dates.
+            place, cell = self.first["text"]
             log.warning(
                 f"{place}: {name!r} is mostly numbers, but is read as text because of cells "
                 f"such as {cell!r}. If it should be numbers, write them plainly."
@@ -110,8 +129,9 @@ class Tally:
         return "text"
 
     def _nested_kind(self, name: str, sort: Any) -> ColumnKind:
-        if self.counts["text"] + self.counts["number"] and sort != "image":
-            place, cell = self.first.get("text") or self.first.get("number") or ("a row", "")
+        scalars = [each for each in ("text", "with digits", "number") if self.counts[each]]
+        if scalars and sort not in ("image", "audio"):
+            place, cell = self.first.get(scalars[0], ("a row", ""))
             log.warning(f"{place}: {name!r} holds {cell!r}, where other rows hold a list.")
         regular = len(self.shapes) == 1 and None not in self.shapes
         return "array" if regular and self.counts["list"] == self.counts.total() else sort
@@ -133,12 +153,12 @@ def _numeric_shape(cell: Any) -> tuple[int, ...] | None:
     return array.shape if array.dtype.kind in "biuf" else None
 
 
-def decimal_marks(tallies: Mapping[str, Tally], usual: str | None) -> dict[str, str | None]:
+def decimal_marks(tallies: Mapping[str, ColumnSurvey], usual: str | None) -> dict[str, str | None]:
     """Each column's decimal mark: by its own cells, or else by the table's other numbers.
 
     `usual` settles `1.234` when nothing else does. None leaves it open, to be refused when read.
     """
-    numeric = [t for t in tallies.values() if t.counts["number"] > t.counts["text"]]
+    numeric = [t for t in tallies.values() if t.counts["number"] > t.words]
     proven = {mark for tally in numeric for mark in ".," if tally.marks[mark]}
     marks: dict[str, str | None] = {}
     for name, tally in tallies.items():

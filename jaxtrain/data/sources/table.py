@@ -2,22 +2,23 @@
 
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Protocol
+from typing import ClassVar, Protocol
 
-from jaxtrain.config.reading import ReadOptions
-from jaxtrain.data.source import ColumnKind, column_key
-from jaxtrain.data.sources.block import Block, as_text
+from jaxtrain.config.reading import PLACES, ReadOptions
+from jaxtrain.data.source import ColumnFacts, ColumnKind, Source, column_key
+from jaxtrain.data.sources.column_chunk import ColumnChunk, as_text
 from jaxtrain.data.sources.delimited import Delimited
 from jaxtrain.data.sources.files import File, hash_files
 from jaxtrain.data.sources.header import Header
-from jaxtrain.data.sources.image_names import ImageFinder, image_columns, may_name_images
 from jaxtrain.data.sources.json_rows import JsonRows
+from jaxtrain.data.sources.media import IMAGES, MEDIA, Medium
+from jaxtrain.data.sources.media_names import file_columns, may_name, named_files
+from jaxtrain.data.sources.media_places import FileFinder, of_own_split
 from jaxtrain.data.sources.parquet import Parquet
 from jaxtrain.data.sources.streamed import Outline, StreamedSource
-from jaxtrain.data.sources.survey import decimal_marks
 from jaxtrain.data.sources.workbook import Workbook
 from jaxtrain.errors import UserError
 
@@ -25,12 +26,15 @@ log = logging.getLogger(__name__)
 
 
 class Reader(Protocol):
+    follows: ClassVar[tuple[str, ...]]
+    """The keys of `options` that it uses."""
+
     def __init__(self, file: File, options: ReadOptions) -> None: ...
 
     @property
     def header(self) -> Header: ...
 
-    def blocks(self) -> Iterator[Block]: ...
+    def blocks(self) -> Iterator[ColumnChunk]: ...
 
 
 READERS: dict[str, type[Reader]] = {
@@ -43,32 +47,47 @@ _TOTALS = re.compile(r"(grand |sub)?totals?:?|sum|summe|gesamt", re.IGNORECASE)
 
 
 class TableSource(StreamedSource):
-    def __init__(self, name: str, files: Sequence[File], options: ReadOptions) -> None:
-        self.name, self.files, self._options = name, files, options
+    _is_format_1 = False
+
+    def __init__(
+        self,
+        name: str,
+        files: Sequence[File],
+        options: ReadOptions,
+        media: Sequence[Medium] = MEDIA,
+    ) -> None:
+        """`media` are the kinds of file that its columns may name."""
+        self._media = media
+        self.name, self.files, self.options = name, files, options
         self._readers = [READERS.get(file.suffix, Delimited)(file, options) for file in files]
         self.paths = [file.path for file in files]
         self._last_row: tuple[str, str] = ("", "")
 
     @cached_property
     def fingerprint(self) -> str:
-        options = {key: getattr(self._options, key) for key in ReadOptions.model_fields}
-        settings = {k: v for k, v in options.items() if v is not None and k != "images"}
-        return hash_files([*self.files, *self._named_images()], settings)
-
-    def _named_images(self) -> Iterator[File]:
-        if self._finders:
-            for block in self.blocks():
-                for column, finder in self._finders.items():
-                    yield from filter(None, map(finder.look_up, block.texts(column)))
+        options = {key: getattr(self.options, key) for key in ReadOptions.model_fields}
+        settings = {k: v for k, v in options.items() if v is not None and k not in PLACES}
+        return hash_files([*self.files, *named_files(self.blocks(), self._finders)], settings)
 
     @cached_property
-    def _finders(self) -> dict[str, ImageFinder]:
-        if not may_name_images(self.files[0], self._options):
-            return {}
-        first = next(self._readers[0].blocks(), None)
-        return image_columns(first, self.files[0], self._options) if first else {}
+    def _finders(self) -> dict[str, FileFinder]:
+        table, options = self.files[0], self.options
+        media = [each for each in self._media if may_name(each, table, options)]
+        first = next(self._readers[0].blocks(), None) if media else None
+        finders: dict[str, FileFinder] = {}
+        inputs = None if self._is_format_1 else self.inputs
+        for medium in media:
+            found = file_columns(medium, first, table, options, inputs) if first else {}
+            for column, finder in found.items():
+                blocks = (block for reader in self._readers for block in reader.blocks())
+                names = (
+                    n for block in blocks if column in block.cells for n in block.texts(column)
+                )
+                is_named, may_change = bool(getattr(options, medium.option)), not self._is_format_1
+                finders[column] = of_own_split(finder, table, names, is_named, may_change)
+        return finders
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[ColumnChunk]:
         known: dict[str, str] = {}
         for file, reader in zip(self.files, self._readers, strict=True):
             seen: dict[str, str] = {}
@@ -103,15 +122,35 @@ class TableSource(StreamedSource):
         unnamed = frozenset().union(*(reader.header.unnamed for reader in self._readers))
         tallies = {n: t for n, t in tallies.items() if not (n in unnamed and t.is_empty)}
         kinds: dict[str, ColumnKind] = {
-            name: "image" if name in self._finders else tally.kind(name)
+            name: self._finders[name].medium.kind if name in self._finders else tally.kind(name)
             for name, tally in tallies.items()
         }
         for name, kind in list(kinds.items()):
             leads = name == next(iter(kinds))
             if name in unnamed and leads and kind == "number" and not tallies[name].marks:
                 del kinds[name]  # the row numbers that pandas and R write
-        if self._options.decimal:
-            return Outline(rows, kinds, dict.fromkeys(kinds, self._options.decimal))
-        # Where semicolons separate cells, 1.234 is as likely to be a thousand and more.
+        # Where semicolons separate cells, 1.234 is as likely to mean 1234.
         european = getattr(self._readers[0], "separator", "") == ";"
-        return Outline(rows, kinds, decimal_marks(tallies, None if european else "."))
+        return Outline(rows, kinds, self.decimals(tallies, None if european else "."), tallies)
+
+    def followed_options(self) -> set[str]:
+        places = {medium.option for medium in self._media}
+        return {key for reader in self._readers for key in reader.follows} | places
+
+    def in_format_1(self) -> Source:
+        earlier = TableSource(self.name, self.files, self.options, [IMAGES])
+        earlier._is_format_1 = True
+        for reader in earlier._readers:
+            if isinstance(reader, Parquet):
+                reader.as_stored = True
+        return earlier
+
+    def about(self, column: str) -> ColumnFacts:
+        facts, first = super().about(column), self._readers[0]
+        if isinstance(first, Parquet):
+            return facts._replace(is_padded=True, names=first.label_names.get(column, ()))
+        return facts
+
+    def categorical(self) -> Collection[str]:
+        first = self._readers[0]
+        return first.categorical() if isinstance(first, Parquet) else ()

@@ -2,7 +2,7 @@
 
 import logging
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -10,12 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrain.data.sources.block import Block, in_batches
+from jaxtrain.data.sources.column_chunk import ColumnChunk, in_batches
 from jaxtrain.data.sources.files import File, files_in, hash_files
+from jaxtrain.data.sources.libraries import import_tfds, importing
 from jaxtrain.data.sources.streamed import Outline, StreamedSource
-from jaxtrain.data.sources.survey import Tally, require_rows
+from jaxtrain.data.sources.survey import ColumnSurvey, require_rows
 from jaxtrain.data.sources.tfds_folder import is_path, prepared_folder
 from jaxtrain.errors import UserError
+from jaxtrain.helper import import_after_trial
 
 
 def runs_code(location: str) -> bool:
@@ -40,12 +42,14 @@ class TfdsSource(StreamedSource):
         return hash_files(files_in(self._folder).values(), self._split)
 
     @cached_property
-    def _builder(self) -> Any:
-        import tensorflow_datasets as tfds
+    def _tfds(self) -> Any:
+        return import_tfds(self._key)
 
+    @cached_property
+    def _builder(self) -> Any:
         # TFDS advises installing OpenCV, which gains little when images are decoded only once.
         logging.getLogger("absl").addFilter(lambda record: "OpenCV" not in str(record.msg))
-        return tfds.builder_from_directory(self._folder)
+        return self._tfds.builder_from_directory(self._folder)
 
     @cached_property
     def _rows(self) -> Any:
@@ -80,16 +84,16 @@ class TfdsSource(StreamedSource):
         rows = require_rows(self._rows.num_examples, self.name)
         first, kinds = self._block(list(islice(self._records(), 64)), 0), {}
         for name in first.cells:
-            tally = Tally()
+            tally = ColumnSurvey()
             tally.add(first, name)
             kinds[name] = tally.kind(name)
         return Outline(rows, kinds, {})
 
     def _records(self) -> Iterator[bytes]:
         if "array_record" in self._builder.info.file_format.value:
-            from array_record.python.array_record_data_source import ArrayRecordDataSource
-
-            records = ArrayRecordDataSource(self._rows.file_instructions)
+            with importing("array-record", self._key):
+                reader = import_after_trial("array_record.python.array_record_data_source")
+            records = reader.ArrayRecordDataSource(self._rows.file_instructions)
             for start in range(0, len(records), 256):
                 yield from records.__getitems__(range(start, min(start + 256, len(records))))
             return
@@ -99,16 +103,14 @@ class TfdsSource(StreamedSource):
             stop = None if part.take < 0 else part.skip + part.take
             yield from islice(_tfrecords(File(Path(part.filename))), part.skip, stop)
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[ColumnChunk]:
         start = 0
         for records in in_batches(self._records(), len):
             yield self._block(records, start)
             start += len(records)
 
-    def _block(self, records: list[bytes], start: int) -> Block:
-        import tensorflow_datasets as tfds
-
-        features = self._builder.info.features
+    def _block(self, records: list[bytes], start: int) -> ColumnChunk:
+        tfds, features = self._tfds, self._builder.info.features
         # Pictures of varying size stay as bytes, to be decoded like any image file.
         decoders = {
             name: tfds.decode.SkipDecoding()
@@ -123,10 +125,10 @@ class TfdsSource(StreamedSource):
                 cells[column] = values if name in decoders else np.stack(values)
             else:
                 cells |= _columns(column, values, features[name])
-        return Block(cells, f"{self.name}, index", range(start, start + len(rows)))
+        return ColumnChunk(cells, f"{self.name}, index", range(start, start + len(rows)))
 
-    def locate(self, row: int) -> str:
-        return f"{self.name}, index {row}"
+    def places(self, rows: Sequence[int]) -> list[str]:
+        return [f"{self.name}, index {row}" for row in rows]
 
 
 def _tfrecords(file: File) -> Iterator[bytes]:

@@ -3,25 +3,29 @@
 import importlib.util
 import json
 import logging
+import math
 import os
 import re
-import subprocess
 import sys
-import tempfile
+from contextlib import closing
 from pathlib import Path
 
+from jaxtrain.data.sources import tfds_prepare
 from jaxtrain.data.sources.files import File, files_in, hash_files
+from jaxtrain.data.sources.libraries import ANY_PROTOBUF, TFDS, importing
 from jaxtrain.errors import JaxtrainError, UserError
+from jaxtrain.helper import IMPORT_SECONDS, Helper, HelperError, load
 
 log = logging.getLogger(__name__)
 
-_CHILD_ENVIRONMENT = {
-    "CUDA_VISIBLE_DEVICES": "-1",
-    "JAX_PLATFORMS": "cpu",
-    "TPU_SKIP_MDS_QUERY": "1",
-    "NO_GCE_CHECK": "true",
-    "TF_CPP_MIN_LOG_LEVEL": "3",
-    "TF_ENABLE_ONEDNN_OPTS": "0",
+_ENVIRONMENT = {ANY_PROTOBUF: "true", "TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0"}
+_DOWNLOAD_ERRORS = {
+    "ConnectionError",
+    "DownloadError",
+    "HTTPError",
+    "NonMatchingChecksumError",
+    "RequestException",
+    "URLError",
 }
 
 
@@ -73,19 +77,33 @@ def _prepare(name: str, data_dir: Path, key: str) -> Path:
             "(the jaxtrain[tfds] extra), or set TFDS_DATA_DIR to where it is already prepared."
         )
     log.info(f"Preparing tfds:{name} in {data_dir}. This happens once.")
-    with tempfile.TemporaryDirectory() as scratch:
-        answer, script = Path(scratch) / "result.json", Path(__file__).with_name("tfds_prepare.py")
-        # -P keeps this package's modules from shadowing others. TFDS's bars go to stderr.
-        command = [sys.executable, "-P", str(script), name, str(data_dir), str(answer)]
-        status = subprocess.run(command, env=os.environ | _CHILD_ENVIRONMENT, stdout=2).returncode
-        if not answer.exists():
-            raise JaxtrainError(f"Preparing tfds:{name} stopped with status {status}. Run again.")
-        result = json.loads(answer.read_text())
-    if "folder" in result:
-        return Path(result["folder"])
-    if result["error"] == "DatasetNotFoundError":
-        raise UserError(f"{key}: TFDS has no data set {name!r}. Check the name in its catalogue.")
-    raise UserError(
-        f"{key}: TFDS could not prepare {name} ({result['error']}: {result['message'][:400]}). "
-        f"If it cannot be downloaded, set {key} to local files."
+    with closing(Helper(**_ENVIRONMENT)) as helper:
+        for package, module in (("tensorflow", "tensorflow"), ("tensorflow-datasets", TFDS)):
+            with importing(package, key):
+                helper.call(load, module, seconds=IMPORT_SECONDS)
+        try:  # A download may take hours, and shows its bars.
+            prepare = tfds_prepare.prepare
+            return Path(
+                helper.call(prepare, name, str(data_dir), seconds=math.inf, echo=sys.stderr)
+            )
+        except HelperError as error:
+            raise _explained(error, name, key) from None
+
+
+def _explained(error: HelperError, name: str, key: str) -> JaxtrainError:
+    if "DatasetNotFoundError" in error.raised:
+        return UserError(f"{key}: TFDS has no data set {name!r}. Check the name in its catalogue.")
+    failure, instead = (
+        f"{key}: TFDS could not prepare {name} ({error}).",
+        f"set {key} to local files.",
     )
+    if not error.raised:
+        return JaxtrainError(f"{failure} Run again, or {instead}")
+    if _DOWNLOAD_ERRORS.intersection(error.raised):
+        return UserError(
+            f"{failure} The download failed. Check the connection (on Kaggle, turn on Internet in "
+            f"the notebook's settings), or {instead}"
+        )
+    if "ImportError" in error.raised:
+        return UserError(f"{failure} Install the package that it needs, or {instead}")
+    return UserError(f"{failure} Mend that, or {instead}")

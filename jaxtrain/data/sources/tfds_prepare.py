@@ -1,11 +1,10 @@
-"""Downloads and prepares a TFDS data set: `python tfds_prepare.py NAME DATA_DIR RESULT_FILE`.
+"""Downloads and prepares a TFDS data set.
 
-This runs as its own process because preparing needs TensorFlow, which would take the accelerator.
+A helper runs this, because preparing needs TensorFlow, which would take the accelerator.
 """
 
 import importlib.util
 import inspect
-import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -39,11 +38,3 @@ def prepare(name: str, data_dir: str) -> str:
     config = tfds.download.DownloadConfig(try_download_gcs=False)
     builder.download_and_prepare(download_config=config)
     return str(builder.data_dir)
-
-
-if __name__ == "__main__":
-    try:
-        result = {"folder": prepare(sys.argv[1], sys.argv[2])}
-    except Exception as error:
-        result = {"error": type(error).__name__, "message": str(error)}
-    Path(sys.argv[3]).write_text(json.dumps(result))

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import Any, ClassVar
 
 from jaxtrain.config.reading import ReadOptions
-from jaxtrain.data.sources.block import Block, as_text, in_batches
+from jaxtrain.data.sources.column_chunk import ColumnChunk, as_text, in_batches
 from jaxtrain.data.sources.files import File, check_expansion
 from jaxtrain.data.sources.header import SAMPLE_ROWS, Header, Record, find_header
 from jaxtrain.errors import UserError, did_you_mean
@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 
 class Workbook:
+    follows: ClassVar[tuple[str, ...]] = "sheet", "header"
+
     def __init__(self, file: File, options: ReadOptions) -> None:
         self.file, self.options = file, options
 
@@ -104,7 +106,7 @@ class Workbook:
                             "result. Open the workbook in a spreadsheet program and save it."
                         )
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[ColumnChunk]:
         names = self.header.names
         with self._open() as book:
             records = (r for r in _records(book[self._sheet]) if r[0] > self.header.line)
@@ -119,7 +121,7 @@ class Workbook:
                     name: [row[column] if column < len(row) else None for _, row in batch]
                     for column, name in enumerate(names)
                 }
-                yield Block(cells, self._where, [number for number, _ in batch])
+                yield ColumnChunk(cells, self._where, [number for number, _ in batch])
 
 
 def _records(sheet: Any) -> Iterator[Record]:

@@ -2,7 +2,9 @@
 
 from flax import nnx
 
-from jaxtrain.hf.family import Family, Head, Settings, activation, classifier, first_set, masked_lm
+from jaxtrain.hf.family import Family
+from jaxtrain.hf.heads import Head, masked_lm, question_answering, text_classifier, token_classifier
+from jaxtrain.hf.settings import Settings, activation, first_set
 from jaxtrain.hf.weight_map import Row, each_block, embedding, layer_norm, linear
 from jaxtrain.models.blocks import PostNormBlock
 from jaxtrain.models.layers import TransformerSpec
@@ -74,17 +76,15 @@ def rows(s: Settings) -> list[Row]:
 def heads(s: Settings) -> dict[str, Head]:
     width, rate = s["hidden_size"], first_set(s, "classifier_dropout", "hidden_dropout_prob")
     return {
-        "classification": classifier(
-            "ForSequenceClassification",
+        "classification": text_classifier(
             width,
             "classifier",
             dense="bert.pooler.dense",
             activation="tanh",
             dropout=rate,
         ),
-        "token_classification": classifier(
-            "ForTokenClassification", width, "classifier", dropout=rate
-        ),
+        "token_classification": token_classifier(width, "classifier", dropout=rate),
+        "question_answering": question_answering(width),
         "masked_lm": masked_lm(
             s,
             activation(s, "hidden_act"),
@@ -99,7 +99,10 @@ def heads(s: Settings) -> dict[str, Head]:
 BERT = Family(
     name="Bert",
     prefix="bert",
-    preprocessor="BertTokenizer",
+    modality="text",
+    processor="BertTokenizer",
+    attends=True,
+    causal=False,
     defaults={
         **BLOCK_DEFAULTS,
         "vocab_size": 30522,
@@ -109,16 +112,18 @@ BERT = Family(
         "tie_word_embeddings": True,
     },
     fixed={"position_embedding_type": "absolute", "is_decoder": False, "is_causal": False},
+    dropouts=("hidden_dropout_prob", "classifier_dropout"),
+    attention_dropouts=("attention_probs_dropout_prob",),
     check=spec,
     backbone=backbone,
     backbone_rows=rows,
     heads=heads,
     max_positions=lambda s: s["max_position_embeddings"],
+    token_types=lambda s: s["type_vocab_size"],
     ignored=(
         "*embeddings.position_ids",
         "*embeddings.token_type_ids",
         "*pooler.dense.*",
         "cls.seq_relationship.*",
-        "qa_outputs.*",
     ),
 )

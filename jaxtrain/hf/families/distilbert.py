@@ -2,7 +2,9 @@
 
 from flax import nnx
 
-from jaxtrain.hf.family import Family, Head, Settings, activation, classifier, masked_lm
+from jaxtrain.hf.family import Family
+from jaxtrain.hf.heads import Head, masked_lm, question_answering, text_classifier, token_classifier
+from jaxtrain.hf.settings import Settings, activation
 from jaxtrain.hf.weight_map import Row, each_block, embedding, layer_norm, linear
 from jaxtrain.models.blocks import PostNormBlock
 from jaxtrain.models.layers import TransformerSpec
@@ -53,17 +55,15 @@ def rows(s: Settings) -> list[Row]:
 
 def heads(s: Settings) -> dict[str, Head]:
     return {
-        "classification": classifier(
-            "ForSequenceClassification",
+        "classification": text_classifier(
             s["dim"],
             "classifier",
             dense="pre_classifier",
             activation="relu",
             dropout=s["seq_classif_dropout"],
         ),
-        "token_classification": classifier(
-            "ForTokenClassification", s["dim"], "classifier", dropout=s["dropout"]
-        ),
+        "token_classification": token_classifier(s["dim"], "classifier", dropout=s["dropout"]),
+        "question_answering": question_answering(s["dim"], s["qa_dropout"]),
         "masked_lm": masked_lm(
             s,
             activation(s, "activation"),
@@ -78,7 +78,10 @@ def heads(s: Settings) -> dict[str, Head]:
 DISTILBERT = Family(
     name="DistilBert",
     prefix="distilbert",
-    preprocessor="DistilBertTokenizer",
+    modality="text",
+    processor="DistilBertTokenizer",
+    attends=True,
+    causal=False,
     defaults={
         "vocab_size": 30522,
         "max_position_embeddings": 512,
@@ -90,6 +93,7 @@ DISTILBERT = Family(
         "dropout": 0.1,
         "attention_dropout": 0.1,
         "seq_classif_dropout": 0.2,
+        "qa_dropout": 0.1,
         "tie_word_embeddings": True,
     },
     aliases={
@@ -98,10 +102,12 @@ DISTILBERT = Family(
         "num_hidden_layers": "n_layers",
     },
     fixed={"is_causal": False},
+    dropouts=("dropout", "seq_classif_dropout", "qa_dropout"),
+    attention_dropouts=("attention_dropout",),
     check=spec,
     backbone=backbone,
     backbone_rows=rows,
     heads=heads,
     max_positions=lambda s: s["max_position_embeddings"],
-    ignored=("*embeddings.position_ids", "qa_outputs.*"),
+    ignored=("*embeddings.position_ids",),
 )

@@ -2,7 +2,9 @@
 
 from flax import nnx
 
-from jaxtrain.hf.family import Family, Head, Settings, activation, causal_lm, classifier, first_set
+from jaxtrain.hf.family import Family
+from jaxtrain.hf.heads import Head, causal_lm, text_classifier, token_classifier
+from jaxtrain.hf.settings import Settings, activation, first_set
 from jaxtrain.hf.weight_map import SAME, Row, each_block, embedding, layer_norm, linear
 from jaxtrain.models.layers import TransformerSpec
 from jaxtrain.models.stems import TextStem
@@ -54,10 +56,8 @@ def rows(s: Settings) -> list[Row]:
 def heads(s: Settings) -> dict[str, Head]:
     rate = first_set(s, "classifier_dropout", "hidden_dropout")
     return {
-        "classification": classifier("ForSequenceClassification", s["n_embd"], "score", bias=False),
-        "token_classification": classifier(
-            "ForTokenClassification", s["n_embd"], "classifier", dropout=rate
-        ),
+        "classification": text_classifier(s["n_embd"], "score", bias=False),
+        "token_classification": token_classifier(s["n_embd"], "classifier", dropout=rate),
         "causal_lm": causal_lm("LMHeadModel", s),
     }
 
@@ -65,7 +65,10 @@ def heads(s: Settings) -> dict[str, Head]:
 GPT2 = Family(
     name="GPT2",
     prefix="transformer",
-    preprocessor="GPT2Tokenizer",
+    modality="text",
+    processor="GPT2Tokenizer",
+    attends=True,
+    causal=True,
     defaults={
         "vocab_size": 50257,
         "n_positions": 1024,
@@ -89,6 +92,8 @@ GPT2 = Family(
         "num_hidden_layers": "n_layer",
     },
     fixed={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "is_causal": True},
+    dropouts=("embd_pdrop", "resid_pdrop", "classifier_dropout", "hidden_dropout"),
+    attention_dropouts=("attn_pdrop",),
     check=spec,
     backbone=backbone,
     backbone_rows=rows,

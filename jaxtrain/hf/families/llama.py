@@ -1,25 +1,21 @@
 """Llama: causal pre-norm blocks with RMS norms, a gated MLP, grouped heads and rotary positions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from flax import nnx
 
-from jaxtrain.hf.family import (
-    Family,
-    Head,
-    Settings,
-    activation,
-    causal_lm,
-    classifier,
-    first_set,
-    not_implemented,
-)
+from jaxtrain.hf import rotary
+from jaxtrain.hf.family import Family
+from jaxtrain.hf.heads import Head, causal_lm, text_classifier, token_classifier
+from jaxtrain.hf.settings import Settings, activation, first_set, not_implemented
 from jaxtrain.hf.weight_map import Row, each_block, embedding, linear, rms_norm
-from jaxtrain.models import rotary
-from jaxtrain.models.blocks import GatedFeedForward
+from jaxtrain.models.blocks import Block, GatedFeedForward, PreNormBlock
 from jaxtrain.models.layers import TransformerSpec
 from jaxtrain.models.stems import TextStem
 from jaxtrain.models.transformer import TextTransformer
+
+FULL, SLIDING = "full_attention", "sliding_attention"
 
 DEFAULTS = {
     "vocab_size": 32000,
@@ -43,27 +39,7 @@ DEFAULTS = {
 }
 
 
-def rotary_speeds(s: Settings, head_width: int) -> tuple[float, ...]:
-    # transformers 4 wrote rope_theta and rope_scaling. Version 5 writes rope_parameters.
-    rope = {**s, **(s.get("rope_scaling") or s.get("rope_parameters") or {})}
-    if rope.get("partial_rotary_factor") not in (None, 1):
-        raise not_implemented("partial_rotary_factor", rope["partial_rotary_factor"], "1")
-    speeds = rotary.frequencies(head_width, float(rope["rope_theta"]))
-    match rope.get("rope_type", rope.get("type", "default")):
-        case "default":
-            pass
-        case "linear":
-            speeds /= rope["factor"]
-        case "llama3":
-            context = first_set(rope, "original_max_position_embeddings", "max_position_embeddings")
-            turns = rope["low_freq_factor"], rope["high_freq_factor"]
-            speeds = rotary.slow_long_waves(speeds, rope["factor"], context, *turns)
-        case other:
-            raise not_implemented("rope_type", other, "default, linear and llama3")
-    return tuple(speeds.tolist())
-
-
-def spec(s: Settings) -> TransformerSpec:
+def spec(s: Settings, partial_rotary: bool = False) -> TransformerSpec:
     head_width = s["head_dim"] or s["hidden_size"] // s["num_attention_heads"]
     return TransformerSpec(
         width=s["hidden_size"],
@@ -76,7 +52,7 @@ def spec(s: Settings) -> TransformerSpec:
         epsilon=s["rms_norm_eps"],
         norm="rms",
         causal=True,
-        rotary=rotary_speeds(s, head_width),
+        **rotary.rotation(s, head_width, partial_rotary),
         query_key_value_bias=s["attention_bias"],
         output_bias=s["attention_bias"],
         mlp_bias=s["mlp_bias"],
@@ -84,12 +60,33 @@ def spec(s: Settings) -> TransformerSpec:
     )
 
 
-def backbone(spec: TransformerSpec, s: Settings, rngs: nnx.Rngs) -> TextTransformer:
-    stem = TextStem(spec, rngs, vocabulary=s["vocab_size"], positions=s["max_position_embeddings"])
-    return TextTransformer(spec, stem, rngs, mlp=GatedFeedForward)
+def layers(s: Settings) -> list[TransformerSpec]:
+    return [spec(s)] * s["num_hidden_layers"]
 
 
-def rows(spec: TransformerSpec) -> list[Row]:
+def with_windows(
+    s: Settings, spec: TransformerSpec, window: int | None, slides: Iterable[object]
+) -> list[TransformerSpec]:
+    """A spec for each layer. `slides` says which have the window, unless `layer_types` does."""
+    kinds = s.get("layer_types") or [SLIDING if each else FULL for each in slides]
+    if unknown := [kind for kind in kinds if kind not in (FULL, SLIDING)]:
+        raise not_implemented("layer_types", unknown[0], f"{FULL} and {SLIDING}")
+    if len(kinds) != spec.layers:
+        raise ValueError(f"layer_types names {len(kinds)} layers, not {spec.layers}")
+    if SLIDING in kinds and not (window and window > 0):
+        raise ValueError(f"layer_types has {SLIDING}, but no sliding_window is in use")
+    return [replace(spec, window=window if kind == SLIDING else None) for kind in kinds]
+
+
+def backbone(
+    layers: list[TransformerSpec], block: type[Block], s: Settings, rngs: nnx.Rngs
+) -> TextTransformer:
+    shared = replace(layers[0], window=None)
+    stem = TextStem(shared, rngs, vocabulary=s["vocab_size"], positions=rotary.max_positions(s))
+    return TextTransformer(shared, stem, rngs, block, GatedFeedForward, layers)
+
+
+def block_rows(spec: TransformerSpec) -> list[Row]:
     block = [
         *rms_norm("attention_norm", "input_layernorm"),
         *linear("attention/query", "self_attn.q_proj", spec.query_key_value_bias),
@@ -104,6 +101,10 @@ def rows(spec: TransformerSpec) -> list[Row]:
     if spec.query_key_norm:
         block += rms_norm("attention/query_norm", "self_attn.q_norm")
         block += rms_norm("attention/key_norm", "self_attn.k_norm")
+    return block
+
+
+def rows(spec: TransformerSpec, block: list[Row]) -> list[Row]:
     return [
         *embedding("stem/tokens", "embed_tokens"),
         *each_block(spec.layers, "layers", block),
@@ -114,9 +115,8 @@ def rows(spec: TransformerSpec) -> list[Row]:
 def heads(s: Settings) -> dict[str, Head]:
     width, rate = s["hidden_size"], first_set(s, "classifier_dropout", "hidden_dropout")
     return {
-        "classification": classifier("ForSequenceClassification", width, "score", bias=False),
-        "token_classification": classifier(
-            "ForTokenClassification",
+        "classification": text_classifier(width, "score", bias=False),
+        "token_classification": token_classifier(
             width,
             "score",
             dropout=rate,
@@ -127,22 +127,37 @@ def heads(s: Settings) -> dict[str, Head]:
 
 
 def like_llama(
-    name: str, tokenizer: str, spec: Callable[[Settings], TransformerSpec], defaults: Settings
+    name: str,
+    tokenizer: str,
+    layers: Callable[[Settings], list[TransformerSpec]],
+    defaults: Settings,
+    block: type[Block] = PreNormBlock,
+    block_rows: Callable[[TransformerSpec], list[Row]] = block_rows,
 ) -> Family:
-    """A family with Llama's dataflow and names, and numbers of its own."""
+    """A family with Llama's outline and names. `layers` gives a spec for each of its blocks."""
+
+    def backbone_rows(s: Settings) -> list[Row]:
+        first = layers(s)[0]
+        return rows(first, block_rows(first))
+
     return Family(
         name=name,
         prefix="model",
-        preprocessor=tokenizer,
+        modality="text",
+        processor=tokenizer,
+        attends=True,
+        causal=True,
         defaults={**DEFAULTS, **defaults},
         fixed={"is_causal": True},
-        check=spec,
-        backbone=lambda s, rngs: backbone(spec(s), s, rngs),
-        backbone_rows=lambda s: rows(spec(s)),
+        dropouts=("classifier_dropout", "hidden_dropout"),
+        attention_dropouts=("attention_dropout",),
+        check=layers,
+        backbone=lambda s, rngs: backbone(layers(s), block, s, rngs),
+        backbone_rows=backbone_rows,
         heads=heads,
-        max_positions=lambda s: s["max_position_embeddings"],
+        max_positions=rotary.max_positions,
         ignored=("*rotary_emb.inv_freq", "qa_outputs.*"),
     )
 
 
-LLAMA = like_llama("Llama", "LlamaTokenizer", spec, {})
+LLAMA = like_llama("Llama", "TokenizersBackend", layers, {})

@@ -1,6 +1,8 @@
 """ResNet, with basic or bottleneck blocks."""
 
-from jaxtrain.hf.family import Family, Head, Settings, classifier, not_implemented
+from jaxtrain.hf.family import Family
+from jaxtrain.hf.heads import Head, image_classifier
+from jaxtrain.hf.settings import Settings, not_implemented
 from jaxtrain.hf.weight_map import CONVOLUTION, Row, batch_norm, linear, within
 from jaxtrain.models.resnet import ResNet, ResNetSpec
 
@@ -32,14 +34,17 @@ def rows(s: Settings) -> list[Row]:
 
 def heads(s: Settings) -> dict[str, Head]:
     width, rate = s["hidden_sizes"][-1], s["classifier_dropout"]
-    head = classifier("ForImageClassification", width, "classifier.1", dropout=rate)
+    head = image_classifier(width, "classifier.1", dropout=rate)
     return {"classification": head}
 
 
 RESNET = Family(
     name="ResNet",
     prefix="resnet",
-    preprocessor="ConvNextImageProcessor",
+    modality="image",
+    processor="ConvNextImageProcessor",
+    attends=False,
+    causal=False,
     defaults={
         "num_channels": 3,
         "embedding_size": 64,
@@ -51,6 +56,7 @@ RESNET = Family(
         "classifier_dropout": 0.0,  # Not transformers' setting: it gives model.dropout a place.
     },
     fixed={"hidden_act": "relu"},
+    dropouts=("classifier_dropout",),
     check=spec,
     backbone=lambda s, rngs: ResNet(spec(s), rngs),
     backbone_rows=rows,

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from jaxtrain.hf.families import bert
-from jaxtrain.hf.family import Head, Settings, classifier, first_set, masked_lm
+from jaxtrain.hf.heads import Head, masked_lm, question_answering, text_classifier
+from jaxtrain.hf.settings import Settings, first_set
 
 
 def first_position(s: Settings) -> int:
@@ -13,8 +14,7 @@ def first_position(s: Settings) -> int:
 def heads(s: Settings) -> dict[str, Head]:
     rate = first_set(s, "classifier_dropout", "hidden_dropout_prob")
     return {
-        "classification": classifier(
-            "ForSequenceClassification",
+        "classification": text_classifier(
             s["hidden_size"],
             "classifier.out_proj",
             dense="classifier.dense",
@@ -23,6 +23,7 @@ def heads(s: Settings) -> dict[str, Head]:
             dropout=rate,
         ),
         "token_classification": bert.heads(s)["token_classification"],
+        "question_answering": question_answering(s["hidden_size"]),
         "masked_lm": masked_lm(
             s,
             "gelu",
@@ -38,7 +39,8 @@ XLM_ROBERTA = replace(
     bert.BERT,
     name="XLMRoberta",
     prefix="roberta",
-    preprocessor="XLMRobertaTokenizer",
+    processor="XLMRobertaTokenizer",
+    overrides_tokenizer=True,
     defaults={**bert.BERT.defaults, "pad_token_id": 1},
     backbone=lambda s, rngs: bert.backbone(s, rngs, first_position(s)),
     heads=heads,
@@ -47,6 +49,6 @@ XLM_ROBERTA = replace(
 ROBERTA = replace(
     XLM_ROBERTA,
     name="Roberta",
-    preprocessor="RobertaTokenizer",
+    processor="RobertaTokenizer",
     defaults={**XLM_ROBERTA.defaults, "vocab_size": 50265},
 )

@@ -6,8 +6,10 @@ from functools import cache
 
 from jaxtrain.config.reading import ReadOptions
 from jaxtrain.config.schema import Config
-from jaxtrain.data.prepare import ModelNeeds, prepare
+from jaxtrain.data.encoders.encoder import ModelNeeds
+from jaxtrain.data.prepare import prepare
 from jaxtrain.data.sources import open_source
+from jaxtrain.tasks import TASKS
 
 CORPUS = ["the quick brown fox jumps over the lazy dog", "user assistant system hello there"]
 CHATML = (
@@ -22,7 +24,9 @@ def prepared(needs, train, task="classification", seed=0, **data):
     config = Config(
         task=task, seed=seed, output="run", model={"name": "mlp"}, data={"train": "given", **data}
     )
-    return prepare(config, ModelNeeds(needs) if isinstance(needs, str) else needs, given)
+    return prepare(
+        config, TASKS[task], ModelNeeds(needs) if isinstance(needs, str) else needs, given
+    )
 
 
 def source(data):

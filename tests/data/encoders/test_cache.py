@@ -8,9 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from jaxtrain.data import cache
+from jaxtrain.data import cache, progress
 from jaxtrain.data.dataset import Ragged
-from jaxtrain.data.encoders import progress
 from jaxtrain.data.sources.streamed import StreamedSource
 from jaxtrain.errors import JaxtrainError
 from tests.data.encoders.helpers import needs_of, prepared, rows_of, wordpiece, write_csv
@@ -45,6 +44,28 @@ def test_the_second_start_parses_nothing_even_after_a_move(reviews, tmp_path, mo
     assert second.encoder.vocabulary_size == len(wordpiece())
 
 
+@pytest.mark.parametrize("task", ["classification", "regression", "masked_lm"])
+def test_seeds_share_one_encoding_and_get_their_own_rows(tmp_path, folder, task):
+    texts, labels = [f"the {'fox ' * n}" for n in range(20)], [n % 2 for n in range(20)]
+    path = write_csv(
+        tmp_path / "a.csv", text=texts, label=range(20) if task == "regression" else labels
+    )
+    runs = [
+        prepared(needs_of(wordpiece()), path, task, s, validation=0.3, max_length=12)
+        for s in range(3)
+    ]
+    assert len(list(folder.glob("*/examples.inputs"))) == 1
+    assert len({tuple(data.validation.source_rows()) for data in runs}) == 3
+    for data in runs:
+        train, held_out = data.train.source_rows(), data.validation.source_rows()
+        assert sorted([*train, *held_out]) == list(range(20))
+        assert data.validation.lengths().tolist() == np.minimum(held_out + 3, 12).tolist()
+        assert data.report.splits["validation"].truncated_share == np.mean(held_out > 9)
+        if task == "regression":
+            expected = (held_out - train.mean()) / train.std()
+            np.testing.assert_allclose(data.validation.column("targets")[:, 0], expected, rtol=1e-6)
+
+
 def test_other_content_or_settings_are_encoded_afresh(reviews, tmp_path):
     assert prepared("words", reviews).train.lengths().max() == 10
     assert prepared("words", reviews, max_length=3).train.lengths().max() == 3
@@ -54,15 +75,17 @@ def test_other_content_or_settings_are_encoded_afresh(reviews, tmp_path):
     assert len(prepared("words", reviews).train) == 2
 
 
-@pytest.mark.parametrize("name", ["manifest.json", "train.inputs", "train.inputs.offsets"])
+@pytest.mark.parametrize("name", ["manifest.json", "examples.inputs", "examples.inputs.offsets"])
 @pytest.mark.parametrize("keep", [None, 0, 16])
 def test_a_damaged_entry_is_rebuilt(reviews, folder, name, keep):
     expected = rows_of(prepared("words", reviews).train)
-    (path,) = folder.glob(f"*/{name}")
-    content = path.read_bytes()
-    path.unlink()
-    if keep is not None:
-        path.write_bytes(content[:keep])
+    paths = list(folder.glob(f"*/{name}"))
+    assert paths
+    for path in paths:
+        content = path.read_bytes()
+        path.unlink()
+        if keep is not None:
+            path.write_bytes(content[:keep])
     assert rows_of(prepared("words", reviews).train) == expected
 
 

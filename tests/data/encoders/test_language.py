@@ -4,8 +4,7 @@ import pytest
 
 from jaxtrain.data.dataset import IGNORE
 from jaxtrain.data.encoders import language
-from jaxtrain.data.encoders.encoder import Encoder
-from jaxtrain.data.prepare import ModelNeeds
+from jaxtrain.data.encoders.encoder import Encoder, ModelNeeds
 from jaxtrain.errors import UserError
 from tests.data.encoders.helpers import (
     CHATML,
@@ -13,7 +12,6 @@ from tests.data.encoders.helpers import (
     needs_of,
     prepared,
     rows_of,
-    source,
     wordpiece,
     write_jsonl,
 )
@@ -78,8 +76,13 @@ def test_a_learned_tokenizer_is_saved_and_loses_nothing(prose, tmp_path):
     data.encoder.save(tmp_path)
     encoder = Encoder.load(tmp_path)
     assert encoder.vocabulary_size == encoder.outputs == 280
-    assert encoder.decode(data.train.column("inputs").values) == PROSE
-    assert encoder.decode(encoder.encode_prompt("unseen 字") + encoder.end_ids) == "unseen 字"
+    assert encoder.inputs.tokens.backend.decode(data.train.column("inputs").values) == PROSE
+    assert (
+        encoder.inputs.tokens.backend.decode(
+            encoder.inputs.encode_prompt("unseen 字") + encoder.end_ids
+        )
+        == "unseen 字"
+    )
 
 
 def test_a_document_ends_with_a_learned_end_of_text_unless_it_is_cut():
@@ -115,7 +118,7 @@ def test_only_the_assistant_is_scored(tmp_path, template, last):
     data.encoder.save(tmp_path)
     encoder = Encoder.load(tmp_path, lambda: tokenizer)
     asked = tokenizer.apply_chat_template(turns[:1], add_generation_prompt=True)["input_ids"]
-    assert encoder.chat and encoder.encode_prompt("fox") == asked
+    assert encoder.inputs.encode_prompt("fox") == asked
     assert tokenizer.convert_ids_to_tokens(encoder.end_ids) == ["<|eos|>", "<|end|>"]
 
 
@@ -125,15 +128,12 @@ def test_a_chat_whose_answer_is_cut_off_is_dropped_and_counted(tmp_path):
     data = prepared(needs, path, task="causal_lm", max_length=24)
     assert len(data.train) == 1
     assert f"Dropped rows in train: 1 ({language.CUT_OFF})" in data.report.lines()
-    assert len(data.encoder.encode(source(path), targets=False)) == 3
     with pytest.raises(UserError, match=r"no examples.*max_length"):
         prepared(needs, path, task="causal_lm", max_length=4)
 
 
-def test_a_bad_chat_and_a_missing_template_are_explained(tmp_path):
+def test_a_bad_chat_is_explained(tmp_path):
     rows = [{"messages": chat("fox", "dog")}, {"messages": [{"role": "user"}]}]
     path = write_jsonl(tmp_path / "a.jsonl", rows)
     with pytest.raises(UserError, match=r"line 2.*role and content"):
         prepared(needs_of(byte_level(CHATML)), path, task="causal_lm")
-    with pytest.raises(UserError, match="no chat template"):
-        prepared(needs_of(byte_level()), path, task="causal_lm")

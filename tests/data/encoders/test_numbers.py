@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 
 from jaxtrain.config.reading import ReadOptions
-from jaxtrain.data.encoders.encoder import Encoder
+from jaxtrain.data.encoders.encoder import Encoder, ModelNeeds
 from jaxtrain.data.encoders.quantities import Moments
-from jaxtrain.data.prepare import ModelNeeds
 from jaxtrain.data.sources import open_source
 from jaxtrain.errors import UserError
 from tests.data.encoders.helpers import prepared, rows_of, source, write_csv
@@ -104,14 +103,14 @@ def test_a_table_is_scaled_imputed_and_reported(passengers):
         "ticket": "id",
         "notes": "free text",
     }
-    assert data.report.splits["train"].missing == {"age": 2}
-    assert "Missing values in train: age 2" in data.report.lines()
+    assert data.report.splits["train"].missing == {"age": 2, "port": 10}
+    assert "Missing values in train: age 2, port 10" in data.report.lines()
     age = np.where(np.isin(np.arange(40), [3, 8]), np.nan, np.arange(40) + 20)
     scaled = np.nan_to_num((age - np.nanmean(age)) / np.nanstd(age))
     inputs = data.train.column("inputs")
     np.testing.assert_allclose(inputs[:, 0], scaled, atol=1e-6)
-    # Ports C, NA, S and other; then decks 1, 2 and other.
-    assert inputs[1:3, 1:].tolist() == [[1, 0, 0, 0, 0, 1, 0], [0, 1, 0, 0, 1, 0, 0]]
+    # Ports missing, C, S and other; then decks 1, 2 and other.
+    assert inputs[1:3, 1:].tolist() == [[0, 1, 0, 0, 0, 1, 0], [1, 0, 0, 0, 1, 0, 0]]
 
 
 def test_scaling_sees_only_the_training_rows(passengers):
@@ -126,7 +125,7 @@ def test_new_rows_may_differ_in_order_case_and_categories(passengers, tmp_path):
     data = prepared("numbers", passengers, categorical=["deck"])
     data.encoder.save(tmp_path)
     new = write_csv(tmp_path / "new.csv", DECK=["1.0", "9"], Port=["S", "Q"], AGE=[20, ""])
-    inputs = Encoder.load(tmp_path).encode(source(new), targets=False).column("inputs")
+    inputs = Encoder.load(tmp_path).encode(source(new), targets=False)[0].column("inputs")
     assert inputs[0].tolist() == data.train.column("inputs")[0].tolist()
     assert inputs[1].tolist() == [0, 0, 0, 0, 1, 0, 0, 1]
 
@@ -157,7 +156,7 @@ def test_pixel_columns_are_images(tmp_path):
     path = write_csv(tmp_path / "a.csv", id=range(6), label=Y, **pixels)
     data = prepared("images", path, shape=[2, 3])
     assert np.array_equal(data.train.column("inputs"), x.reshape(6, 2, 3, 1))
-    assert (data.encoder.input_dtype, data.encoder.pixel_std.tolist()) == ("uint8", [255])
+    assert (data.encoder.input_dtype, list(data.encoder.inputs.std)) == ("uint8", [255])
     with pytest.raises(UserError, match="needs 9 values"):
         prepared("images", path, shape=[3, 3])
     with pytest.raises(UserError, match=r"data\.shape"):
@@ -184,7 +183,9 @@ def test_a_category_that_pandas_reads_as_missing_is_still_known(tmp_path):
     pandas = pytest.importorskip("pandas")
     path = write_csv(tmp_path / "a.csv", x=range(6), alley=["NA", "Paved"] * 3, label=Y)
     encoder = prepared("numbers", path).encoder
-    file, frame = (encoder.encode(source(d), targets=False) for d in (path, pandas.read_csv(path)))
+    file, frame = (
+        encoder.encode(source(d), targets=False)[0] for d in (path, pandas.read_csv(path))
+    )
     np.testing.assert_array_equal(frame.column("inputs"), file.column("inputs"))
 
 

@@ -37,11 +37,13 @@ def test_a_sorted_file_has_every_class_on_both_sides(tmp_path):
     path = write_csv(tmp_path / "a.csv", x=range(300), label=labels)
     data = prepared("numbers", path, limit=100, validation=0.2)
     assert (len(data.train), len(data.validation)) == (80, 20)
-    for name, dataset in (("train", data.train), ("validation", data.validation)):
+    for dataset in (data.train, data.validation):
         targets = dataset.column("targets")
         assert set(targets) == {0, 1, 2}
-        typed = [t for rows in read(data.sources[name], ["label"]) for t in rows.texts("label")]
-        assert [typed[row] for row in dataset.rows] == [data.encoder.labels[t] for t in targets]
+        typed = [t for rows in read(dataset.source, ["label"]) for t in rows.texts("label")]
+        assert [typed[row] for row in dataset.source_rows()] == [
+            data.encoder.labels[t] for t in targets
+        ]
 
 
 def test_a_subset_spans_chunks_and_knows_its_lines(tmp_path, monkeypatch):

@@ -4,10 +4,13 @@ import yaml
 from PIL import Image
 
 from jaxtrain.config.schema import Config
-from jaxtrain.data.prepare import ModelNeeds, prepare
-from jaxtrain.data.suggest import suggest_config
+from jaxtrain.data.encoders.encoder import ModelNeeds
+from jaxtrain.data.prepare import prepare
 from jaxtrain.errors import UserError
+from jaxtrain.tasks import TASKS
+from jaxtrain.training.suggest import suggest_config
 from tests.data.encoders.helpers import CHATML, byte_level, needs_of, write_csv, write_jsonl
+from tests.hf.tiny import tiny_folder
 
 SENTENCES = [f"this is sentence number {n} of them" for n in range(30)]
 
@@ -20,7 +23,7 @@ def suggested(data, target=None):
         needs = ModelNeeds("numbers" if config.model.name == "mlp" else "images")
     else:
         needs = needs_of(byte_level(CHATML))
-    assert len(prepare(config, needs).validation)
+    assert len(prepare(config, TASKS[config.task], needs).validation)
     return config
 
 
@@ -47,10 +50,34 @@ def test_a_quantity_is_regression(tmp_path):
     assert suggested(path).task == "regression"
 
 
+def test_a_blank_among_flags_does_not_make_them_quantities(tmp_path):
+    path = write_csv(tmp_path / "a.csv", x=range(30), a=[0, 1] * 15, b=[1, 1, 0] * 9 + [0, "", 1])
+    with pytest.raises(UserError, match="line 30: with several targets, each must be 0 or 1"):
+        suggested(path, "a,b")
+
+
 def test_a_text_table(tmp_path):
     config = suggested(write_csv(tmp_path / "a.csv", id=range(30), body=SENTENCES, mood="ab" * 15))
     assert "distilbert" in config.model.pretrained
     assert (config.data.inputs, config.data.target) == (["body"], "mood")
+
+
+@pytest.mark.parametrize(
+    ("positions", "settings", "expected"),
+    [(128, {}, 128), (512, {}, 256), (128, {"data.max_length": 100}, 100), (None, {}, 256)],
+)
+def test_the_length_fits_the_users_model(tmp_path, positions, settings, expected):
+    model = tmp_path / "model"
+    if positions:
+        tiny_folder(model, "bert", max_position_embeddings=positions)
+    path = write_csv(tmp_path / "a.csv", body=SENTENCES, mood="ab" * 15)
+    text = suggest_config(str(path), None, "run", {"model.pretrained": str(model), **settings})
+    assert yaml.safe_load(text)["data"]["max_length"] == expected
+
+
+def test_questions_about_a_context(tmp_path):
+    columns = {"question": ["who?"] * 30, "context": SENTENCES, "answer": SENTENCES}
+    assert suggested(write_csv(tmp_path / "a.csv", **columns)).task == "question_answering"
 
 
 def test_an_image_folder(tmp_path):
@@ -99,3 +126,95 @@ def test_targets_come_from_a_list_or_from_the_sample_submission(tmp_path):
     write_csv(tmp_path / "sample_submission.csv", id=[30], Rude=[0.5], spam=[0.5])
     config = suggested(path)
     assert (config.task, config.data.target) == ("classification", ["rude", "spam"])
+
+
+def written(path, target, **settings):
+    settings = {key.replace("_", ".", 1): value for key, value in settings.items()}
+    return yaml.safe_load(suggest_config(str(path), target, "run", settings))
+
+
+@pytest.mark.parametrize(
+    ("names", "task"),
+    [
+        (
+            "Educational aid|medications|paid|bid|Prepaid|LOCATIONS|covid_cases|Valid votes",
+            "regression",
+        ),
+        (
+            "Cover_Type|prdtypecode|userid|cat_2|CATEGORIE|Type of loan|classe|geoid|id_species",
+            "classification",
+        ),
+    ],
+)
+def test_only_a_name_for_classes_makes_counts_classes(tmp_path, names, task):
+    for name in names.split("|"):
+        path = write_csv(tmp_path / "a.csv", x=range(60), **{name: [*range(2, 47, 3)] * 4})
+        assert (name, written(path, name)["task"]) == (name, task)
+
+
+def test_a_few_amounts_are_a_quantity(tmp_path):
+    path = write_csv(tmp_path / "a.csv", x=range(4), amount=[100.0, -63.89, -47.0, -25.0])
+    assert written(path, "amount")["task"] == "regression"
+
+
+LONG = [f"{text}, which goes on for several more words" for text in SENTENCES]
+TERMS = [f"18{n + 60}.05.12 - 1893.10.30 (Death)" for n in range(30)]
+NUMBERS = {"a": range(30), "b": [1, 2] * 15}
+KINDS = dict.fromkeys(("party", "region", "leader", "reason"), "abc" * 10)
+
+
+@pytest.mark.parametrize(
+    ("columns", "settings", "inputs"),
+    [
+        ({"term": SENTENCES, "party": "abc" * 10}, {}, ["term"]),
+        ({"term": SENTENCES, "party": "abc" * 10}, {"model_name": "mlp"}, None),
+        ({"term": SENTENCES, **KINDS}, {}, ["term"]),
+        ({"term": TERMS, **KINDS}, {}, None),
+        ({"term": TERMS, "story": LONG, **KINDS}, {}, ["story"]),
+        ({"term": SENTENCES, **NUMBERS}, {}, None),
+        ({"term": SENTENCES, **NUMBERS}, {"model_name": "lstm"}, ["term"]),
+        ({"term": SENTENCES, **NUMBERS}, {"data_inputs": ["a", "b", "term"]}, ["a", "b", "term"]),
+        ({"story": LONG[:9] + [""] * 21, **KINDS}, {}, None),
+    ],
+)
+def test_a_text_displaces_a_table_only_if_it_says_more(tmp_path, columns, settings, inputs):
+    config = written(write_csv(tmp_path / "a.csv", **columns, y="ab" * 15), "y", **settings)
+    assert config["data"].get("inputs") == inputs
+    assert (config["model"].get("name") == "mlp") == (not inputs)
+
+
+def test_a_named_text_model_gets_a_schedule_for_fine_tuning(tmp_path):
+    words = ["cat", "dog", "fox"] * 10
+    path = write_csv(tmp_path / "a.csv", first=words, second=words[::-1], y="ab" * 15)
+    config = written(path, "y", model_pretrained=str(tiny_folder(tmp_path / "model", "bert")))
+    assert config["training"]["epochs"] <= 10 and config["optimizer"]["warmup"]
+
+
+def test_a_table_in_a_text_file_is_told_to_name_its_separator(tmp_path):
+    (path := tmp_path / "a.txt").write_text("x|y\n" + "".join(f"{n}|{n % 2}\n" for n in range(30)))
+    with pytest.raises(UserError, match=r"read as running text(.|\n)*--set data\.separator"):
+        written(path, "y")
+    assert written(path, "y", data_separator="|")["task"] == "classification"
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_counts_are_told_from_class_numbers_by_their_shape(tmp_path, caplog, seed):
+    random = np.random.default_rng(seed)
+    counts = random.negative_binomial(4, 0.15, 4000).clip(max=60)
+    for name, values, task in (
+        ("riders", counts, "regression"),
+        ("author", random.permutation(61)[counts], "classification"),
+        ("digit", random.integers(20, size=4000), "classification"),
+        ("label", counts, "classification"),
+    ):
+        path = write_csv(tmp_path / "a.csv", x=range(4000), **{name: values})
+        assert written(path, name)["task"] == task
+        caplog.clear()
+        written(path, name, task="classification")
+        assert ("look like a quantity" in caplog.text) == (task == "regression")
+
+
+@pytest.mark.parametrize(("rare", "common"), [("1", "0"), ("0", "1"), ("no", "yes"), ("1", "2")])
+def test_f1_is_advised_only_if_it_scores_the_rare_class(tmp_path, rare, common):
+    path = write_csv(tmp_path / "a.csv", x=range(60), y=([rare] + [common] * 5) * 10)
+    assert ("average_precision" in suggest_config(path, "y", "run")) == (rare == "1")

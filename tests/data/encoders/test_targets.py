@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from jaxtrain.data.encoders.encoder import Encoder
-from jaxtrain.data.prepare import ModelNeeds
+from jaxtrain.data.encoders.encoder import Encoder, ModelNeeds
 from jaxtrain.errors import UserError
 from tests.data.encoders.helpers import prepared, source, write_csv, write_jsonl
 
@@ -37,7 +36,7 @@ def test_labels_are_the_users_own_after_saving(tmp_path, typed, labels, ids):
 def test_booleans_stay_booleans():
     data = prepared("numbers", (X, X[:, 0] > 5))
     assert repr(data.encoder.labels) == "[False, True]"
-    again = data.encoder.encode(source((X, (X[:, 0] > 5).astype(int))), targets=True)
+    again = data.encoder.encode(source((X, (X[:, 0] > 5).astype(int))), targets=True)[0]
     assert again.column("targets").tolist() == [0, 0, 0, 1, 1, 1]
 
 
@@ -58,7 +57,6 @@ def test_the_checkpoints_order_is_kept_only_for_the_same_labels():
     ("labels", "message"),
     [
         (["a", "d"], r"t\.csv, line 3: the label 'd' is not in"),
-        (["a", ""], r"t\.csv, line 3: the label is empty"),
         (["-1", "-1"], "unlabelled split.*predict"),
         (["", ""], "unlabelled split.*predict"),
     ],
@@ -80,7 +78,7 @@ def test_a_split_with_no_target_column_points_to_predict(tmp_path):
     ("labels", "message"),
     [
         ("aaa", "only one class"),
-        (["a", "", "b"], "line 3: the label is empty"),
+        (["", "", ""], "holds no labels"),
         (np.linspace(0, 1, 30), "task: regression"),
         (np.arange(30) * 1000, "task: regression"),
     ],
@@ -130,9 +128,25 @@ def test_regression_targets_are_scaled_by_train_alone():
     np.testing.assert_allclose(restored, y[train_rows], rtol=0, atol=1e-4)
 
 
-def test_a_missing_regression_target_names_its_row(tmp_path):
-    with pytest.raises(UserError, match="line 3: the target has a missing"):
-        prepared("numbers", table(tmp_path / "a.csv", [1.5, "", 2]), task="regression")
+@pytest.mark.parametrize(
+    ("task", "cells"),
+    [
+        ("regression", [1.5, "", 2, "NA"]),
+        ("classification", ["a", "", "b", " "]),
+        ("classification", [0, "NaN", 1, ""]),
+    ],
+)
+def test_rows_with_no_target_are_dropped_and_counted(tmp_path, task, cells):
+    path = table(tmp_path / "a.csv", cells)
+    data = prepared("numbers", path, task=task, test=path)
+    for name, dataset in data.splits().items():
+        assert [dataset.source.locate(row)[-1] for row in dataset.source_rows()] == ["2", "4"]
+        assert data.report.splits[name].dropped_rows == {"there is no target": 2}
+
+
+def test_a_missing_target_in_an_array_names_its_row():
+    with pytest.raises(UserError, match="index 1: the target has a missing"):
+        prepared("numbers", (X[:3], np.array([1.5, np.nan, 2])), task="regression")
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from jaxtrain.data.dataset import IGNORE
-from jaxtrain.data.encoders.encoder import Encoder
+from jaxtrain.data.encoders.encoder import Encoder, ModelNeeds
 from jaxtrain.data.encoders.words import split_words
-from jaxtrain.data.prepare import ModelNeeds
 from jaxtrain.errors import UserError
+from jaxtrain.training.suggest_task import main_text
 from tests.data.encoders.helpers import (
     byte_level,
     needs_of,
@@ -42,7 +42,7 @@ def test_the_vocabulary_is_the_most_frequent_words_of_train(tmp_path):
     assert rows_of(data.validation) == [[1, 1, 2]]
     assert (data.encoder.vocabulary_size, data.report.truncated_share) == (5, 0.25)
     data.encoder.save(tmp_path)
-    assert rows_of(Encoder.load(tmp_path).encode(source(TEXTS), targets=False)) == rows_of(
+    assert rows_of(Encoder.load(tmp_path).encode(source(TEXTS), targets=False)[0]) == rows_of(
         data.train
     )
 
@@ -70,8 +70,25 @@ def test_pairs_match_transformers(tmp_path):
         TEXTS, seconds, truncation=True, max_length=12, return_token_type_ids=True
     )
     assert rows_of(data.train) == expected["input_ids"]
-    assert rows_of(data.train, "token_types") == expected["token_type_ids"]
+    assert rows_of(data.train, "inputs+types") == expected["token_type_ids"]
     assert data.report.truncated_share == 0.5
+
+
+@pytest.mark.parametrize("name", ["passage", "Document"])
+@pytest.mark.parametrize(
+    "queries", [["fox", "dog"] * 2, [f"{t} the lazy dog jumps" for t in TEXTS]]
+)
+def test_a_passage_follows_its_query(tmp_path, name, queries):
+    passages = [f"the quick brown fox jumps over the lazy dog {text}" for text in TEXTS]
+    path = write_csv(tmp_path / "a.csv", **{name: passages}, query=queries, label=LABELS)
+    data = prepared(needs_of(wordpiece()), path)
+    assert rows_of(data.train) == wordpiece()(queries, passages)["input_ids"]
+    assert main_text(source(path), [name, "query"], []) == ["query", name]
+
+
+def test_the_search_that_found_a_tweet_is_no_part_of_it(tmp_path):
+    path = write_csv(tmp_path / "a.csv", query=["fox", "dog"] * 2, text=TEXTS, label=LABELS)
+    assert prepared(needs_of(wordpiece()), path).encoder.input_names == ["text"]
 
 
 def test_an_empty_text_gives_one_token():
@@ -95,7 +112,7 @@ def test_tags_sit_on_each_words_first_token(tmp_path):
     assert data.encoder.labels == ["B-x", "I-x", "O"]
     assert rows_of(data.train)[0] == wordpiece()("the cat fox")["input_ids"]
     assert rows_of(data.train, "targets")[0] == [IGNORE, 2, 0, IGNORE, IGNORE, 1, IGNORE]
-    assert rows_of(data.train, "word_starts") == [[0, 1, 1, 0, 0, 1, 0], [0, 1, 0]]
+    assert rows_of(data.train, "inputs+word_starts") == [[0, 1, 1, 0, 0, 1, 0], [0, 1, 0]]
 
 
 @pytest.mark.core
@@ -116,10 +133,11 @@ def test_every_word_of_a_long_or_odd_sentence_is_kept(tmp_path, seed):
     tags = data.train.column("targets").values
     assert tags[tags != IGNORE].tolist() == [tag for row in rows for tag in row["tags"]]
     assert data.train.lengths().max() <= 8
-    dataset, words = data.encoder.encode_words(source(path))
-    assert words == sentences
-    assert np.array_equal(dataset.column("word_starts").values, tags != IGNORE)
-    assert len(data.encoder.encode(source(path), targets=False)) == 5
+    dataset = data.encoder.encode(source(path), targets=False)[0]
+    starts = dataset.ragged("inputs+word_starts")
+    assert np.array_equal(starts.values, tags != IGNORE)
+    words = np.bincount(np.repeat(dataset.source_rows(), starts.lengths()), starts.values)
+    assert words.tolist() == list(map(len, sentences))
 
 
 def test_words_and_tags_must_be_as_many(tmp_path):
@@ -127,3 +145,45 @@ def test_words_and_tags_must_be_as_many(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", rows)
     with pytest.raises(UserError, match="line 2: there are 1 words but 2 tags"):
         prepared(needs_of(wordpiece()), path, task="token_classification")
+
+
+@pytest.mark.parametrize(
+    ("task", "columns"),
+    [
+        ("classification", ["text"]),
+        ("classification", ["premise", "hypothesis"]),
+        ("token_classification", ["tokens"]),
+        ("masked_lm", ["text"]),
+    ],
+)
+@pytest.mark.parametrize("foreign", [2, 300])
+def test_rows_of_mostly_unknown_tokens_are_counted(tmp_path, caplog, task, columns, foreign):
+    """They come after the first piece that is encoded, and a long sentence is several examples."""
+    texts = ["the fox ไก่", "", "the dog"] * 200 + ["ไก่ ไข่ fox ไก่ ไข่ ไก่ ไก่"] * foreign
+    labels = [" ".join("AB"[n % 2] for _ in text.split()) for n, text in enumerate(texts)]
+    table = dict.fromkeys(columns, texts)
+    if task == "token_classification":
+        rows = [
+            {"tokens": t.split(), "tags": tags.split()}
+            for t, tags in zip(texts, labels, strict=True)
+        ]
+        train = write_jsonl(tmp_path / "all.jsonl", [row for row in rows if row["tokens"]])
+    else:
+        target = {} if task == "masked_lm" else {"label": "ab" * (len(texts) // 2)}
+        train = write_csv(tmp_path / "all.csv", **table, **target, n=range(len(texts)))
+    length, windows = (6, 2) if task == "token_classification" else (32, 1)
+    data = prepared(needs_of(wordpiece()), train, task, max_length=length, validation=None)
+    assert data.report.splits["train"].unreadable == {", ".join(columns): foreign * windows}
+    assert ("not in the model's vocabulary" in caplog.text) == (foreign == 300)
+
+
+def test_rows_of_mostly_unknown_words_are_counted(tmp_path, caplog):
+    train = write_csv(tmp_path / "train.csv", text=["a good film", "a bad film"] * 2, label="abab")
+    texts = ["ein guter Film", "ein schlechter Film", "a fine film", ""]
+    test = write_csv(tmp_path / "test.csv", text=texts, label="abab")
+    data = prepared(ModelNeeds("words", vocabulary=100), train, test=test, validation=None)
+    assert {name: split.unreadable for name, split in data.report.splits.items()} == {
+        "train": {},
+        "test": {"text": 2},
+    }
+    assert "In 2 of 4 examples of test, most of the text (text) is not in" in caplog.text

@@ -55,6 +55,17 @@ def test_python_objects():
     assert opened({"a": X}).fingerprint != opened({"a": X + 1}).fingerprint
 
 
+@pytest.mark.parametrize("x", [X, list("abcde"), {"weight": Y}, {"a": X, "weight": X}])
+def test_a_third_part_is_a_column_of_weights(x):
+    weights = [0.5, 1, 2, 0, 1]
+    source = opened((x, Y, weights))
+    assert source.columns[source.weights] == "number"
+    assert column(source, source.weights, "numbers") == weights
+    assert [*source.columns][:-1] == [*opened((x, Y)).columns]
+    assert opened((x, Y)).weights is None
+    assert source.fingerprint != opened((x, Y, np.ones(5))).fingerprint
+
+
 def test_data_frame():
     pandas = pytest.importorskip("pandas")
     frame = pandas.DataFrame(
@@ -70,11 +81,18 @@ def test_data_frame():
     ("data", "message"),
     [
         ((X, Y[:4]), "5 inputs but 4 labels"),
-        ([[1, 2], [3]], "one shape"),
+        ([[1.5, 2], [3]], "one shape"),
         ({"a": [1], "b": [1, 2]}, "differ in length"),
         ([], "no rows"),
-        ([("good", 1)], "not a list of pairs"),
-        (iter([1]), "cannot read"),
+        ([("a premise", "or a label")], "not a list of pairs"),
+        ({1, 2}, "cannot read a set"),
+        (lambda: X, "Call it"),
+        ((iter(X), Y), r"cannot read .* Pass \(x, y\)"),
+        (([X, X], Y), "2 inputs but 5 labels. Several inputs go in a dict"),
+        (([X, X[:, 0]], Y), "Several inputs go in a dict"),
+        ((X, Y, Y[:4]), r"one number for each of the 5 examples, but it has the shape \[4\]"),
+        ((X, X, X), "Several inputs go in a dict"),
+        ((X, Y, list("abcde")), "one number for each"),
     ],
 )
 def test_bad_objects(data, message):

@@ -35,7 +35,7 @@ VARIANTS = {
     "utf-16": CLEAN.encode("utf-16"),
     "utf-16 unmarked": CLEAN.encode("utf-16-be"),
     "latin-1": CLEAN.encode("latin-1"),
-    "gzip": gzip.compress(CLEAN.encode()),
+    "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "sep line": "sep=;\n" + EUROPEAN,
     "title": "Masses\n\n" + CLEAN,
     "padded title": "Masses,,\n,,\n" + CLEAN,
@@ -137,8 +137,8 @@ def test_ambiguity_names_the_key_that_settles_it(tmp_path, content, message, opt
         ("a,b\n1,x\n2,y\n1_0,x\n4,x\n", "line 4.*'1_0'"),
         ("a,b\n1,x\ninf,y\n", "line 3.*infinite"),
         ("a;b\n1.5;x\n2,5;y\n", "line 3.*decimal mark"),
-        ("a,b\néé,1\n".encode() + b"\xff,2\n", "UTF-8 except at line 3"),
-        (gzip.compress(CLEAN.encode())[:-12], "cut short"),
+        ("a,b\néé,1\n".encode() + b"\xff,2\n", "line 3 is not UTF-8"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "cut short"),
         (b"PK\3\4 a workbook", "not text"),
     ],
 )
@@ -150,7 +150,6 @@ def test_bad_files_are_refused_with_the_place(tmp_path, content, message):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("a,b\n3 mm,x\n4 mm,y\n", "line 2: 'a' is mostly numbers"),
         ("a,b\n1,x\n2,x\n3,x\nfour,y\nfive,y\n", "line 5: 'a' is mostly numbers"),
         ("b,a\nx,1\ny,2\nTotal,3\n", "line 4 starts with 'Total'"),
     ],
@@ -230,3 +229,13 @@ def test_limits(tmp_path, monkeypatch):
     for path in (tmp_path / "a.zip", written(tmp_path, "a.csv.gz", gzip.compress(bomb))):
         with pytest.raises(UserError, match="unpacks to more than"):
             len(opened(path))
+
+
+@pytest.mark.parametrize("pattern", ["fraud{}.csv", "KDD{}+.csv", "contest{}/part.csv"])
+def test_a_folders_test_file_is_not_joined_to_its_training_file(tmp_path, pattern):
+    for split in ("Train1", "Train2"):
+        written(tmp_path, pattern.format(split), CLEAN)
+    assert len(opened(tmp_path)) == 2 * len(opened(tmp_path / pattern.format("Train1")))
+    written(tmp_path, pattern.format("Test"), CLEAN)
+    with pytest.raises(UserError, match="Name one of them"):
+        opened(tmp_path)

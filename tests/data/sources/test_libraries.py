@@ -9,8 +9,11 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from jaxtrain import helper
+from jaxtrain.data.sources import tfds_folder
 from jaxtrain.data.sources.tfds import runs_code
-from jaxtrain.errors import UserError
+from jaxtrain.errors import JaxtrainError, UserError
+from tests import stand_ins
 from tests.data.sources.reading import column, opened
 
 BUILDERS = Path(__file__).parent / "tiny_tfds"
@@ -51,12 +54,13 @@ def test_tfds_images_are_read_without_tensorflow(tmp_path, monkeypatch):
 
     (prepared,) = tmp_path.glob("jaxtrain/*")
     monkeypatch.setenv("TFDS_DATA_DIR", str(prepared))
-    monkeypatch.setattr(subprocess, "run", None)  # what is prepared starts no child
+    monkeypatch.setattr(subprocess, "Popen", None)  # what is prepared starts no child
     assert (
         opened("tfds:tiny_shapes@train").fingerprint != opened("tfds:tiny_shapes@test").fingerprint
     )
 
 
+@pytest.mark.stack
 @needs_tensorflow
 def test_tfds_text_in_array_records(tmp_path, monkeypatch):
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
@@ -81,6 +85,50 @@ def test_tfds_without_tensorflow(tmp_path, monkeypatch):
     with pytest.raises(UserError, match="pip install tensorflow-cpu"):
         opened("tfds:mnist@train")
     assert runs_code("tfds:./mine@train") and not runs_code("tfds:glue/sst2@train")
+
+
+@stand_ins.FAULTS
+@pytest.mark.parametrize(
+    ("module", "location"),
+    [
+        ("datasets", "hf:some/set@train"),
+        ("tensorflow", "tfds:mnist@train"),
+        ("tensorflow_datasets.public_api", "tfds:./prepared@train"),
+    ],
+)
+def test_a_broken_library_is_named(tmp_path, monkeypatch, module, location, fault, cause):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+    (tmp_path / "prepared").mkdir()
+    (tmp_path / "prepared" / "dataset_info.json").write_text("{}")
+    stand_ins.install(monkeypatch, tmp_path, module, fault)
+    for place in (helper, tfds_folder):
+        monkeypatch.setattr(place, "IMPORT_SECONDS", stand_ins.deadline(fault))
+    with pytest.raises(JaxtrainError) as caught:
+        len(opened(location))
+    message, package = str(caught.value), module.split(".")[0].replace("_", "-")
+    assert message.startswith(f"data.train: this source needs {package},") and cause in message
+    assert f"pip install --upgrade {package}" in message and "download" not in message
+
+
+@pytest.mark.parametrize(
+    ("fault", "advice"),
+    [
+        ("raise ConnectionRefusedError", "The download failed"),
+        ("import apache_beam_of_mine", "apache_beam_of_mine.*Install the package"),
+        ("1 / 0", "ZeroDivisionError.*Mend that"),
+        (stand_ins.SEGFAULT, "crashed.*Run again"),
+    ],
+)
+def test_only_a_failed_download_is_called_one(tmp_path, monkeypatch, fault, advice):
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+    stand_ins.install(monkeypatch, tmp_path, "tensorflow", "")
+    stand_ins.install(monkeypatch, tmp_path, "tensorflow_datasets.public_api", "")
+    source = f"def __getattr__(name):\n    if name != 'core': raise AttributeError\n    {fault}"
+    stand_ins.install(monkeypatch, tmp_path, "tensorflow_datasets", source)
+    with pytest.raises(JaxtrainError, match=advice) as caught:
+        opened("tfds:mnist@train")
+    assert ("download" in str(caught.value)) == ("download" in advice)
 
 
 def test_hugging_face_folder(tmp_path):

@@ -1,12 +1,15 @@
 import csv
 import json
+from dataclasses import replace
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from jaxtrain.data.predictions import Predictions, check_request, write_predictions
+from jaxtrain.checkpoints.atomic import replacing_file
+from jaxtrain.data.predictions import PredictionFile, Predictions
 from jaxtrain.errors import UserError
+from jaxtrain.run_dir.outputs import check_out
 from tests.data.sources.reading import opened, written
 
 pytestmark = pytest.mark.core
@@ -19,6 +22,26 @@ TARGETS = Predictions(np.array([[1.5, -2], [3, 4]]), target_names=["a", "b"])
 @pytest.fixture
 def source(tmp_path):
     return opened(written(tmp_path, "test.csv", 'Id,=note\n007,=1+1\n-x8,"-1"\n'))
+
+
+def write_predictions(out, source, predictions, keep=(), like=None):
+    """A row to a block."""
+
+    def row(index):
+        names = "values", "probabilities", "features"
+        parts = {name: getattr(predictions, name) for name in names}
+        return {name: part[index : index + 1] for name, part in parts.items() if part is not None}
+
+    blocks = (replace(predictions, **row(index)) for index in range(len(predictions.values)))
+    file = PredictionFile(out, source, keep, like)
+    with replacing_file(out) as unfinished:
+        file.write(unfinished, blocks)
+    assert file.is_earlier_output(out)
+
+
+def check_request(out, source, keep, like, labels=None):
+    file = PredictionFile(out, source, keep, like, labels=labels)
+    check_out(out, [*source.paths, *filter(None, [like])], file.is_earlier_output)
 
 
 def rows_of(path):

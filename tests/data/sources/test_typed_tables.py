@@ -1,10 +1,12 @@
 import json
+import tracemalloc
 
 import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from jaxtrain.data.sources import limits
 from jaxtrain.errors import UserError
 from tests.data.sources.reading import column, contents, opened, written
 
@@ -38,6 +40,31 @@ def test_json_records_that_span_reads_and_keys_that_come_late(tmp_path):
     assert column(source, "text") == [row.get("text", "") for row in rows]
     assert column(source, "late.a", "values") == [None] * 9000 + [1]
     assert source.locate(9000).endswith(f"line {2 + 4 * 9000}")
+
+
+def test_lists_of_objects_arrive_whole(tmp_path):
+    paragraphs = [{"context": "a b", "qas": [{"id": "1", "answers": [{"answer_start": 2}]}]}]
+    squad = {"version": "1.1", "data": [{"about": {"title": "T"}, "paragraphs": paragraphs}]}
+    source = opened(written(tmp_path, "a.json", json.dumps(squad)))
+    assert contents(source) == {"about.title": ["T"], "paragraphs": [paragraphs]}
+
+
+@pytest.mark.parametrize("form", ["lines", "list"])
+def test_json_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, form):
+    monkeypatch.setattr(limits, "CHUNK_BYTES", 100_000)
+
+    def peak(count):
+        rows = [json.dumps({"text": "word " * 400})] * count
+        content = "\n".join(rows) if form == "lines" else f"[{','.join(rows)}]"
+        path = written(tmp_path, "a.json", content)
+        tracemalloc.start()
+        try:
+            assert len(opened(path)) == count
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(12_000) < 1.5 * peak(2000)
 
 
 def test_json_kinds(tmp_path):

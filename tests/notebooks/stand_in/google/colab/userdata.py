@@ -1,13 +1,19 @@
-import json
-import os
+import user
 
 
 class SecretNotFoundError(Exception):
     pass
 
 
+class NotebookAccessError(Exception):
+    pass
+
+
 def get(name):
-    secrets = json.loads(os.environ["STAND_IN_SECRETS"])
-    if name not in secrets:
+    if user.is_on_kaggle():
+        raise TimeoutError("Secrets can only be fetched when running from the Colab UI.")
+    if name in user.setting("withheld", []):
+        raise NotebookAccessError(name)
+    if name not in user.setting("secrets", {}):
         raise SecretNotFoundError(name)
-    return secrets[name]
+    return user.setting("secrets")[name]

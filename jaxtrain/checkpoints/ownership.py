@@ -1,0 +1,215 @@
+"""How jaxtrain tells that a folder or a file is its own, and still as it was written.
+
+Names are not enough, since other tools write a `run.json` and a `model/` too. What cannot be shown
+to be ours is kept where it is, or moved to `replaced/` in the run, and never deleted.
+"""
+
+import itertools
+import json
+import logging
+import shutil
+import zlib
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from jaxtrain.checkpoints import atomic
+from jaxtrain.checkpoints.checksums import Checksum, DamagedError, checksum_of_path, seal, unseal
+from jaxtrain.checkpoints.manifest import CHECKPOINT_FILE, MANIFEST, read_manifest
+from jaxtrain.config.cache import MARKER
+
+logger = logging.getLogger(__name__)
+
+BOOKKEEPING = ".mirror"
+RECORD = "run.json"
+RECORDS = (RECORD, "config.yaml", "metrics.jsonl", "summary.json")
+"""The files that a run cannot continue without."""
+DONE = ("finished", "early_stopped")
+"""The statuses in summary.json of a run that has ended."""
+COPIED = (RECORD, "metrics.jsonl")
+"""Each checkpoint holds these as they were when it was saved."""
+SAMPLES = "sample_answers.json"
+PREDICTIONS = {"validation": "validation_predictions.csv", "test": "fold_on_test.csv"}
+WRITTEN = "prediction_checksums.json"
+"""Tells our files of predictions from those that a user has edited, or has put in their place."""
+MISTAKES = "mistakes.json"
+SHOWN = ("report.html", MISTAKES, "augmented.json")
+FILES = (*RECORDS, SAMPLES, *SHOWN, *PREDICTIONS.values(), WRITTEN, "system.jsonl")
+FOLDERS = ("tensorboard", "base", "model")
+SEALED = ("base", "model")
+SEAL = "checksums.json"
+"""Lists what we wrote in a sealed folder. Runs of format 1 may have none."""
+REPLACED = "replaced"
+OWN_NAMES = frozenset({*FILES, *FOLDERS, MARKER, BOOKKEEPING, REPLACED, "checkpoints"})
+CLUTTER = {".DS_Store", ".ipynb_checkpoints", "lost+found"}
+
+_RECORD_KEYS = {"format_version", "id", "config", "given", "total_steps"}
+
+
+def is_run(
+    names: Collection[str], read: Callable[[str], bytes], steps: Callable[[], Collection[str]]
+) -> bool:
+    """Whether a folder with these `names` at its top is a run. `steps` lists its checkpoints."""
+    if MARKER in names or BOOKKEEPING in names:
+        return True
+    if RECORD in names and parsed(read(RECORD)).keys() >= _RECORD_KEYS:
+        return True
+    for step in steps() if "checkpoints" in names else ():
+        with suppress(DamagedError, OSError):
+            return "format_version" in unseal(read(f"checkpoints/{step}/{MANIFEST}"), MANIFEST)
+    return False
+
+
+def is_run_folder(folder: Path) -> bool:
+    return is_run(
+        [name for name in OWN_NAMES if (folder / name).exists()],
+        lambda name: (folder / name).read_bytes(),
+        lambda: [path.name for path in (folder / "checkpoints").glob("[0-9]*")],
+    )
+
+
+def signed(record: dict[str, Any]) -> str:
+    """The text of `run.json`, with a checksum of the rest as one more key."""
+    return json.dumps(record | {"crc32": _crc32(record)}, indent=2) + "\n"
+
+
+def is_whole_record(content: bytes) -> bool:
+    record = parsed(content)
+    stated = record.pop("crc32", None)
+    return "id" in record and stated in (None, _crc32(record))
+
+
+def parse_run_id(content: bytes) -> str | None:
+    return parsed(content).get("id")
+
+
+def parse_seal(content: bytes) -> dict[str, Checksum]:
+    return {name: Checksum(*pair) for name, pair in unseal(content, SEAL).items()}
+
+
+def sealed_files(folder: Path) -> dict[str, Checksum]:
+    """What the folder's seal lists; nothing, if that is missing or damaged."""
+    with suppress(DamagedError, OSError):
+        listed = parse_seal((folder / SEAL).read_bytes())
+        return {n: c for n, c in listed.items() if not {"", ".."} & set(n.split("/"))}
+    return {}
+
+
+def sealed_weights(folder: Path) -> list[int]:
+    """The checksums of its weights, without reading them. Empty for a folder that is not ours."""
+    listed = sealed_files(folder)
+    return [listed[name].crc32 for name in sorted(listed) if name.endswith(".safetensors")]
+
+
+def changed_files(folder: Path) -> list[str]:
+    """Those that are missing from a sealed folder, or are not as they were written."""
+    listed = sealed_files(folder)
+    if not listed and (folder / SEAL).exists():
+        return [SEAL]
+    return [name for name in listed if checksum_of_path(folder / name) != listed[name]]
+
+
+@contextmanager
+def replacing_sealed(folder: Path) -> Iterator[Path]:
+    """Yields an empty folder, which is sealed and then takes the place of `folder`."""
+    with atomic.replacing_folder(folder) as new:
+        yield new
+        files = {p.relative_to(new).as_posix(): p for p in sorted(new.rglob("*")) if p.is_file()}
+        files.pop(SEAL, None)
+        (new / SEAL).write_bytes(seal({name: checksum_of_path(files[name]) for name in files}))
+        rescue(folder, new)
+
+
+def rescue(old: Path, new: Path) -> None:
+    """Before `new` replaces `old`: carries over what a user added, and keeps what they changed."""
+    listed = sealed_files(old)
+    for name in _entries(old, listed) if old.is_dir() else ():
+        path = old / name
+        now = checksum_of_path(path) if name in listed else None
+        if name not in listed and name != SEAL and not (new / name).exists():
+            (new / name).parent.mkdir(exist_ok=True)
+            (shutil.copytree if path.is_dir() else shutil.copyfile)(path, new / name)
+        elif now and now not in (listed[name], checksum_of_path(new / name)):
+            set_aside(old.parent, f"{old.name}/{name}")
+
+
+def _entries(folder: Path, listed: Collection[str]) -> list[str]:
+    """The names in a sealed folder. A subfolder that we wrote gives those inside it instead."""
+    ours = {name.partition("/")[0] for name in listed if "/" in name}
+    tops = (p.iterdir() if p.name in ours and p.is_dir() else [p] for p in folder.iterdir())
+    return [path.relative_to(folder).as_posix() for top in tops for path in top]
+
+
+def discard(folder: Path) -> None:
+    """Deletes a sealed folder that holds only what we wrote. Any other is set aside."""
+    listed = sealed_files(folder)
+    if {*_entries(folder, listed)} <= {*listed, SEAL} and not changed_files(folder):
+        atomic.remove_folder(folder)
+    else:
+        set_aside(folder.parent, folder.name)
+
+
+def discard_checkpoint(folder: Path) -> None:
+    """Deletes it, but for any file that the user has put there."""
+    listed: Collection[str] = ()
+    with suppress(DamagedError):
+        listed = read_manifest(folder).files
+    run = folder.parents[1]
+    for path in [path for path in folder.rglob("*") if path.is_file()]:
+        name = path.relative_to(folder).as_posix()
+        if name not in listed and not CHECKPOINT_FILE.fullmatch(name):
+            set_aside(run, path.relative_to(run).as_posix())
+    atomic.remove_folder(folder)
+
+
+def spare_users_predictions(run: Path, name: str) -> None:
+    """Before a file of the run is replaced. A user may well have given this name to their own."""
+    if name in PREDICTIONS.values() and not is_our_predictions(run / name):
+        set_aside(run, name)
+
+
+def is_our_predictions(path: Path) -> bool:
+    found = checksum_of_path(path)
+    return found is not None and [*found] in _written(path.parent).get(path.name, ())
+
+
+@contextmanager
+def replacing_predictions(path: Path) -> Iterator[Path]:
+    spare_users_predictions(path.parent, path.name)
+    with atomic.replacing_file(path) as new:
+        yield new
+        # A kill may leave either the old file or the new one, so both are listed.
+        both = [*filter(None, map(checksum_of_path, (path, new)))]
+        listed = _written(path.parent) | {path.name: both}
+        atomic.write_text(path.with_name(WRITTEN), seal(listed).decode())
+
+
+def _written(run: Path) -> dict[str, Any]:
+    with suppress(DamagedError, OSError):
+        return unseal((run / WRITTEN).read_bytes(), WRITTEN)
+    return {}
+
+
+def set_aside(run: Path, name: str) -> None:
+    """Moves a file or folder of the run, which may be damaged or may be a user's edit."""
+    path = run / name
+    if path.is_file() and not path.stat().st_size:
+        path.unlink()
+    elif path.exists():
+        places = (run / REPLACED / str(number) / name for number in itertools.count(1))
+        aside = next(place for place in places if not place.exists())
+        aside.parent.mkdir(parents=True, exist_ok=True)
+        logger.warning("%s was not as jaxtrain wrote it, and is now %s.", name, path.rename(aside))
+
+
+def parsed(content: bytes) -> dict[str, Any]:
+    """Empty unless it is a JSON object."""
+    with suppress(ValueError):
+        if isinstance(value := json.loads(content), dict):
+            return value
+    return {}
+
+
+def _crc32(record: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(record).encode())

@@ -1,0 +1,70 @@
+"""What a checkpoint was trained to do, as far as its own files say."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from jaxtrain.errors import UserError
+from jaxtrain.hf.heads import Head
+from jaxtrain.hf.pretrained import Pretrained
+from jaxtrain.models.heads import OUTPUT_LAYER
+
+_KERNEL = f"{OUTPUT_LAYER}/kernel"
+
+
+@dataclass(frozen=True)
+class TrainedHead:
+    model: Pretrained
+
+    @property
+    def architecture(self) -> str | None:
+        """transformers' class, such as `BertForMaskedLM`."""
+        return next(iter(self.model.config.get("architectures") or ()), None)
+
+    @cached_property
+    def name(self) -> str | None:
+        """Which of its family's heads it has. None for a bare backbone."""
+        heads, architecture = self._heads, self.architecture
+        if architecture is None:  # As in timm. Only the weights can tell.
+            return next((name for name in heads if heads[name].rows and self._stores(name)), None)
+        found = [name for name, head in heads.items() if architecture.endswith(head.suffix)]
+        return max(found, key=lambda name: len(heads[name].suffix), default=None)
+
+    @property
+    def problem_type(self) -> str | None:
+        """transformers' name for the loss, where a head serves several."""
+        return self.model.config.get("problem_type")
+
+    @property
+    def is_multi_label(self) -> bool:
+        return self.problem_type == "multi_label_classification"
+
+    @cached_property
+    def labels(self) -> list[str]:
+        """One for each output of a classifier. transformers saves none that it made up."""
+        if labels := self.model.labels:
+            return labels
+        if self.name is None or not _has_output_layer(self._heads[self.name]):
+            return []
+        kernel = self.model.state_dict.load(self.name).get(_KERNEL)
+        return [f"LABEL_{index}" for index in range(kernel.shape[-1] if kernel else 0)]
+
+    def serves_as(self, name: str) -> bool:
+        """Whether every weight of that head is stored. It may have to download them to tell."""
+        try:
+            head = self.model.family.head(self.model.settings, name)
+        except UserError:
+            return False
+        # A classifier of tokens and one of texts may share their names and their shapes.
+        return (name == self.name or not _has_output_layer(head)) and self._stores(name)
+
+    def _stores(self, name: str) -> bool:
+        rows = self.model.family.head(self.model.settings, name).rows
+        return all(map(self.model.state_dict.find, rows))
+
+    @cached_property
+    def _heads(self) -> dict[str, Head]:
+        return self.model.family.heads(self.model.settings)
+
+
+def _has_output_layer(head: Head) -> bool:
+    return any(_KERNEL in row.ours for row in head.rows)

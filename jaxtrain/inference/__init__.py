@@ -1,0 +1,1 @@
+"""Scoring, predicting, generating and exporting."""

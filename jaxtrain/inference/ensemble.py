@@ -1,0 +1,138 @@
+"""Several runs' predictions as one: their probabilities, or their values, are averaged."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxtrain.data.dataset import Dataset
+from jaxtrain.data.encoders.encoder import NO_TARGET, rows_with_targets
+from jaxtrain.data.predictions import Predictions
+from jaxtrain.data.source import Source
+from jaxtrain.data.splits import Subset
+from jaxtrain.errors import UserError, listing
+from jaxtrain.inference.predictor import Predictor, refuse_weights
+from jaxtrain.tasks.metrics import Scores
+from jaxtrain.tasks.task import Task
+
+Numbers = Float[np.ndarray, "rows outputs"]
+"""Probabilities, or values in the user's own units."""
+
+
+class Ensemble:
+    """Answers as a `Predictor` does. Only one member's weights are on the devices at a time."""
+
+    def __init__(self, members: Sequence[tuple[str, "Predictor | Ensemble", Source]]) -> None:
+        """Each member has a name for messages, and the data as it reads that."""
+        (first, leader, _), self._members = members[0], members
+        self.task: Task = leader.task
+        self.config, self.encoder = self.task.config, self.task.encoder
+        for name, member, _ in members:
+            if not member.task.averages:
+                raise UserError(
+                    f"{name} is for {member.config.task}, and only the predictions of "
+                    "classification and regression can be averaged."
+                )
+            if type(member.task) is not type(self.task) or (
+                sorted(_outputs(member.task)) != sorted(_outputs(self.task))
+            ):
+                raise UserError(
+                    f"{name} predicts {_described(member.task)}, and {first} "
+                    f"{_described(self.task)}. Average runs that have the same target."
+                )
+
+    def predict(self, source: Source, *, features: bool = False) -> Iterator[Predictions]:
+        if features:
+            raise UserError(
+                f"Features cannot be averaged. Name one run, such as {self._members[0][0]}."
+            )
+        yield as_predictions(self.task, self._averaged())
+
+    def evaluate(self, source: Source) -> Scores:
+        target = self.encoder.target
+        assert target is not None
+        refuse_weights(source)
+        rows = rows_with_targets(source, target.find_columns(source), target.lacks_value)
+        if rows is None:
+            return score(self.task, source, self._averaged())
+        scores = score(self.task, Subset(source, rows), self._averaged()[rows])
+        return scores | {"dropped_rows": {NO_TARGET: len(source) - len(rows)}}
+
+    def release(self) -> None:
+        """Nothing is held between calls."""
+
+    def _averaged(self) -> Numbers:
+        total: Any = 0.0
+        said: set[str] = set()
+        for name, member, source in self._members:
+            with _without_repeats(said, name):
+                found = numbers_of(Predictions.joined(member.predict(source), probabilities=True))
+            member.release()
+            places = {label: place for place, label in enumerate(_outputs(member.task))}
+            total = total + found[:, [places[label] for label in _outputs(self.task)]]
+        return total / len(self._members)
+
+
+@contextmanager
+def _without_repeats(said: set[str], member: str) -> Iterator[None]:
+    """Members mostly find the same gaps in the data. One that counts them differently is named."""
+
+    def is_new(record: logging.LogRecord) -> bool:
+        message = record.getMessage()
+        if message in said:
+            return False
+        if any(earlier.startswith(f"{message.partition(': ')[0]}: ") for earlier in said):
+            record.msg, record.args = f"For {member}: {message}", ()
+        said.add(message)
+        return True
+
+    (logger := logging.getLogger(Predictor.__module__)).addFilter(is_new)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_new)
+
+
+def out_of_fold(folds: Sequence[tuple[Predictor, Any]]) -> Scores:
+    """One score of every fold's held-out examples, which are views of one source."""
+    rows, numbers = [], []
+    for predictor, held_out in folds:
+        rows.append(held_out.source_rows())
+        numbers.append(numbers_of(Predictions.joined(predictor.predict_encoded(held_out), True)))
+        predictor.release()
+    every, order = np.unique(np.concatenate(rows), return_index=True)
+    return score(predictor.task, Subset(held_out.source, every), np.concatenate(numbers)[order])
+
+
+def numbers_of(predictions: Predictions) -> Numbers:
+    found = predictions.values if predictions.probabilities is None else predictions.probabilities
+    return np.asarray(found, np.float64).reshape(len(found), -1)
+
+
+def as_predictions(task: Task, numbers: Numbers) -> Predictions:
+    rows = Dataset({}, np.arange(len(numbers)))
+    return task.predict(rows, lambda _: task.outputs_for(numbers))
+
+
+def score(task: Task, source: Source, numbers: Numbers) -> Scores:
+    """The task's metrics, for a prediction of each row of `source`."""
+    targets = np.concatenate([np.asarray(p["targets"]) for p in task.encoder.targets(source)])
+    dataset = Dataset.of({"targets": targets}, source)
+    outputs = task.collect([(task.outputs_for(numbers), dataset.examples)], dataset)
+    return task.evaluate(outputs, dataset)
+
+
+def _outputs(task: Task) -> list[str]:
+    """What each is called. Runs may order their labels differently."""
+    encoder = task.encoder
+    names = encoder.target_names if len(encoder.target_names) > 1 else range(encoder.outputs)
+    return [str(name) for name in encoder.labels or names]
+
+
+def _described(task: Task) -> str:
+    if task.encoder.labels:
+        return f"{'any' if task.encoder.multi_label else 'one'} of {listing(_outputs(task))}"
+    return f"the amount of {listing(task.encoder.target_names)}"

@@ -1,0 +1,320 @@
+"""`Predictor`: a model and its task, on whatever devices are here."""
+
+import dataclasses
+import logging
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxtrain.checkpoints.program_folder import ProgramFolder, folder_of_saved
+from jaxtrain.compiler import Compiler, total_bytes
+from jaxtrain.config.load import load_config
+from jaxtrain.config.schema import NEW_TOKENS, HardwareConfig
+from jaxtrain.data.dataset import Dataset
+from jaxtrain.data.encoders.base import find_column
+from jaxtrain.data.encoders.encoder import Encoder, ModelNeeds
+from jaxtrain.data.predictions import Predictions
+from jaxtrain.data.prepare import prepare
+from jaxtrain.data.prompts import Prompt
+from jaxtrain.data.report import SplitReport
+from jaxtrain.data.source import Source
+from jaxtrain.errors import UserError, did_you_mean
+from jaxtrain.hardware.devices import start_backend
+from jaxtrain.hardware.precision import native_precisions, wide_range
+from jaxtrain.hardware.program_cache import backed_by
+from jaxtrain.hardware.sharding import active_platform
+from jaxtrain.inference.answerer import Answerer
+from jaxtrain.inference.forward import Forward, counted
+from jaxtrain.inference.generator import GREEDY
+from jaxtrain.loading.find import saved_source, starting_source
+from jaxtrain.loading.model import DEEP, Model
+from jaxtrain.models.generation import Sampler
+from jaxtrain.models.pure_model import Mode, Shapes, Weights
+from jaxtrain.run_dir.folder import RunDir
+from jaxtrain.run_dir.formats import ModelCard, RunRecord
+from jaxtrain.tasks.metrics import Scores
+from jaxtrain.tasks.task import FirstPass, OnBatch, Outputs, Task, in_order
+
+logger = logging.getLogger(__name__)
+
+_OUTPUTS_AT_ONCE = 2**22
+_IN_FLOAT32 = "It may overflow float16, so try --set hardware.precision=float32."
+
+
+class _ChangedError(Exception):
+    """Stops reading data that is not the run's, before its rows cause other errors."""
+
+
+class Predictor:
+    def __init__(self, task: Task, model: Model, compiler: Compiler, needs: ModelNeeds) -> None:
+        self.config, self.encoder, self.task = task.config, task.encoder, task
+        self.model, self.compiler, self.needs = model, compiler, needs
+        self.program_folder: ProgramFolder | None = None
+        self._run_dir: RunDir | None = None
+        self._factory: Any = None
+        self._forwards: dict[OnBatch, Forward] = {}
+        self._weights: dict[bool, Weights] = {}
+
+    @classmethod
+    def saved_in(
+        cls, folder: Path, factory: Any = None, loss: Any = None, metrics: Any = None
+    ) -> "Predictor":
+        """That of a run's `model/`."""
+        card, origin = ModelCard.read(folder), saved_source(folder, factory)
+        config, needs = card.config(), origin.needs()
+        encoder = Encoder.load(folder, needs.tokenizer)
+        task = origin.task.of(config, encoder, origin.traits, loss).with_metrics(metrics or {})
+        model = Model(origin, encoder, card.seed)
+
+        hardware = HardwareConfig()
+        devices = start_backend(hardware)
+        # Weights that were trained in bfloat16 may overflow in float16, so 16 bits must match.
+        # A CPU keeps to float32, so that its predictions do not depend on the CPU model.
+        native = native_precisions(devices[0])
+        is_kept = card.precision in native and native[0] != "float32"
+        precision = card.precision if is_kept else "float32"
+        compiler = Compiler.for_devices(
+            devices, hardware, precision, origin.traits.attends, wide_range=card.wide_range
+        )
+        predictor = cls(task, model, compiler, needs)
+        predictor.program_folder = folder_of_saved(folder, devices[0])
+        predictor._run_dir, predictor._factory = RunDir(folder.absolute().parent), factory
+        return predictor
+
+    def with_task(self, task: Task) -> "Predictor":
+        """For other columns. The two share their weights."""
+        other = Predictor(task, self.model, self.compiler, self.needs)
+        other._weights = self._weights
+        return other
+
+    def configure(self, overrides: Mapping[str, Any]) -> None:
+        """Changes how files are read, and how answers are written and scored, before any is."""
+        self.config = load_config(self.config, overrides)
+        self.task = dataclasses.replace(self.task, config=self.config)
+        if "data.inputs" in overrides and self.config.data.inputs:
+            self.encoder.inputs.read_from(self.config.data.inputs)
+        if any(not key.startswith("data.") for key in overrides):
+            self.task.check(self.config, None)
+            self.check_metrics()
+
+    def check_metrics(self) -> None:
+        metrics = self.task.list_metrics(lambda function: None)
+        for name in (name for name in self.config.training.metrics or () if name not in metrics):
+            hint = did_you_mean(name, metrics)
+            raise UserError(f"training.metrics: this task has no metric {name!r}. {hint}")
+
+    def open(self, data: Any, key: str) -> Source:
+        """It is read as the run's own data was, unless `configure` has changed that."""
+        source = self.encoder.reading(self.task.open(data, self.config.data, key))
+        for name in self.config.data.inputs or ():
+            find_column(source, name, "data.inputs")
+        return source
+
+    def held_out(self, record: RunRecord) -> Dataset | None:
+        """The run's validation share of train. None if that has changed since."""
+
+        def check(fingerprints: dict[str, str]) -> None:
+            if fingerprints != record.data:
+                raise _ChangedError
+
+        try:
+            return prepare(
+                record.config, type(self.task), self.needs, fitted=self.encoder, check=check
+            ).validation
+        except _ChangedError:
+            return None
+
+    def evaluate(self, data: Source | Dataset) -> Scores:
+        refuse_weights(data)
+        dataset, counts = (data, {}) if isinstance(data, Dataset) else self._encode(data, True)
+        prompts = self._answerer.scored_prompts(dataset) if self.task.text_metrics else []
+        with backed_by(self.program_folder):
+            if (first := self.task.first_pass(False)) and first.of_starting_weights:
+                dataset = first.dataset(dataset, self._as_it_started(first, dataset))
+            outputs = self.task.collect(self._forward(self.task.outputs, dataset), dataset)
+            written = self._answerer.score(self._ready_for(prompts), prompts) if prompts else {}
+        scores = self.task.evaluate(outputs, dataset) | written | counts
+        if self._may_overflow and scores.get("loss", 0) is None:
+            logger.warning("The loss is not a finite number. %s", _IN_FLOAT32)
+        return scores
+
+    @property
+    def _may_overflow(self) -> bool:
+        """Only without a run, since training has already found a precision that works."""
+        return self._run_dir is None and self.compiler.precision == "float16"
+
+    def predict(self, source: Source, *, features: bool = False) -> Iterator[Predictions]:
+        """For consecutive blocks of rows, so that memory does not grow with rows times classes."""
+        task = self.task
+        if task.instead_of_predict:
+            raise UserError(task.instead_of_predict)
+        if features and (task.outputs_at != "example" or "backbone" not in self.model.modules):
+            raise UserError(
+                "Features need one vector for each row, from the module's attribute `backbone`, "
+                "and this model has none."
+            )
+        if task.generates:
+            prompts = _warning_of_gaps(list(task.prompter.read(source)))
+            with backed_by(self.program_folder):
+                yield Predictions(self._answerer.answer_all(self._ready_for(prompts), prompts))
+            return
+        yield from self.predict_encoded(self._encode(source, targets=False)[0], features)
+
+    def predict_encoded(self, dataset: Dataset, features: bool = False) -> Iterator[Predictions]:
+        task, width = self.task, max(self.encoder.outputs, 1024 * features, 1)
+        with backed_by(self.program_folder):
+            for block in self._blocks(dataset, _OUTPUTS_AT_ONCE // width):
+                run = partial(self._finite_outputs, block, dataset)
+                found = task.predict(block, run)
+                if features and not task.predicts_features:
+                    found = dataclasses.replace(found, features=run(task.features))
+                yield found
+
+    def _as_it_started(self, first: FirstPass, dataset: Dataset) -> np.ndarray:
+        """A first pass's outputs, from the model that the run started with."""
+        needs = "These scores compare the model with the one that it started from"
+        if self._run_dir is None:
+            raise UserError(f"{needs}, and this one has not been trained here. Name a run.")
+        if not self._run_dir.has_record:
+            raise UserError(f"{needs}. Name the whole run folder, not a copy of its model/.")
+        config = self._run_dir.record().config
+        if (source := starting_source(config, self._factory, self._run_dir)) is None:
+            raise UserError(f"{needs}, and {config.model.pretrained} has changed. Restore it.")
+        self._weights.clear()
+        model = Model(source, self.encoder, config.seed)
+        shapes = self._shapes(model.layers >= DEEP, model)
+        batches = self.task.batches(dataset, self.compiler)
+        forward = Forward(first.function, model, shapes, self.compiler)
+        forward.program(batches)  # It compiles while the weights load.
+        outputs = forward(model.load(shapes, self.compiler), batches)
+        return in_order(counted(outputs, batches, first.title))
+
+    def _encode(self, source: Source, targets: bool) -> tuple[Dataset, dict[str, Any]]:
+        """Also says, and returns, how much was missing, unseen or left out."""
+        dataset, counts = self.encoder.encode(source, targets=targets)
+        report, own = SplitReport.of(len(dataset), counts), self.encoder.input_names
+        is_renamed = self.task.predicts_features and not all(map(source.find, own))
+        if is_renamed or self.encoder.inputs.other_columns(source):
+            found = ", ".join(self.encoder.inputs.find_columns(source))
+            logger.info("%s: using %s. data.inputs can name others.", source.name, found)
+        for line in report.lines(source.name):
+            logger.info("%s", line)
+        for line in report.warnings(source.name, self.encoder.inputs):
+            logger.warning("%s", line)
+        return dataset, report.model_dump(exclude={"examples"}, exclude_defaults=True)
+
+    def _blocks(self, dataset: Dataset, outputs: int) -> Iterator[Dataset]:
+        """Of about that many outputs each. A row's examples stay together."""
+        rows = dataset.source_rows()
+        each = np.ones(len(rows), int) if self.task.outputs_at == "example" else dataset.lengths()
+        firsts = np.flatnonzero(np.diff(np.cumsum(each) // max(outputs, 1), prepend=-1))
+        edges = np.unique([*np.searchsorted(rows, rows[firsts]), len(rows)])
+        return (dataset.select(np.arange(start, end)) for start, end in pairwise(edges))
+
+    def _finite_outputs(self, block: Dataset, whole: Dataset, function: OnBatch) -> Any:
+        outputs = in_order(self._forward(function, block, whole))
+        for part in jax.tree.leaves(outputs):
+            if (bad := ~np.isfinite(part).reshape(len(part), -1).all(axis=1)).any():
+                rows, source = block.source_rows(), block.source
+                assert source is not None
+                is_by_token = self.task.outputs_at != "example"
+                rows = np.repeat(rows, block.lengths() if is_by_token else len(bad) // len(rows))
+                fix = "Look for a value that is far beyond those of the training data."
+                raise UserError(
+                    f"{source.locate(int(rows[bad.argmax()]))}: the model's output is not a finite "
+                    f"number. {_IN_FLOAT32 if self._may_overflow else fix}"
+                )
+        return jax.tree.map(lambda part: self.encoder.inputs.by_row(part, block), outputs)
+
+    def generate(
+        self, asked: Mapping[str, Any], system: str | None, most: int, seed: int, **sampling: Any
+    ) -> list[str]:
+        """`asked` holds texts or chats, by the names that messages give them."""
+        prompter, sampler = self.task.prompter, Sampler(**sampling)
+        if not isinstance(seed, int | np.integer):
+            raise UserError(f"seed is {seed!r}. Give a whole number; each gives other draws.")
+        if not sampler.temperature and (sampler.top_k or sampler.top_p):
+            logger.warning("At a temperature of 0, top_k and top_p change nothing. Raise it.")
+        for_files = self.config.generation.max_new_tokens
+        if most == NEW_TOKENS and for_files not in (None, most):
+            logger.warning(
+                "generate stops at %d tokens: generation.max_new_tokens, which is %d, is for "
+                "files. Give generate its own max_new_tokens.",
+                *(most, for_files),
+            )
+        prompts = _warning_of_gaps([prompter.given(asked[name], system, name) for name in asked])
+        with backed_by(self.program_folder):
+            weights = self._ready_for(prompts, most, sampler)
+            generator = self._answerer.generator
+            if prompts and (room := min(generator.room(each.ids) for each in prompts)) < most:
+                logger.warning(
+                    "The model has %d positions, which leaves room for %d new tokens%s.",
+                    *(generator.positions, room, " after the longest prompt" * (len(prompts) > 1)),
+                )
+            return self._answerer(weights, prompts, most, sampler=sampler, seed=seed)
+
+    @cached_property
+    def _answerer(self) -> Answerer:
+        return Answerer(self.task, self.model, self._shapes(self._writes_in_a_loop), self.compiler)
+
+    @property
+    def _writes_in_a_loop(self) -> bool:
+        """In a loop the CPU copies each layer's weights and cache, for every token."""
+        return self.model.layers >= DEEP and self.compiler.chip is not None
+
+    def _ready_for(
+        self, prompts: Sequence[Prompt], most: int | None = None, sampler: Sampler = GREEDY
+    ) -> Weights:
+        """The weights, which load while the programs compile."""
+        most = self.task.max_new_tokens if most is None else most
+        self._answerer.generator.start_compiling(self._answerer.ids(prompts), most, sampler)
+        return self.weights(self._writes_in_a_loop)
+
+    def release(self) -> None:
+        """Makes room on the devices for another model. These weights load again if needed."""
+        self._weights.clear()
+
+    def module(self) -> Any:
+        with wide_range(self.compiler.wide_range), active_platform(self.compiler.platform):
+            return self.model.module(self.weights(), Mode(precision=self.compiler.precision))
+
+    def weights(self, scan: bool = False) -> Weights:
+        """Stacked to `scan`. Only one form is kept, since a large model has no room for two."""
+        if scan not in self._weights:
+            self._weights.clear()
+            self._weights[scan] = self.model.load(self._shapes(scan), self.compiler)
+        return self._weights[scan]
+
+    def _shapes(self, scan: bool, model: Model | None = None) -> Shapes:
+        params, buffers, frozen = (model or self.model).held(self.compiler.precision, scan=scan)
+        shapes = params | buffers | frozen
+        return self.compiler.as_state(shapes, total_bytes(shapes) > self.compiler.memory_limit / 2)
+
+    def _forward(self, function: OnBatch, dataset: Dataset, *peers: Dataset) -> Outputs:
+        """With `peers`, it takes the shape that they would, and so needs no other program."""
+        scan = self.model.layers >= DEEP
+        batches = self.task.batches(dataset, self.compiler, peers=peers)
+        if function not in self._forwards:
+            self._forwards[function] = Forward(
+                function, self.model, self._shapes(scan), self.compiler
+            )
+        self._forwards[function].program(batches)  # It compiles while the weights load.
+        outputs = self._forwards[function](self.weights(scan), batches)
+        return counted(outputs, batches, "Running the model")
+
+
+def refuse_weights(data: Source | Dataset) -> None:
+    if isinstance(data, Source) and data.weights:
+        raise UserError("Each row counts once in an evaluation. Give (x, y), without weights.")
+
+
+def _warning_of_gaps(prompts: list[Prompt]) -> list[Prompt]:
+    for part, count in Counter(part for prompt in prompts for part in set(prompt.left_out)).items():
+        logger.warning("The chat template leaves out %s, in %d of the prompts.", part, count)
+    return prompts

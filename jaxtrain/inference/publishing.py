@@ -1,0 +1,167 @@
+"""The part of a run that may be published: its model, with no local path and no secret."""
+
+import json
+import logging
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from jaxtrain.checkpoints.ownership import SEAL, changed_files, sealed_files
+from jaxtrain.config.schema import settings_in_force
+from jaxtrain.data.encoders.encoder import FILE_NAME as PREPROCESSING
+from jaxtrain.errors import UserError
+from jaxtrain.hf import files, timm
+from jaxtrain.hf.adapter import ADAPTER_WEIGHTS, MODEL_CONFIG, Adapter
+from jaxtrain.hf.sentence_files import SENTENCE_FILES
+from jaxtrain.inference.model_card import model_card
+from jaxtrain.run_dir.folder import RunDir
+from jaxtrain.run_dir.formats import CARD, ModelCard, RunRecord
+
+logger = logging.getLogger(__name__)
+
+README = "README.md"
+LOCAL = "(local)"
+"""Stands for a path."""
+
+_SETTINGS = {
+    files.CONFIG,
+    files.ADAPTER_CONFIG,
+    files.GENERATION_CONFIG,
+    files.IMAGE_PROCESSOR,
+    files.TOKENIZER_CONFIG,
+    MODEL_CONFIG,
+    "processor_config.json",
+    "special_tokens_map.json",
+}
+"""Files in which other libraries leave notes of where things were."""
+MODEL_FILES = {
+    *_SETTINGS,
+    *files.VOCABULARIES,
+    *SENTENCE_FILES,
+    files.WEIGHTS,
+    ADAPTER_WEIGHTS,
+    CARD,
+    PREPROCESSING,
+    *files.MULTIMODAL_PROCESSOR,
+    "added_tokens.json",
+    files.CHAT_TEMPLATE,
+    files.NORMALIZER,
+}
+_PRIVATE_KEY = re.compile(
+    r"(.*_)?(file|path|dir|folder|url|password|secret)|((use_)?auth_|hf_)?token"
+)
+_MODELS_OWN_KEY = re.compile(r"id2label|label2id|chat_template|.*_tokens?(_decoder)?")
+_PLACE = re.compile(r"~?/[^/\s]+/|\.\.?/|[A-Za-z]:\\|\w+://")
+_PUBLIC_DATA = re.compile(
+    r"(sklearn:\w+|hf:\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?|tfds:\w[\w.:]*)(@[^/]*)?"
+)
+_SECRET = re.compile(rb"\bhf_[A-Za-z0-9]{30,}|://[^/\s:@\"]+:[^/\s@\"]+@")
+
+
+def public_files(run: RunDir, folder: Path, repository: str) -> dict[str, Path | bytes]:
+    """By name: each file of `model/` that jaxtrain wrote, and a model card."""
+    for name in changed_files(folder):  # Settings may have been edited on purpose.
+        if not (name.endswith((".json", ".jinja")) and (folder / name).is_file()) or name == SEAL:
+            raise UserError(
+                f"{folder / name} is missing or damaged, so nothing was uploaded. Run its "
+                "training command again, which mends it."
+            )
+    card, record = ModelCard.read(folder), run.record() if run.has_record else None
+    base = None
+    if card.model.lora:
+        adapter = Adapter.open(folder)
+        base = (adapter.base_name, adapter.base_revision) if adapter.base_revision else None
+    elif record and record.base and record.revision:
+        base = record.base, record.revision
+    if card.model.lora and not base:
+        logger.warning(
+            "This adapter's base was a folder, which is not uploaded. Say in the model card where "
+            "others can get it."
+        )
+
+    model = _public_model(card.model.model_dump(mode="json"), base)
+    data = card.data | {"images": None, "audio": None}
+    changed = {CARD: card.model_dump(mode="json") | {"model": model, "data": data}}
+    names = sealed_files(folder).keys() or {n for n in MODEL_FILES if (folder / n).is_file()}
+    for name in _SETTINGS & names:
+        changed[name] = _without_places(files.read_json(folder / name))
+    if files.ADAPTER_CONFIG in changed:
+        changed[files.ADAPTER_CONFIG]["base_model_name_or_path"] = model["pretrained"]
+
+    found: dict[str, Path | bytes] = {name: folder / name for name in sorted(names)}
+    for name, content in changed.items():
+        found[name] = (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode()
+    if record and (start := card.model.pretrained):  # It may be an adapter for the base.
+        model = _public_model(model, (start, record.revision) if record.revision else None)
+    config = _public_config(record, card, model)
+    library = "timm" if timm.architecture(changed.get(files.CONFIG, {})) else "transformers"
+    found[README] = model_card(repository, card, base, config, run.summary(), library).encode()
+    return found
+
+
+def check_for_secrets(found: dict[str, Path | bytes], secrets: Iterable[str]) -> None:
+    """A final check of what cannot be removed because the model needs it, such as a label."""
+    for name, file in found.items():
+        if not name.endswith(".safetensors"):
+            content = file.read_bytes() if isinstance(file, Path) else file
+            is_vocabulary = name in files.VOCABULARIES
+            if any(secret.encode() in content for secret in secrets) or (
+                not is_vocabulary and _SECRET.search(content)
+            ):
+                raise UserError(
+                    f"The model's {name} holds a token, a password or this run's own path, so "
+                    "nothing was uploaded. Take it out of the data or the base, and train again."
+                )
+
+
+def _public_model(model: dict[str, Any], base: tuple[str, str] | None) -> dict[str, Any]:
+    if model["pretrained"]:
+        name, revision = base or (LOCAL, None)
+        return model | {"pretrained": name, "revision": revision}
+    if model["factory"]:
+        return model | {"factory": f"{LOCAL}:{model['factory'].rpartition(':')[2]}"}
+    return model
+
+
+def _public_config(
+    record: RunRecord | None, card: ModelCard, model: dict[str, Any]
+) -> dict[str, Any]:
+    """The settings that decide the result. The others name the user's folders and accounts."""
+    tree: dict[str, Any] = {"task": card.task, "seed": card.seed, "model": model}
+    if record:
+        settings = settings_in_force(record.config, record.has_own_optimizer)
+        tree |= {key: settings[key] for key in ("data", "optimizer", "training", "generation")}
+        if record.has_own_optimizer:
+            tree["optimizer"] = {"name": "(given in Python)"} | tree["optimizer"]
+        data = record.config.data.model_dump(mode="json", exclude_defaults=True)
+        for key in ("train", "validation", "test", "images", "audio"):
+            if isinstance(data.get(key), str) and not _is_public_data(data[key]):
+                data[key] = LOCAL
+        tree["data"] = data
+    return _without_nones(tree | {"hardware": {"precision": card.precision}})
+
+
+def _is_public_data(location: str) -> bool:
+    name = location.partition(":")[2].partition("@")[0]
+    return bool(_PUBLIC_DATA.fullmatch(location)) and not Path(name).exists()
+
+
+def _without_nones(tree: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_nones(value) if isinstance(value, dict) else value
+        for key, value in tree.items()
+        if value is not None
+    }
+
+
+def _without_places(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_without_places(each) for each in value]
+    if isinstance(value, dict):
+        return {
+            key: each if _MODELS_OWN_KEY.fullmatch(key) else _without_places(each)
+            for key, each in value.items()
+            if not (_PRIVATE_KEY.fullmatch(key) and isinstance(each, str))
+        }
+    return LOCAL if isinstance(value, str) and _PLACE.match(value) else value

@@ -1,0 +1,1 @@
+"""Attention, convolution, dropout and products, each computed as its platform does best."""

@@ -1,0 +1,130 @@
+"""The fused attention kernels: Splash on TPUs and cuDNN on GPUs."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, PartitionSpec
+from jaxtyping import Array, Float, Int
+
+from jaxtrain.hardware.jax_internals import fit_pallas_to_libtpu
+from jaxtrain.hardware.sharding import DATA, MODEL
+from jaxtrain.kernels.mask import AttentionMask
+
+Heads = Float[Array, "rows _length _heads size"]
+
+KEPT = "kept"
+"""The name of values that cost more to recompute than to store, such as Splash's results."""
+
+
+class Inputs(NamedTuple):
+    """What every kernel is given. The three arrays of heads have one dtype."""
+
+    query: Heads
+    key: Heads
+    value: Heads
+    query_segments: Int[Array, "rows queries"]
+    key_segments: Int[Array, "rows keys"]
+
+
+def kernel_takes(kernel: str, mesh: Mesh, inputs: Inputs, mask: AttentionMask) -> bool:
+    """Whether `kernel` is a fused one that supports these shapes and this mask."""
+    query, key = inputs.query, inputs.key
+    rows, length = query.shape[:2]
+    # Splash has no bias. cuDNN has one, which carries the segments, and may give it no gradient.
+    if mask.bias is not None:
+        return False
+    if kernel == "xla" or length != key.shape[1] or rows % mesh.shape[DATA]:
+        return False
+    if kernel == "splash":
+        return length % 128 == 0 and query.dtype != jnp.float16
+    return query.dtype.itemsize == 2 and length % 2 == 0
+
+
+def kernel_obstacles(kernel: str, inputs: Inputs, soft_cap: float | None) -> list[str]:
+    """What a model has that this fused kernel lacks, whatever the batch."""
+    size = inputs.query.shape[3]
+    fits = size <= 256 if kernel == "splash" else size % 8 == 0 and size <= 128
+    obstacles = [] if fits else [f"heads of width {size}"]
+    if soft_cap is not None and kernel == "cudnn":
+        obstacles.append("a soft cap on the scores")
+    return obstacles
+
+
+def fused_attention(
+    kernel: str,
+    mesh: Mesh,
+    inputs: Inputs,
+    mask: AttentionMask,
+    scale: float,
+    soft_cap: float | None = None,
+) -> Heads:
+    """The compiler cannot split a kernel, so each device runs it on its own rows and heads."""
+    fit_pallas_to_libtpu(mesh.devices.flat[0])
+    on_cpu = mesh.devices.flat[0].platform == "cpu"
+    splash = partial(_splash, soft_cap=soft_cap, interpret=on_cpu)
+    local: Callable = splash if kernel == "splash" else _cudnn
+    rows = PartitionSpec(DATA)
+    heads = rows if inputs.key.shape[2] % mesh.shape[MODEL] else PartitionSpec(DATA, None, MODEL)
+    return jax.shard_map(
+        lambda *arrays: local(Inputs(*arrays), mask, scale),
+        mesh=mesh,
+        in_specs=(heads, heads, heads, rows, rows),
+        out_specs=heads,
+        check_vma=False,
+    )(*inputs)
+
+
+def _cudnn(inputs: Inputs, mask: AttentionMask, scale: float) -> Heads:
+    query, key, value, query_segments, key_segments = inputs
+    visible = query_segments[:, None, :, None] == key_segments[:, None, None, :]
+    if mask.window is not None:  # cuDNN's own window looks only backwards.
+        places = jnp.arange(query.shape[1])
+        visible &= mask.allows(places[:, None], places)
+    return jax.nn.dot_product_attention(
+        query, key, value, mask=visible, scale=scale, is_causal=mask.causal, implementation="cudnn"
+    )
+
+
+def _splash(
+    inputs: Inputs, mask: AttentionMask, scale: float, soft_cap: float | None, interpret: bool
+) -> Heads:
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
+    query, key, value, *segments = inputs
+    rows, length, heads, size = query.shape
+    # Large blocks keep the matrix unit busy, and with only one, no gradients have to be added up.
+    block = next(candidate for candidate in (512, 384, 256, 128) if length % candidate == 0)
+    blocks = length // block
+    fused = blocks <= 8  # One backward kernel is less work, but holds a gradient per key block.
+    pattern: splash.Mask
+    if mask.window is None:
+        pattern = (splash.CausalMask if mask.causal else splash.FullMask)((length, length))
+    else:
+        sides = mask.window - 1, 0 if mask.causal else mask.window - 1
+        pattern = splash.LocalMask((length, length), sides, offset=0)
+    kernel = splash.make_splash_mha_single_device(
+        splash.MultiHeadMask([pattern] * heads),
+        block_sizes=splash.BlockSizes(
+            block_q=block,
+            block_kv=block,
+            block_q_dkv=block,
+            block_kv_dkv=block,
+            block_q_dq=None if fused else block,
+            block_kv_dq=None if fused else block,
+            use_fused_bwd_kernel=fused,
+        ),
+        attn_logits_soft_cap=soft_cap,
+        residual_checkpoint_name=KEPT,
+        interpret=interpret,
+    )
+    seen = (mask.keys_in_reach(slice(i, i + block), length) for i in range(0, length, block))
+    visited = sum(math.ceil(keys.stop / block) - keys.start // block for keys in seen)
+    product = 2 * rows * heads * visited * block**2 * size
+    by_head = [x.swapaxes(1, 2) for x in (query * scale, key, value)]
+    # The scope's name follows each call into the compiled program, where `estimate.py` reads it.
+    with jax.named_scope(f"product_flops_{product}_{'fused' if fused else 'split'}"):
+        return jax.vmap(kernel)(*by_head, splash.SegmentIds(*segments)).swapaxes(1, 2)

@@ -1,0 +1,65 @@
+"""`ModelSource`: where a model's structure and weights come from, and how they are saved."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+import numpy as np
+from flax import nnx
+
+from jaxtrain.config.model import ModelConfig
+from jaxtrain.data.encoders.encoder import Encoder, ModelNeeds
+from jaxtrain.hf.tensors import Reader, Tensor
+from jaxtrain.models.pure_model import Shapes
+from jaxtrain.tasks.task import ModelTraits, Task
+
+
+class ModelSource(ABC):
+    task: type[Task]
+    settings: ModelConfig
+    """What `model/` records, to build the model again."""
+    traits: ModelTraits
+    revision: str | None = None
+    """The hub commit that the weights come from."""
+    fresh_weight: Callable[[str, tuple[int, ...], int], np.ndarray] | None = None
+    """Makes a new weight on the host, from its path, shape and seed. Without it the module's own
+    code does, which has to be compiled."""
+
+    @abstractmethod
+    def needs(self) -> ModelNeeds: ...
+
+    @abstractmethod
+    def build(self, encoder: Encoder, rngs: nnx.Rngs) -> nnx.Module: ...
+
+    @abstractmethod
+    def stored_weights(self, encoder: Encoder, shapes: Shapes) -> dict[str, Reader]:
+        """A reader for each weight that does not start fresh."""
+
+    @abstractmethod
+    def save(self, folder: Path, weights: Mapping[str, Tensor], encoder: Encoder) -> None:
+        """Writes the model. Stored weights that `weights` leaves out are unchanged."""
+
+    @abstractmethod
+    def base_identity(self) -> str | None:
+        """Tells the starting weights from any others, wherever their files are."""
+
+    @abstractmethod
+    def keep_base(self, folder: Path) -> None:
+        """Downloads a hub model. Copies other starting weights into `folder`, and uses the copy."""
+
+    def unused_settings(self, encoder: Encoder) -> list[str]:
+        """The keys that are set, and mean nothing for these inputs."""
+        return []
+
+    def end_ids(self) -> list[int]:
+        """Tokens that end generation, besides those that the tokenizer knows of."""
+        return []
+
+
+def hash_files(files: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()

@@ -1,1 +1,0 @@
-"""Assembles a run from a config; loads, evaluates and predicts."""

@@ -1,0 +1,282 @@
+"""A folder of runs: the folds of one, or a sweep.
+
+Each member is an ordinary run, with its own checkpoints and its own part of the mirror. The few
+files beside them are made from the members, so the same command can always make them again.
+"""
+
+import json
+import logging
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from jaxtrain.checkpoints import atomic
+from jaxtrain.checkpoints.contents import holds_run
+from jaxtrain.checkpoints.drive import Backlog, drive_of
+from jaxtrain.checkpoints.folder import LockedFolder, try_lock
+from jaxtrain.checkpoints.locate import cached_copy
+from jaxtrain.checkpoints.manifest import FORMAT_VERSION
+from jaxtrain.checkpoints.ownership import CLUTTER, RECORD, is_whole_record, parsed
+from jaxtrain.checkpoints.remote import RemoteFolder, local_path
+from jaxtrain.checkpoints.storage import RunStorage, free_place_beside, resolve_places
+from jaxtrain.config.schema import Config, named_files
+from jaxtrain.errors import JaxtrainError, UserError
+from jaxtrain.run_dir.folder import SUMMARY
+
+logger = logging.getLogger(__name__)
+
+Kind = Literal["folds", "sweep"]
+INDEX = "jaxtrain_runs.json"
+OUT_OF_FOLD, SWEEP_TABLE = "out_of_fold.csv", "sweep.csv"
+FILES = (INDEX, SUMMARY, "config.yaml", "report.html", OUT_OF_FOLD, SWEEP_TABLE)
+_CALLED = {"run": "a run without folds", "folds": "a run with folds", "sweep": "a sweep"}
+
+
+def inside(location: str, name: str) -> str:
+    return f"{location.rstrip('/')}/{name}"
+
+
+@dataclass(frozen=True)
+class RunGroup:
+    """Read-only access to a group."""
+
+    folder: Path
+    """Holds its own files. For a URL it is a copy, without the members."""
+    kind: Kind
+    members: list[str]
+    """Where each is."""
+
+    @staticmethod
+    def at(path_or_url: str | os.PathLike[str]) -> "RunGroup | None":
+        """None for anything else."""
+        location = os.fspath(path_or_url)
+        folder = local_path(location) or _fetched(location)
+        if folder is None or not os.path.exists(folder / INDEX):  # noqa: PTH110 (it never raises)
+            return None
+        index = parsed((folder / INDEX).read_bytes())
+        if index.get("format_version", 0) > FORMAT_VERSION:
+            raise UserError(f"{location} was saved by a newer jaxtrain. Upgrade.")
+        if not (names := _members(index)):
+            raise UserError(f"{location}: {INDEX} is damaged. Run the training command again.")
+        return RunGroup(folder, index["kind"], [inside(location, name) for name in names])
+
+    def summary(self) -> dict[str, Any]:
+        return parsed(path.read_bytes()) if (path := self.folder / SUMMARY).is_file() else {}
+
+
+class GroupWriter:
+    """As the main host of a training command writes it."""
+
+    def __init__(self, config: Config, kind: Kind, members: Sequence[str]) -> None:
+        self._index = {"format_version": FORMAT_VERSION, "kind": kind, "members": list(members)}
+        self._places = _places(config)
+        self.folder = self._places["output"].path or Path()
+
+    @staticmethod
+    @contextmanager
+    def open(
+        config: Config, kind: Kind, members: Sequence[str], restart: bool
+    ) -> Iterator["GroupWriter"]:
+        """Locks it, if the folder and the mirror hold nothing else or `restart` moves that."""
+        writer = GroupWriter(config, kind, members)
+        found = {key: _holds(key, place, members) for key, place in writer._places.items()}
+        if restart:
+            _move_aside(config, found)
+            writer = GroupWriter(config, kind, members)  # The first would think they had vanished.
+        for key, held in () if restart else found.items():
+            if held not in (None, "members", kind):
+                raise _holds_another(key, writer._places[key], held, kind)
+        with ExitStack() as exits:
+            created = [
+                each for each in (writer.folder, *writer.folder.parents) if not each.exists()
+            ]
+            try:
+                writer.folder.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise UserError(
+                    f"output: cannot write to {config.output} ({error.strerror}). Name another."
+                ) from error
+            _lock(writer.folder, exits)
+            if restart or not found["output"]:  # Else its members may still refuse this command.
+                writer.write_index()
+                exits.callback(writer._undo_if_empty, created)
+            yield writer
+
+    def write_index(self) -> None:
+        self.write_json(INDEX, self._index)
+
+    def _undo_if_empty(self, created: Sequence[Path]) -> None:
+        """After a mistake that stopped the first run from starting."""
+        for place in self._places.values():
+            with suppress(Exception):
+                if place.top_names() == {INDEX}:
+                    place.scan()
+                    place.remove(INDEX)
+        with suppress(OSError):
+            for folder in created:
+                folder.rmdir()
+
+    def summary(self) -> dict[str, Any]:
+        """The last command's, from the mirror if the folder has none."""
+        for place in self._places.values():
+            with suppress(Exception):  # Each fsspec package has errors of its own.
+                if summary := parsed(place.read(SUMMARY)):
+                    return summary
+        return {}
+
+    def reopen(self) -> None:
+        """Before a member trains. If it is killed, the group must not pass for finished."""
+        if (summary := self.summary()).get("status", "running") != "running":
+            outcome = dict.fromkeys(summary.keys() & {"validation", "test"})
+            self.write_json(SUMMARY, summary | outcome | {"status": "running"})
+
+    def write_json(self, name: str, content: dict[str, Any]) -> None:
+        text = json.dumps(
+            {"format_version": FORMAT_VERSION} | content, indent=2, ensure_ascii=False
+        )
+        self.write(name, lambda path: path.write_bytes(f"{text}\n".encode()))
+
+    def write(self, name: str, write: Callable[[Path], object]) -> None:
+        """Here and in the mirror. A file that would not change is left alone."""
+        with tempfile.TemporaryDirectory() as folder:
+            write(Path(folder, name))
+            content = Path(folder, name).read_bytes()
+        for key, place in self._places.items():
+            with suppress(Exception):
+                if place.read(name) == content:
+                    continue
+            if key == "output":
+                with atomic.replacing_file(self.folder / name) as unfinished:
+                    unfinished.write_bytes(content)
+            else:
+                try:
+                    place.write_bytes(name, content)
+                except Exception as error:
+                    logger.warning("Could not copy %s to %s: %s", name, place, error)
+            if backlog := Backlog.of(place.path):
+                backlog.add(len(content))
+
+
+def record_of(member: Config) -> str | None:
+    """Its `run.json`, from its folder or its mirror. None if it has saved nothing, and is free."""
+    for place in _places(member).values():
+        with suppress(Exception):  # The run itself will say what is wrong with a place.
+            has_saved = "model" in place.top_names() or any(
+                map(str.isdigit, place.names_in("checkpoints"))
+            )
+            if has_saved and is_whole_record(record := place.read(RECORD)):
+                return record.decode()
+    return None
+
+
+def make_way_for_run(config: Config, restart: bool) -> None:
+    """Before an ordinary run opens its folder: refuses a group there, or moves it aside."""
+    if restart:
+        places = _places(config).items()
+        found = {key: _holds(key, place, ()) for key, place in places}
+        if {"folds", "sweep"} & {*found.values()}:
+            _move_aside(config, found)
+    elif local_path(config.output) and (group := RunGroup.at(config.output)):
+        raise _holds_another("output", config.output, group.kind, "run")
+
+
+def _places(config: Config) -> dict[str, RemoteFolder]:
+    remotes = resolve_places(config.output, config.checkpoint.mirror)[1]
+    return {"output": RemoteFolder(config.output)} | remotes
+
+
+def _holds(key: str, place: RemoteFolder, members: Sequence[str]) -> str | None:
+    """A `run`, `folds` or a `sweep`; `members`, if Drive has lost the index; or nothing."""
+    try:
+        names = {name for name in place.top_names() - CLUTTER if ".unfinished" not in name}
+        if not names:
+            return None
+        if INDEX in names:
+            index = parsed(place.read(INDEX))
+            return index["kind"] if _members(index) else "members"
+        if holds_run(place):
+            return "run"
+        if any(holds_run(RemoteFolder(inside(place.location, name))) for name in members):
+            return "members"
+    except JaxtrainError:
+        raise
+    except Exception:  # A run that opens there decides whether it can do without the place.
+        return None
+    raise UserError(
+        f"{key}: {place} is not a run folder, and holds other files, such as {min(names)}. "
+        "Name a new or empty folder."
+    )
+
+
+def _members(index: dict[str, Any]) -> list[str]:
+    """Empty if the index is damaged, or points outside its folder."""
+    names = index.get("members") if index.get("kind") in ("folds", "sweep") else None
+    is_list = isinstance(names, list) and all(isinstance(name, str) for name in names)
+    return names if names and is_list and ".." not in "/".join(names).split("/") else []
+
+
+def _move_aside(config: Config, found: dict[str, str | None]) -> None:
+    places = _places(config)
+    for name, path in ((name, local_path(name)) for name in named_files(config)):
+        if path and any(each.path in (path, *path.parents) for each in places.values()):
+            raise UserError(f"--restart would move {name} with the old run. Choose another output.")
+    with ExitStack() as exits:
+        folder = places["output"].path
+        if folder and found["output"] not in (None, "run"):
+            _lock(folder, exits)
+            if drive_of(folder):
+                _unstage(folder)
+        # The mirror goes first: one left behind would bring the old run back.
+        for key in [key for key in reversed(found) if found[key] not in (None, "run")]:
+            try:
+                places[key].move_to(aside := free_place_beside(places[key]), last=(INDEX,))
+            except OSError as error:
+                raise JaxtrainError(f"Cannot move {places[key]} aside: {error}") from error
+            logger.info("Moved the old runs to %s.", aside)
+    if "run" in found.values():
+        RunStorage.open(config.output, config.checkpoint.mirror, restart=True).close()
+
+
+def _unstage(folder: Path) -> None:
+    """Runs on Drive train in local copies, which would otherwise come back."""
+    index = parsed((folder / INDEX).read_bytes()) if (folder / INDEX).is_file() else {}
+    for member in (folder / name for name in _members(index)):
+        _unstage(member)
+        if (staged := cached_copy("staged", str(member))).exists():
+            locked = LockedFolder(staged, str(member))
+            locked.move_aside()
+            locked.release()
+
+
+def _lock(folder: Path, exits: ExitStack) -> None:
+    if drive_of(folder):  # It has no locks. Each member locks its local copy.
+        return
+    if (lock := try_lock(folder)) is None:
+        raise UserError(
+            f"output: another process is training in {folder}. Stop it, wait for it, or name "
+            "another folder."
+        )
+    exits.callback(os.close, lock)
+    atomic.clean_up(folder)
+
+
+def _holds_another(key: str, place: object, held: str, wanted: str) -> UserError:
+    return UserError(
+        f"{key}: {place} holds {_CALLED[held]}, so it cannot continue as {_CALLED[wanted]}. "
+        "Choose another folder, or use --restart to move that aside."
+    )
+
+
+def _fetched(url: str) -> Path | None:
+    with suppress(Exception):  # Opening it as a run will say what is wrong.
+        if INDEX in (names := (remote := RemoteFolder(url)).top_names()):
+            folder = cached_copy("fetched", remote.location)
+            for name in names & set(FILES):
+                with atomic.replacing_file(folder / name) as unfinished:
+                    unfinished.write_bytes(remote.read(name))
+            return folder
+    return None

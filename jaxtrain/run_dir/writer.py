@@ -1,0 +1,262 @@
+"""A run folder, as the one command that holds its lock writes it.
+
+Every host makes the same calls. All write their parts of a checkpoint, and the main one the rest.
+"""
+
+import json
+import logging
+import secrets
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from jaxtrain.checkpoints.atomic import write_text
+from jaxtrain.checkpoints.manifest import FORMAT_VERSION, saved_steps
+from jaxtrain.checkpoints.ownership import (
+    MISTAKES,
+    PREDICTIONS,
+    RECORD,
+    SAMPLES,
+    discard,
+    is_our_predictions,
+    replacing_predictions,
+    replacing_sealed,
+    set_aside,
+    signed,
+)
+from jaxtrain.checkpoints.remote import local_path
+from jaxtrain.checkpoints.storage import Admit, RunStorage
+from jaxtrain.checkpoints.store import CheckpointStore
+from jaxtrain.config.schema import Config, named_files, settings_in_force
+from jaxtrain.config.units import parse_size
+from jaxtrain.errors import JaxtrainError, UserError
+from jaxtrain.hardware.distributed import agree, barrier, from_main, host_count, is_main
+from jaxtrain.reporting.advice import advise
+from jaxtrain.reporting.metrics_file import history
+from jaxtrain.reporting.report import write_report
+from jaxtrain.reporting.reporter import Reporter
+from jaxtrain.run_dir.folder import SUMMARY, RunDir
+from jaxtrain.run_dir.formats import CARD, ModelCard, RunRecord, Sample
+from jaxtrain.run_dir.group import make_way_for_run
+from jaxtrain.run_dir.model_writer import ModelWriter
+
+logger = logging.getLogger(__name__)
+
+_CAUTIOUS_DISK_BYTES_PER_SECOND = 100e6
+
+WriteInto = Callable[[Path], None]
+"""Writes some files into the folder that it is given."""
+
+
+class RunWriter(RunDir):
+    def __init__(self, storage: RunStorage, checkpoints: CheckpointStore) -> None:
+        super().__init__(storage.folder)
+        self.checkpoints, self._storage, self._background = checkpoints, storage, ModelWriter()
+        self.check_room = storage.check_room
+        self.results: list[str] = []
+        """The files of predictions and mistakes that this run writes when it finishes."""
+
+    @staticmethod
+    @contextmanager
+    def open(
+        config: Config, restart: bool = False, admit: Admit = lambda record, place: None
+    ) -> Iterator["RunWriter"]:
+        """Locks the run, and brings it back from its mirror. Leaving waits for every copy."""
+        output, mirror, keep = config.output, config.checkpoint.mirror, config.checkpoint.keep
+        try:
+            if is_main():
+                make_way_for_run(config, restart)
+            storage = RunStorage.open(
+                output,
+                mirror,
+                restart=restart,
+                is_main=is_main(),
+                inputs=named_files(config),
+                admit=admit,
+                drive_speed=parse_size(config.checkpoint.drive_speed),
+            )
+        except JaxtrainError as error:
+            from_main(str(error))  # The other hosts must not wait for ever.
+            raise
+        with storage:
+            if failure := from_main(None):
+                raise JaxtrainError(f"The main host could not open the run: {failure}")
+            if host_count() > 1:
+                _require_shared(storage)
+                storage.moved = from_main(storage.moved)
+            with closing(
+                CheckpointStore(storage.folder / "checkpoints", keep, storage.sync)
+            ) as store:
+                writer = RunWriter(storage, store)
+                with closing(writer._background):
+                    yield writer
+        barrier("done")  # No host may open the run before the main one has written it.
+
+    def begin(self, record: RunRecord, keep_base: WriteInto, *, is_new: bool) -> None:
+        """Writes what identifies the run. Until now, a mistake has left the folder untouched."""
+        if is_main():
+            if self.base.is_dir() and (self._has_other_base(record) if is_new else self.lost_base):
+                discard(self.base)
+            write_text(self.path / RECORD, signed(record.model_dump(mode="json")))
+            if not self.base.is_dir():
+                keep_base(self.base)
+            write_text(self.path / "config.yaml", as_yaml(record.config, record.has_own_optimizer))
+        barrier("folder")
+
+    def mend_base(self, keep_base: WriteInto, is_needed: bool) -> None:
+        """For a run that has nothing else to do. An adapter is of no use without its base."""
+        if is_main() and (self.lost_base or (is_needed and not self.base.is_dir())):
+            if self.base.is_dir():
+                discard(self.base)
+            keep_base(self.base)
+            logger.info("Mended base/ from model.pretrained.")
+
+    def moved_to(self, location: str) -> str | None:
+        """Where a restart has put this part of the old run. None if it is still in place."""
+        path = local_path(location)
+        place = str(path or location.rstrip("/"))
+        for old, new in self._storage.moved.items():
+            is_gone = path is None or str(path) == old or not path.exists()
+            if f"{place}/".startswith(f"{old}/") and is_gone:
+                return new + place.removeprefix(old)
+        return None
+
+    def _has_other_base(self, record: RunRecord) -> bool:
+        """A command that saved nothing may have left its own starting weights."""
+        with suppress(UserError):
+            return self.record().base != record.base or self.lost_base
+        return True
+
+    def open_reporter(self, config: Config, **position: Any) -> Reporter | None:
+        """Opens metrics.jsonl, the progress display and the loggers; on the main host only."""
+        return Reporter(self.path, config, **position) if is_main() else None
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        if is_main():
+            content = {"format_version": FORMAT_VERSION} | summary
+            write_text(
+                self.path / SUMMARY, json.dumps(content, indent=2, ensure_ascii=False) + "\n"
+            )
+            self._storage.sync()
+
+    def stop_offering(self, *, write_last: bool = False) -> None:
+        """Waits for a write in progress. One that has not begun is dropped, unless `write_last`."""
+        self._background.close(finish=write_last)
+
+    def offer_model(
+        self, card: ModelCard, files: WriteInto, summary: dict[str, Any], now: bool
+    ) -> None:
+        """Writes both in the background, unless a newer model is offered first; or `now`, unless
+        the last was written too recently."""
+
+        def write() -> None:
+            self.write_model(card, files)
+            self.write_summary(summary)
+
+        (self._background.write_if_rested if now else self._background.offer)(write)
+
+    def write_mistakes(self, find: Callable[[], list[dict[str, Any]]]) -> None:
+        if is_main():
+            write_text(self.path / MISTAKES, json.dumps(find()))
+
+    def write_predictions(self, split: str, write: Callable[[Path], None]) -> None:
+        if is_main():
+            with replacing_predictions(self.path / PREDICTIONS[split]) as unfinished:
+                write(unfinished)
+
+    def write_augmented(self, find: Callable[[], list[dict[str, Any]]]) -> None:
+        if is_main():
+            write_text(self.path / "augmented.json", json.dumps(find()))
+
+    def write_samples(self, samples: list[Sample]) -> None:
+        if is_main():
+            if not self.samples():
+                set_aside(self.path, SAMPLES)
+            content = [sample.model_dump() for sample in samples]
+            write_text(self.path / SAMPLES, json.dumps(content, indent=2, ensure_ascii=False))
+
+    def finish(self, summary: dict[str, Any], running_metrics: Iterable[str]) -> None:
+        """Completes the summary from the records, and writes it, the report and any advice."""
+        if not is_main():
+            return
+        records = self.read_metrics()
+        latest = {name: values[-1] for name, values in history(records).items()}
+        summary["train"] |= {name: latest.get(name) for name in running_metrics}
+        self.write_summary(summary)
+        try:
+            write_report([self.path], self.path / "report.html")
+        except Exception as error:  # A page must not fail a run that has been saved.
+            logger.warning("Could not write report.html: %s", error)
+        for line in advise(summary, records):
+            logger.info("%s", line)
+        self._storage.sync()
+
+    def has_weights(self, step: int) -> bool:
+        """In a checkpoint or, if that is lost, in `model/`."""
+        return self.checkpoints.holds(step) or self.model_step() == step
+
+    def last_saved_step(self) -> int:
+        """Once a save that is under way has ended."""
+        try:
+            self.checkpoints.wait()
+        except JaxtrainError as error:
+            logger.warning("%s", error)
+        return max(saved_steps(self.checkpoints.folder), default=0)
+
+    def seconds_to_write(self, size: int) -> float:
+        """A cautious guess for a last checkpoint and model of this many bytes, mirror included."""
+        measured = self.checkpoints.last_save_seconds + self._background.last_seconds
+        disk = max(2 * measured, size / _CAUTIOUS_DISK_BYTES_PER_SECOND)
+        return disk + self._storage.seconds_to_finish(size)
+
+    def write_model(self, card: ModelCard, files: WriteInto) -> None:
+        if not is_main():
+            return
+        try:
+            self._clear_results_unless_of(card.step)
+            with replacing_sealed(self.model) as unfinished:
+                files(unfinished)
+                (unfinished / CARD).write_text(card.model_dump_json(indent=2), encoding="utf-8")
+        except OSError as error:
+            raise JaxtrainError(
+                f"Could not write {self.model}: {error.strerror or error}. The checkpoints are "
+                "untouched. Free some room, then run the same command."
+            ) from error
+        self._storage.sync()
+
+    def _clear_results_unless_of(self, step: int) -> None:
+        """They are those of `model/`, and only a command that finishes writes them again.
+
+        They are emptied, since a mirror would put back a file that was deleted.
+        """
+        found = {name: "" for name in self.results if is_our_predictions(self.path / name)}
+        if MISTAKES in self.results and (self.path / MISTAKES).is_file():
+            found[MISTAKES] = "[]"
+        if found and self.model_step(strictly=False) != step:
+            for name, nothing in found.items():
+                write_text(self.path / name, nothing)
+
+
+def as_yaml(config: Config, own_optimizer: bool) -> str:
+    settings = settings_in_force(config, own_optimizer)
+    for section in ("model", "data"):  # Most of their keys are for other models and files.
+        settings[section] = {k: v for k, v in settings[section].items() if v is not None}
+    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+
+
+def _require_shared(storage: RunStorage) -> None:
+    token = storage.folder / f".shared-{from_main(secrets.token_hex(8))}"
+    if is_main():
+        token.touch()
+    barrier("token")
+    [unseen] = agree([not token.exists()])
+    if is_main():
+        token.unlink()
+    if unseen:
+        raise UserError(
+            f"output: not every host sees the same {storage.folder}. Put it on a file system that "
+            "they share, such as NFS."
+        )

@@ -1,0 +1,217 @@
+"""`data.folds`: a run for each fold, and then one score of all their held-out predictions."""
+
+import logging
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxtrain.checkpoints.ownership import DONE, PREDICTIONS
+from jaxtrain.checkpoints.remote import local_path
+from jaxtrain.compiler import SharedPrograms
+from jaxtrain.config.load import load_config
+from jaxtrain.config.schema import Config
+from jaxtrain.config.units import parse_duration
+from jaxtrain.data.predictions import read_scored, write_scored
+from jaxtrain.data.splits import Subset
+from jaxtrain.errors import JaxtrainError
+from jaxtrain.hardware.devices import start_backend
+from jaxtrain.hardware.distributed import agree, barrier, from_main, is_main
+from jaxtrain.inference import ensemble
+from jaxtrain.inference.predictor import Predictor
+from jaxtrain.reporting.group_report import group_page
+from jaxtrain.run_dir.folder import SUMMARY, RunDir
+from jaxtrain.run_dir.formats import RunRecord
+from jaxtrain.run_dir.group import OUT_OF_FOLD, GroupWriter, Kind, inside, record_of
+from jaxtrain.run_dir.writer import as_yaml
+from jaxtrain.training import start
+from jaxtrain.training.job import UserObjects, check_same_run
+from jaxtrain.training.journal import Callback
+from jaxtrain.training.start import Outcome
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Series:
+    """Runs that one command trains in turn. They share its time limit and compiled programs."""
+
+    given: UserObjects
+    callbacks: Sequence[Callback]
+    started: float
+    programs: SharedPrograms = field(default_factory=SharedPrograms)
+    seconds_to_start: float = 0.0
+    """What the last run that trained took to get ready."""
+    records: dict[str, RunRecord] = field(default_factory=dict)
+    """Of the runs that have begun, by folder."""
+
+    def admit(self, configs: Iterable[Config]) -> None:
+        """Refuses a changed command now, so that no run starts with what a later one refuses."""
+        for own in (each for config in configs for each in _folds(config).values() or [config]):
+            if found := from_main(record_of(own) if is_main() else None):
+                count = len(start_backend(own.hardware))
+                if record := check_same_run(own, count, self.given, found.encode(), own.output):
+                    self.records[own.output] = record
+
+    def train(
+        self, config: Config, restart: bool = False, groups: Sequence[GroupWriter | None] = ()
+    ) -> Outcome:
+        """`groups` are those that the run is in."""
+        if config.data.folds and not config.data.fold:
+            return _train_folds(self, config, restart, groups)
+
+        def reopen() -> None:
+            for group in filter(None, groups):
+                group.reopen()
+
+        self.programs.next_run()
+        shared = self.started, self.programs, self.records
+        outcome = start.train(config, self.given, self.callbacks, restart, *shared, reopen)
+        self.records[config.output] = RunDir(outcome.folder).record()
+        self.seconds_to_start = outcome.seconds_to_start or self.seconds_to_start
+        return outcome
+
+    def is_out_of_time(self, config: Config) -> bool:
+        """Whether another run could not start and be saved. The first one always may."""
+        limit, spent = config.hardware.time_limit, time.monotonic() - self.started
+        is_late = bool(limit and spent + 2 * self.seconds_to_start >= parse_duration(limit))
+        return agree([is_late and self.seconds_to_start > 0])[0]
+
+
+def train(
+    config: Config, given: UserObjects, callbacks: Sequence[Callback], restart: bool, started: float
+) -> Outcome:
+    """One run, or its folds."""
+    if config.data.folds and not config.data.fold:
+        return Series(given, callbacks, started).train(config, restart)
+    return start.train(config, given, callbacks, restart, started)
+
+
+def member(config: Config, name: str, settings: dict[str, Any]) -> Config:
+    """The config of the run of that name inside this one's folder and mirror."""
+    places = {"output": config.output, "checkpoint.mirror": config.checkpoint.mirror}
+    return load_config(config, settings | {k: inside(v, name) for k, v in places.items() if v})
+
+
+@contextmanager
+def writing_group(
+    config: Config, kind: Kind, names: Sequence[str], restart: bool
+) -> Iterator[GroupWriter | None]:
+    """None on every host but the main one."""
+    start_backend(config.hardware)
+    with ExitStack() as exits:
+        try:
+            opened = GroupWriter.open(config, kind, names, restart)
+            group = exits.enter_context(opened) if is_main() else None
+        except JaxtrainError as error:
+            from_main(str(error))  # The other hosts must not wait for ever.
+            raise
+        if failure := from_main(None):
+            raise JaxtrainError(f"The main host could not open the run: {failure}")
+        yield group
+    barrier("group")
+
+
+def write_page(group: GroupWriter, summary: dict[str, Any], folders: dict[str, Path]) -> None:
+    try:
+        page = group_page(summary, folders).encode(errors="replace")
+        group.write("report.html", lambda path: path.write_bytes(page))
+    except Exception as error:  # A page must not fail runs that have been saved.
+        logger.warning("Could not write report.html: %s", error)
+
+
+def _folds(config: Config) -> dict[str, Config]:
+    """By folder. Empty for an ordinary run."""
+    count = 0 if config.data.fold else config.data.folds or 0
+    names = {number: f"folds/{number}" for number in range(1, count + 1)}
+    return {name: member(config, name, {"data.fold": number}) for number, name in names.items()}
+
+
+def _train_folds(
+    series: Series, config: Config, restart: bool, outer: Sequence[GroupWriter | None]
+) -> Outcome:
+    names, configs = zip(*_folds(config).items(), strict=True)
+    start.check(configs[0], series.given, reading_data=restart)
+    runs: list[RunDir] = []
+    status, signal = "finished", None
+    with writing_group(config, "folds", names, restart) as group:
+        if not outer:  # A sweep has admitted all of its folds.
+            series.admit(configs)
+        for number, own in enumerate(configs, 1):
+            if series.is_out_of_time(own):
+                status = "paused"
+                break
+            logger.info("\nFold %d of %d", number, len(configs))
+            folder, signal, _ = series.train(own, groups=[*outer, group])
+            runs.append(RunDir(folder))
+            if (ended := runs[-1].summary().get("status", "failed")) not in DONE or signal:
+                status = "interrupted" if signal else ended
+                break
+            if group and number < len(configs) and not group.summary().get("validation"):
+                _write(group, config, series.given, runs, {"status": "running"})
+        if group and runs:
+            is_whole = status == "finished"
+            scores = _score(group, config, series.given, runs) if is_whole else {}
+            summary = _write(group, config, series.given, runs, {"status": status} | scores)
+            write_page(group, summary, {n: run.path for n, run in zip(names, runs, strict=False)})
+    return Outcome(local_path(config.output) or Path(), signal)
+
+
+def _write(
+    group: GroupWriter,
+    config: Config,
+    given: UserObjects,
+    runs: Sequence[RunDir],
+    results: dict[str, Any],
+) -> dict[str, Any]:
+    each = [run.summary() for run in runs]
+    done = [(n, s) for n, s in enumerate(each, 1) if s.get("status") in DONE]
+    summary = {
+        "status": None,
+        "steps": sum(summary.get("steps", 0) for summary in each),
+        **{key: each[0].get(key) for key in ("monitor", "maximize", "labels")},
+        "validation": None,
+        "test": None,
+        "folds": [{"fold": number} | summary["validation"] for number, summary in done],
+    } | results
+    group.write_index()
+    settings = as_yaml(config, given.optimizer is not None)
+    group.write("config.yaml", lambda path: path.write_bytes(settings.encode()))
+    group.write_json(SUMMARY, summary)
+    return summary
+
+
+def _score(
+    group: GroupWriter, config: Config, given: UserObjects, runs: Sequence[RunDir]
+) -> dict[str, Any]:
+    """Writes the out-of-fold predictions and scores them, and the mean of those for test."""
+    predictor = Predictor.saved_in(runs[0].model, given.factory, given.loss, given.metrics)
+    task, scores = replace(predictor.task, config=config), {}
+
+    def predicted(split: str, named: str) -> tuple[Any, list[np.ndarray], list[np.ndarray]]:
+        data = given.splits.get(named, getattr(config.data, named))
+        files = (read_scored(run.path / PREDICTIONS[split], task.encoder.outputs) for run in runs)
+        rows, numbers = map(list, zip(*files, strict=True))
+        return task.encoder.reading(task.open(data, config.data, f"data.{named}")), rows, numbers
+
+    source, rows, numbers = predicted("validation", "train")
+    expected = [run.summary()["validation"]["examples"] for run in runs]
+    every, order = np.unique(np.concatenate(rows), return_index=True)
+    if [*map(len, rows)] != expected or len(every) != sum(expected) or every[-1] >= len(source):
+        raise JaxtrainError(
+            f"The folds of {config.output} do not hold each row once. If you have edited a "
+            f"{PREDICTIONS['validation']}, delete it and run the same command."
+        )
+    held_out, joined = Subset(source, every), np.concatenate(numbers)[order]
+    folds = np.repeat(np.arange(len(runs)) + 1, expected)[order]
+    predictions, targets = ensemble.as_predictions(task, joined), task.encoder.target_names
+    group.write(OUT_OF_FOLD, lambda path: write_scored(path, held_out, targets, predictions, folds))
+    scores["validation"] = ensemble.score(task, held_out, joined)
+    if config.data.test:
+        source, rows, numbers = predicted("test", "test")
+        scores["test"] = ensemble.score(task, Subset(source, rows[0]), np.mean(numbers, axis=0))
+    return scores

@@ -1,0 +1,367 @@
+"""Everything about a run that is settled before a device is used: config, data, model, length."""
+
+import hashlib
+import inspect
+import logging
+import secrets
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import optax
+
+from jaxtrain.checkpoints.manifest import newest_whole
+from jaxtrain.config.changes import given_settings
+from jaxtrain.config.defaults import resolve
+from jaxtrain.config.schema import Config
+from jaxtrain.data.dataset import Dataset
+from jaxtrain.data.encoders.encoder import Encoder
+from jaxtrain.data.order import ExampleOrder
+from jaxtrain.data.prepare import PreparedData, prepare
+from jaxtrain.data.recipe import SPLITS
+from jaxtrain.data.sources.iterables import WHY_IT_VARIES, ReadOnce
+from jaxtrain.errors import UserError
+from jaxtrain.loading.find import import_factory, starting_source
+from jaxtrain.loading.model import Model
+from jaxtrain.loading.source import ModelSource
+from jaxtrain.models.pure_model import Mode
+from jaxtrain.run_dir.folder import RunDir
+from jaxtrain.run_dir.formats import RunRecord
+from jaxtrain.tasks import TASKS
+from jaxtrain.tasks.metrics import Metric
+from jaxtrain.tasks.optional_metrics import check_names
+from jaxtrain.tasks.task import Comparison, FirstPass, Task
+from jaxtrain.training.calendar import Calendar
+from jaxtrain.training.flops import flops_per_example
+from jaxtrain.training.layer_decay import rate_shares
+from jaxtrain.training.moving_average import warn_if_too_slow
+from jaxtrain.training.optimizer import build_optimizer, warmup_steps
+from jaxtrain.training.own_model import check_habits
+from jaxtrain.training.own_optimizer import OwnOptimizer, check_form, describe_change, try_out
+from jaxtrain.training.same_run import (
+    check_data_beside,
+    data_changes,
+    first_device_count,
+    refusal,
+    refuse_shorter,
+    same_settings,
+    source_beside,
+)
+from jaxtrain.training.seen_rows import rows_seen_before
+from jaxtrain.training.step import TrainStep
+
+logger = logging.getLogger(__name__)
+
+_MOST_CACHED_EXAMPLES = 500_000
+"""Their features stay in host memory: 1.5 GB at a width of 768."""
+
+
+class UserObjects(NamedTuple):
+    """What a caller in Python gives beside the config."""
+
+    factory: Callable[..., Any] | None = None
+    loss: Callable[..., Any] | None = None
+    splits: Mapping[str, object] = {}
+    optimizer: Callable[[Any], optax.GradientTransformation] | None = None
+    metrics: Mapping[str, Callable[..., Any]] = {}
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    data: PreparedData
+    model: Model
+    task: Task
+    metrics: Mapping[str, Metric]
+    order: ExampleOrder
+    calendar: Calendar
+    record: RunRecord
+    given: UserObjects
+
+    @property
+    def attends(self) -> bool:
+        return self.task.traits.attends
+
+    @property
+    def runs_own_code(self) -> bool:
+        """Whether the user's code has a part in the scores."""
+        return bool(self.model.source.settings.factory or self.given.loss or self.given.metrics)
+
+    @property
+    def maximize(self) -> bool:
+        return self.metrics[self.config.training.monitor].maximize
+
+    @property
+    def running_metrics(self) -> list[str]:
+        return [name for name, metric in self.metrics.items() if metric.running]
+
+    @cached_property
+    def optimizer(self) -> optax.GradientTransformation | OwnOptimizer:
+        if self.given.optimizer:
+            return OwnOptimizer(self.given.optimizer, self.config.optimizer.clip_norm)
+        return build_optimizer(self.config.optimizer, compact=self.config.model.lora is not None)
+
+    def train_step(self, precision: str, remat: bool) -> TrainStep:
+        return TrainStep(
+            model=self.model,
+            mode=Mode(True, precision, remat, self.model.frozen_modules),
+            loss=self.task.loss,
+            metric_names=self.running_metrics,
+            optimizer=self.optimizer,
+            schedule=self.config.optimizer.schedule,
+            comparison=self.comparison,
+            table=self._table,
+            rate_shares=_rate_shares(self.config, self.model),
+            ema=self.config.training.ema,
+        )
+
+    @cached_property
+    def comparison(self) -> Comparison | None:
+        return self.task.comparison(min(self.order.batch_size, len(self.data.train)))
+
+    @cached_property
+    def _table(self) -> Any:
+        if (comparison := self.comparison) is None:
+            return None
+        batch = self.task.batches(self.data.train).one_row()
+        return self.model.trace(lambda model, batch: comparison.filled(model, batch, None), batch)
+
+    @cached_property
+    def first_pass(self) -> FirstPass | None:
+        return self.task.first_pass(frozen_backbone=self.record.caches_features)
+
+    @cached_property
+    def flops_per_example(self) -> float:
+        return flops_per_example(self.model, self.task, self.dataset("train"))
+
+    def dataset(self, split: str, first_outputs: np.ndarray | None = None) -> Dataset:
+        """What the task is given. Until its first pass has run, those outputs read as zeros."""
+        dataset = getattr(self.data, split)
+        if self.first_pass is None:
+            return dataset
+        if first_outputs is None:
+            first_outputs = np.broadcast_to(np.float32(0), (len(dataset), *self._first_shape))
+        return self.first_pass.dataset(dataset, first_outputs)
+
+    @cached_property
+    def _first_shape(self) -> tuple[int, ...]:
+        assert self.first_pass
+        batch = self.task.batches(self.data.train).one_row()
+        return self.model.trace(self.first_pass.function, batch).shape[batch.weights.ndim :]
+
+
+def new_job(
+    asked: Config,
+    device_count: int,
+    given: UserObjects | None = None,
+    run_id: str | None = None,
+    start: str | None = None,
+    siblings: Mapping[str, RunRecord] = {},
+) -> Job:
+    """`start` is where the files of `model.pretrained` are, if they have just been moved.
+
+    `siblings` may have started on another machine or another day, and the same settings must mean
+    to this run what they meant to them.
+    """
+    config = resolve(asked, first_device_count(siblings) or device_count)
+    given = _checked(asked, given)
+    source = source_beside(config, given.factory, start, siblings)
+    data, model, task, metrics, order, calendar = _assemble(
+        config, source, given, check=partial(check_data_beside, config, siblings)
+    )
+    for warning in rows_seen_before(config, data, start or config.model.pretrained):
+        logger.warning("%s", warning)
+    if config.training.ema:
+        warn_if_too_slow(config.training.ema, calendar.total)
+    record = RunRecord(
+        id=run_id or secrets.token_hex(8),
+        config=config,
+        given=given_settings(asked),
+        data=data.fingerprints,
+        rounding="stochastic",
+        revision=model.source.revision,
+        code=_code_hashes(config, model, given),
+        total_steps=calendar.total,
+        warmup_steps=warmup_steps(config.optimizer, calendar.total),
+        caches_features=_can_cache_features(model, task, len(data.train), calendar),
+    )
+    return Job(config, data, model, task, metrics, order, calendar, record, given)
+
+
+def continued_job(asked: Config, device_count: int, given: UserObjects, run_dir: RunDir) -> Job:
+    """The run in `run_dir`, if `asked` is the same one."""
+    first, given = run_dir.record(), _checked(asked, given)
+    config = same_settings(asked, first, device_count, asked.output, given.factory, given.optimizer)
+    if (source := starting_source(config, given.factory, run_dir)) is None:
+        named = config.model.pretrained
+        raise refusal(asked.output, [f"model.pretrained: the files in {named} have changed"])
+
+    def refuse_other(fingerprints: dict[str, str]) -> None:
+        if changes := data_changes(first.data, fingerprints):
+            if any(isinstance(data, ReadOnce) for data in given.splits.values()):
+                changes.append(WHY_IT_VARIES)
+            raise refusal(asked.output, changes)
+
+    data, model, task, metrics, order, calendar = _assemble(
+        config, source, given, _trained_with(run_dir), refuse_other
+    )
+    refuse_shorter(asked.output, first.total_steps, calendar.total)
+    code = _code_hashes(config, model, given)
+    if change := describe_change(first.code.get("optimizer"), code.get("optimizer")):
+        raise refusal(asked.output, [change])
+    changed = {"config": config, "total_steps": calendar.total, "code": code}
+    record = first.model_copy(update=changed)
+    return Job(config, data, model, task, metrics, order, calendar, record, given)
+
+
+def check_same_run(
+    asked: Config, device_count: int, given: UserObjects, record: bytes, place: str
+) -> RunRecord | None:
+    """Refuses a run from its `run.json` alone, before anything is downloaded. Returns that."""
+    try:
+        first = RunRecord.model_validate_json(record)
+    except ValueError:
+        return None  # Reading it from the folder will say what is wrong.
+    given = _checked(asked, given)
+    config = same_settings(asked, first, device_count, place, given.factory, given.optimizer)
+    was, steps = first.config.training, config.training.steps
+    if steps or not was.steps:  # Otherwise only the data says how long an epoch is.
+        in_epochs = first.total_steps // was.epochs * config.training.epochs
+        refuse_shorter(place, first.total_steps, steps or in_epochs)
+    # Data in the same place is compared later, so that a usual continuation hashes it only once.
+    for split in SPLITS:
+        location, key = getattr(config.data, split), f"data.{split}"
+        if location != getattr(first.config.data, split) and not isinstance(location, float):
+            data = given.splits.get(split, location)
+            now = (
+                {}
+                if data is None
+                else {split: TASKS[config.task].open(data, config.data, key).fingerprint}
+            )
+            before = {name: first.data[name] for name in first.data.keys() & {split}}
+            if changes := data_changes(before, now):
+                raise refusal(place, changes)
+    return first
+
+
+def _assemble(
+    config: Config,
+    source: ModelSource,
+    given: UserObjects,
+    encoder: Encoder | Literal[1, 2] = 2,
+    check: Callable[[dict[str, str]], None] = lambda fingerprints: None,
+) -> tuple[PreparedData, Model, Task, Mapping[str, Metric], ExampleOrder, Calendar]:
+    """`encoder` is that of a run that continues, or else the format in which to fit one."""
+    source.task.check(config, given.loss)
+    for key in ("quantize", "pooling"):
+        if getattr(config.model, key) and not getattr(source.settings, key):
+            raise UserError(f"model.{key} needs a Hugging Face model, and this is none. Remove it.")
+    if isinstance(encoder, Encoder):
+        data = prepare(config, source.task, source.needs(), given.splits, encoder, check)
+    else:
+        needs = replace(source.needs(), format_version=encoder)
+        data = prepare(config, source.task, needs, given.splits, check=check)
+    task = source.task.of(config, data.encoder, source.traits, given.loss).with_metrics(
+        given.metrics
+    )
+    task.check_splits(data.splits())
+    model = Model(source, data.encoder, config.seed)
+    _rate_shares(config, model)  # Refuses a model with no layers, before anything is moved.
+    metrics = task.list_metrics(lambda f: model.trace(f, task.batches(data.train).two_rows()))
+    _check_monitor(config, metrics)
+    for warning in _unused_settings(config, model, given):
+        logger.warning("%s", warning)
+    if source.settings.factory:
+        check_habits(model, task, task.batches(data.train).two_rows())
+    order = ExampleOrder(len(data.train), config.training.batch_size or 1, config.seed)
+    return data, model, task, metrics, order, Calendar.of(config, order.steps_per_epoch)
+
+
+def _unused_settings(config: Config, model: Model, given: UserObjects) -> Iterator[str]:
+    """These do no harm, and configs that have them must still train."""
+    asked, start = config.model, config.model.pretrained
+    if given.factory and not model.source.settings.factory:
+        yield f"model= has no effect, as {start} was not built by it. Remove one of the two."
+    if asked.dropout and not model.has_dropout:
+        other = ", or set model.lora.dropout" if asked.lora else ""
+        yield f"model.dropout has no effect: no layer of this model takes it. Remove it{other}."
+    if asked.revision and ("://" in str(start) or Path(str(start)).expanduser().exists()):
+        yield f"model.revision has no effect, as {start} is not on the hub. Remove it."
+    if config.training.evaluate_every != "epoch" and not config.data.is_validated:
+        yield "training.evaluate_every has no effect without data.validation. Set that too."
+
+
+def _trained_with(run_dir: RunDir) -> Encoder | Literal[1, 2]:
+    """Checkpoints hold the encoder, but for those of format 1."""
+    checkpoint = newest_whole(run_dir.path / "checkpoints")
+    folders = [run_dir.path / "checkpoints" / str(checkpoint.step)] if checkpoint else []
+    for folder in (*folders, run_dir.model):
+        with suppress(UserError):
+            return Encoder.load(folder)
+    return 1 if checkpoint else 2
+
+
+def _check_monitor(config: Config, metrics: Mapping[str, Metric]) -> None:
+    monitor, maximize = config.training.monitor, config.training.maximize
+    check_names(config, metrics)
+    if maximize not in (None, metrics[monitor].maximize):
+        raise UserError(
+            f"training.maximize: a {'lower' if maximize else 'higher'} {monitor} is better. "
+            "Remove the setting, or change training.monitor."
+        )
+
+
+def _rate_shares(config: Config, model: Model) -> dict[str, float] | None:
+    decay = config.optimizer.layer_decay
+    return rate_shares(model.params, model.trainable, decay) if decay else None
+
+
+def _checked(config: Config, given: UserObjects | None) -> UserObjects:
+    """With the factory that the config names. Refuses a wrong form before any data is read."""
+    given, named = given or UserObjects(), config.model.factory
+    if given.optimizer is not None:
+        check_form(given.optimizer, config, given_settings(config))
+    return given._replace(factory=given.factory or (import_factory(named) if named else None))
+
+
+def _can_cache_features(model: Model, task: Task, examples: int, calendar: Calendar) -> bool:
+    settings = model.source.settings
+    # The user's own module may do more than hand its backbone's output to its head.
+    fixed = settings.freeze == "backbone" and not (settings.factory or task.config.data.augment)
+    one_vector_each = task.outputs_at == "example" and not task.opens_model
+    worthwhile = calendar.total >= calendar.epoch and examples <= _MOST_CACHED_EXAMPLES
+    return fixed and one_vector_each and worthwhile
+
+
+def _code_hashes(config: Config, model: Model, given: UserObjects) -> dict[str, str]:
+    factory, loss = given.factory, given.loss
+    libraries = "flax.", "jaxtrain."
+    classes = {k for k in model.modules.values() if not k.__module__.startswith(libraries)}
+    methods = [
+        m for k in sorted(classes, key=repr) for m in vars(k).values() if inspect.isfunction(m)
+    ]
+    parts: dict[str, list[Any]] = {
+        "model": [factory, *methods] if factory else [],
+        "loss": [loss] if loss else [],
+    }
+    hashes = {
+        name: hashlib.sha256("".join(map(_source, functions)).encode()).hexdigest()
+        for name, functions in parts.items()
+        if functions
+    }
+    if given.optimizer:
+        hashes["optimizer"] = try_out(given.optimizer, model.trainable, config)
+    return hashes
+
+
+def _source(function: Any) -> str:
+    try:
+        return inspect.getsource(function)
+    except (OSError, TypeError):  # Typed at a prompt, or not a plain function.
+        code = getattr(function, "__code__", None)
+        constants = [c for c in code.co_consts if not inspect.iscode(c)] if code else None
+        return repr((code and code.co_code, constants))

@@ -1,0 +1,1 @@
+"""pip would download the real build back end, and the tests have no network."""
