@@ -1,0 +1,113 @@
+"""Runs CI's steps, decides whether they pass, and prints the table."""
+
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal, NamedTuple
+
+OUTSIDE_SECONDS = 900
+"""For a step that CI can pass without, so that it cannot hold the gate shut by hanging."""
+
+_PYTEST_ENDING = re.compile(r"^\d+ \w+(?:, \d+ \w+)* in [\d.]+s.*", re.MULTILINE)
+
+
+class Step(NamedTuple):
+    name: str
+    script: str
+    """For bash, which stops at the first command that fails."""
+    needs: "Step | None" = None
+    """An earlier step of its job."""
+    is_download: bool = False
+    """It only fetches an optional tool. If it cannot, it and what needs it are NOT RUN."""
+
+
+class Job(NamedTuple):
+    name: str
+    steps: Sequence[Step]
+    gates: bool = True
+    """Otherwise its failures are only reported."""
+
+
+class Outcome(NamedTuple):
+    status: Literal["PASSED", "FAILED", "NOT RUN"]
+    tests: int = 0
+    """How many passed or failed."""
+    reason: str = ""
+    seconds: float = 0
+
+
+def run(first: Job, rest: Sequence[Job]) -> int:
+    """The exit status. The `rest` need `first`, and run side by side."""
+    outcomes = [_run_job(first)]
+    if all(outcome.status == "PASSED" for outcome in outcomes[0]):
+        with ThreadPoolExecutor(3) as pool:
+            outcomes += pool.map(_run_job, rest)
+    else:
+        unready = Outcome("NOT RUN", reason=f"{first.name} failed")
+        outcomes += [[unready] * len(job.steps) for job in rest]
+    rows = [
+        (job, step, outcome)
+        for job, results in zip([first, *rest], outcomes, strict=True)
+        for step, outcome in zip(job.steps, results, strict=True)
+    ]
+    failed = any(job.gates and outcome.status == "FAILED" for job, _, outcome in rows)
+    print(f"\nCI {'failed' if failed else 'passed'}.\n\n{_table(rows)}")
+    return int(failed)
+
+
+def _run_job(job: Job) -> list[Outcome]:
+    outcomes: dict[Step, Outcome] = {}
+    for step in job.steps:
+        if step.needs and outcomes[step.needs].status != "PASSED":
+            outcomes[step] = Outcome("NOT RUN", reason=f'needs "{step.needs.name}"')
+        else:
+            outcomes[step] = _run_step(job, step)
+    return [outcomes[step] for step in job.steps]
+
+
+def _run_step(job: Job, step: Step) -> Outcome:
+    command, began = ["bash", "-euo", "pipefail", "-c", step.script], time.monotonic()
+    if step.is_download or not job.gates:
+        command = ["timeout", "--verbose", "--kill-after=10", str(OUTSIDE_SECONDS), *command]
+    # Not a pipe, which a process that a test leaves behind would hold open.
+    with tempfile.TemporaryFile("w+", errors="replace") as file:
+        code = subprocess.call(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file)
+        file.seek(0)
+        log = file.read()
+    outcome = _judge(step, code, log)._replace(seconds=time.monotonic() - began)
+    sys.stdout.write(f"== {job.name}: {step.name}: {outcome.status}\n{log}")
+    sys.stdout.flush()
+    return outcome
+
+
+def _judge(step: Step, code: int, log: str) -> Outcome:
+    ending = "".join(_PYTEST_ENDING.findall(log)[-1:])
+    counts = {word: int(number) for number, word in re.findall(r"(\d+) (\w+)", ending)}
+    tests, skipped = counts.get("passed", 0) + counts.get("failed", 0), counts.get("skipped", 0)
+    if code and step.is_download:
+        return Outcome("NOT RUN", reason=f"not downloaded: {_cause(code, log)}")
+    if code:
+        return Outcome("FAILED", tests, _cause(code, log))
+    if skipped and step.needs and step.needs.is_download:
+        return Outcome("FAILED", tests, f"{skipped} skipped, though the tool is installed")
+    return Outcome("PASSED", tests, f"{skipped} skipped" if skipped else "")
+
+
+def _cause(code: int, log: str) -> str:
+    if names := re.findall(r"^(?:FAILED|ERROR) (\S+\.py\S*)", log, re.MULTILINE):
+        return names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
+    lines = re.findall(r"(?im)^\s*(?:error|cause):.*", log) or log.strip().splitlines()
+    return lines[-1].strip()[:160] if lines else f"exit status {code}"
+
+
+def _table(rows: Sequence[tuple[Job, Step, Outcome]]) -> str:
+    cells = [("Job", "Step", "Result", "Tests", "Seconds", "Reason")]
+    for job, step, (status, tests, reason, seconds) in rows:
+        why = reason if job.gates else "; ".join(filter(None, ["does not gate", reason]))
+        cells.append((job.name, step.name, status, str(tests), f"{seconds:.0f}", why))
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
