@@ -22,6 +22,7 @@ from jaxtrain.errors import JaxtrainError, UserError, interruption, listing
 from jaxtrain.reporting.console import show_messages
 from jaxtrain.runs import FROM_PYTHON, PretrainedRun, Run, open_run
 from jaxtrain.runs import predict_to_file as predict_to_file
+from jaxtrain.versions import require_jax_and_flax
 
 if TYPE_CHECKING:
     from jaxtrain.data.source import Source
@@ -217,6 +218,7 @@ def open_data(run: Run, location: str, key: str) -> Source:
 
 
 def plan(config: Config, target: str | None) -> dict[str, Any]:
+    require_jax_and_flax()
     from jaxtrain.checkpoints.program_folder import choose_folder
     from jaxtrain.training.dry_run import plan_for, plan_here
 
@@ -282,6 +284,7 @@ def describe_cache(clear: bool) -> dict[str, Any]:
 
 
 def describe_devices() -> dict[str, Any]:
+    require_jax_and_flax()
     from jaxtrain.hardware.devices import device_report
 
     return device_report()

@@ -20,12 +20,11 @@ from jaxtrain.checkpoints import atomic
 from jaxtrain.checkpoints.drive import Backlog, unmounted
 from jaxtrain.checkpoints.manifest import newest_whole, saved_steps
 from jaxtrain.checkpoints.ownership import is_run_folder
-from jaxtrain.checkpoints.program_folder import FINISH_SECONDS
 from jaxtrain.errors import JaxtrainError, UserError
-from jaxtrain.hardware.devices import set_gpu_flags
 from jaxtrain.reporting.console import show_messages
 from jaxtrain.run_dir.folder import RunDir
 from jaxtrain.run_dir.group import INDEX, RunGroup
+from jaxtrain.versions import require_jax_and_flax
 
 __all__ = ["Runtime"]
 
@@ -49,6 +48,9 @@ class Runtime:
             drive: Where Drive is mounted, if runs are to be kept there.
             installed_from: If this is a zip or a wheel, Drive gets a copy for the next runtime.
         """
+        require_jax_and_flax()
+        from jaxtrain.hardware.devices import set_gpu_flags
+
         show_messages()
         set_gpu_flags()  # The user's own cells may use JAX before `train` does.
         if not find_spec("ipywidgets"):  # Hugging Face's bars would then be red text.
@@ -170,6 +172,8 @@ def _mount_again(mount_point: Path) -> None:
 
 def _flush(mount_point: Path) -> None:
     from google.colab import drive
+
+    from jaxtrain.checkpoints.program_folder import FINISH_SECONDS
 
     if not _is_mounted(mount_point):
         logger.info("Drive is not mounted, so nothing can be flushed.")

@@ -101,6 +101,27 @@ def test_away_from_both_services_the_checkout_around_the_notebook_is_installed(t
     assert shown(where, "text/plain") == ["True"]
 
 
+def test_a_runtimes_jax_and_flax_stay_even_beyond_the_upper_bounds(tmp_path):
+    later = tmp_path / "later"
+    for name in ("jax", "flax"):
+        about = later / f"{name}-99.0.dist-info" / "METADATA"
+        about.parent.mkdir(parents=True)
+        about.write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 99.0\n")
+    ship = f"""import os, sys
+sys.path.insert(0, {str(later)!r})
+os.environ["PYTHONPATH"] = sys.path[0]"""
+    wheel, cells = make_wheel(tmp_path / "downloads", tmp_path), {}
+    for service in ("kaggle", None):
+        notebook = read("quick_start", PROJECT=str(wheel))
+        notebook.cells = code_cells(notebook)[:2]
+        Machine(tmp_path / str(service), service).run_all(notebook, before=[ship])
+        cells[service] = notebook.cells[1]
+    assert not failures(cells["kaggle"]) and "Runs go to" in printed(cells["kaggle"])
+    # Elsewhere the bounds hold, and these machines have no index to get a tested pair from.
+    [message] = failures(cells[None])
+    assert "No matching distribution found for flax<=" in message
+
+
 @pytest.mark.parametrize(
     ("service", "project", "fix"),
     [

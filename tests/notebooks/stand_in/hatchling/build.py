@@ -7,8 +7,9 @@ def build_wheel(wheel_directory, config_settings=None, metadata_directory=None, 
     project = tomllib.loads((root / "pyproject.toml").read_text())["project"]
     name, version = project["name"], project["version"]
     file = Path(wheel_directory, f"{name}-{version}-py3-none-any.whl")
+    needs = "".join(f"Requires-Dist: {each}\n" for each in project["dependencies"])
     about = {
-        "METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
+        "METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}",
         "WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
         "RECORD": "",
     }

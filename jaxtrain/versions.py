@@ -1,0 +1,52 @@
+"""The versions of JAX and Flax that work together, and what to say when those installed do not."""
+
+import re
+import shlex
+import sys
+from functools import cache
+from importlib import import_module, metadata
+
+from jaxtrain.errors import JaxtrainError
+
+TESTED = {"0.7.2": "0.11.2", "0.10.2": "0.12.8", "0.12.1": "0.12.12"}
+"""Flax's version for each of JAX's, oldest first. CI runs every pair."""
+
+_NEWEST = "0.12.1" if sys.version_info >= (3, 12) else "0.10.2"
+_EXTRAS = {"libtpu": "tpu", "jax-cuda12-plugin": "cuda12", "jax-cuda13-plugin": "cuda13"}
+
+
+@cache
+def require_jax_and_flax() -> None:
+    """Imports both. Every way in to either calls this first, most in a package's `__init__`."""
+    try:
+        import_module("jax")
+        import_module("flax.nnx")
+    except Exception as error:  # A private name that has changed can raise nearly anything.
+        reason = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+        raise _mismatch(f"do not import together ({reason})") from error
+    # Only a notebook's set-up cell, which keeps the runtime's own, gets past the lower bounds.
+    for name, oldest in zip(("jax", "flax"), next(iter(TESTED.items())), strict=True):
+        if _numbers(import_module(name).__version__) < _numbers(oldest):
+            raise _mismatch(f"are too old: jaxtrain needs {name} {oldest} or later")
+
+
+def _mismatch(problem: str) -> JaxtrainError:
+    jax, flax = _version("jax"), _version("flax")
+    if jax in TESTED:  # It stays, since an accelerator's libraries match it.
+        wanted = [f"jax=={jax}", f"flax=={TESTED[jax]}"]
+    else:
+        extras = ",".join(extra for package, extra in _EXTRAS.items() if _version(package))
+        wanted = [f"jax{f'[{extras}]' if extras else ''}=={_NEWEST}", f"flax=={TESTED[_NEWEST]}"]
+    return JaxtrainError(
+        f"jax {jax or '(missing)'} and flax {flax or '(missing)'} {problem}. Run:\n"
+        f"  {shlex.join([sys.executable, '-m', 'pip', 'install', *wanted])}\n"
+        "In a notebook, then restart the session."
+    )
+
+
+def _version(package: str) -> str | None:
+    return next((found.version for found in metadata.distributions(name=package)), None)
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]
