@@ -96,6 +96,7 @@ class LanguageModel(Network):
     def logits(self, hidden: Float[Array, "*slots width"]) -> Float[Array, "*slots vocabulary"]:
         matrix, bias, cap = self.output_embedding()
         hidden = self.before_logits(hidden)
+        matrix = matrix.astype(hidden.dtype)  # While it trains, it is held in float32.
         logits = jnp.einsum("...w,vw->...v", hidden, matrix, preferred_element_type=jnp.float32)
         logits = logits if bias is None else logits + bias
         return logits if cap is None else cap * jnp.tanh(logits / cap)
