@@ -9,7 +9,6 @@ from pathlib import Path
 from unittest import mock
 
 import jax
-import numpy as np
 import pytest
 from jax import export
 
@@ -22,8 +21,9 @@ from jaxtrain.training.forecast import forecast
 from jaxtrain.training.job import new_job
 from jaxtrain.training.planner import Planner
 from tests.hardware.children import results, start
-from tests.hf.tiny import configured, write_preprocessor
-from tests.run.runs import ROOT, settings
+from tests.hf.tiny import configured
+from tests.run.narrow import HEADS_OF_64, config_of
+from tests.run.runs import ROOT
 
 needs_libtpu = pytest.mark.skipif(not find_spec("libtpu"), reason="needs the tpu-plan extra")
 needs_cuda = pytest.mark.skipif(not targets.has_gpu_compiler(), reason="needs the gpu-plan extra")
@@ -31,39 +31,6 @@ needs_cuda = pytest.mark.skipif(not targets.has_gpu_compiler(), reason="needs th
 PLAN_DIGITS = ["plan", "--config", str(ROOT / "configs" / "digits.yaml"), "--for"]
 MODELS = ["mlp", "vgg16", "lstm", "distilbert", "vit", "llama"]
 TRANSFORMERS = MODELS[3:]
-_BLOCK = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
-_POSITIONS = {"max_position_embeddings": 128}
-HEADS_OF_64 = {
-    "distilbert": {"dim": 128, "hidden_dim": 128, "n_layers": 1, "n_heads": 2, **_POSITIONS},
-    "bert": {**_BLOCK, "num_attention_heads": 2, **_POSITIONS},
-    "modernbert": {**_BLOCK, "num_attention_heads": 2, **_POSITIONS, "num_hidden_layers": 2},
-    "deberta-v2": {**_BLOCK, "num_attention_heads": 2, **_POSITIONS, "pooler_hidden_size": 128},
-    "gpt2": {"n_embd": 128, "n_layer": 1, "n_head": 2, "n_positions": 128},
-    "llama": {**_BLOCK, "head_dim": 64, **_POSITIONS},
-    "vit": {**_BLOCK, "num_attention_heads": 2},
-}
-TEXTS, IMAGES = {"data.train": "texts.csv", "data.inputs": "text"}, {"data.train": "images.npz"}
-PAIRS = {"data.inputs": ["text", "other"], "data.target": "score", "task": "regression"}
-CLASSES = TEXTS | {"data.target": "label"}
-DPO = {"task": "preference", "data.target": ["other", "label"]}
-EMBEDDING = PAIRS | {"task": "embedding", "data.target": [], "hardware.microbatch_size": 2}
-KINDS = {
-    "mlp": ("mlp", IMAGES),
-    "cnn": ("cnn", IMAGES),
-    "vgg16": ("vgg16", IMAGES),
-    "lstm": ("lstm", CLASSES | {"model.hidden": [128]}),
-    "distilbert": ("distilbert", CLASSES),
-    "modernbert": ("modernbert", CLASSES),
-    "deberta-v2": ("deberta-v2", CLASSES),
-    "pairs": ("bert", TEXTS | PAIRS),
-    "tags": ("distilbert", {"data.train": "tags.conll", "task": "token_classification"}),
-    "gpt2": ("gpt2", TEXTS | {"task": "causal_lm"}),
-    "llama": ("llama", TEXTS | {"task": "causal_lm", "model.lora": {}}),
-    "dpo in int4": ("llama", TEXTS | DPO | {"model.lora": {}, "model.quantize": "int4"}),
-    "embedding": ("bert", TEXTS | EMBEDDING),
-    "vit": ("vit", IMAGES),
-    "frozen vit": ("vit", IMAGES | {"model.freeze": "backbone"}),
-}
 # Every kind of shipped config, in groups that one child process compiles well within its time.
 SHIPPED = {
     "built-in": ["mlp", "cnn", "vgg16", "lstm"],
@@ -72,24 +39,6 @@ SHIPPED = {
     "quantised": ["dpo in int4"],
 }
 QUICK = {"optimizer.name": "sgd"}  # Adam adds kernels to compile, and no product.
-
-
-def config_of(kind, folder, more=None):
-    """Pretrained models have a config and no weights, which planning must not need."""
-    folder, (name, changes) = Path(folder), KINDS[kind]
-    texts = "".join(f"{'a ' * (10 + 2 * row)},b c,{row / 7},{row % 2}\n" for row in range(40))
-    (folder / "texts.csv").write_text("text,other,score,label\n" + texts)
-    (folder / "tags.conll").write_text("".join("a O\n" * n + "b B-X\n\n" for n in range(9, 49)))
-    np.savez(folder / "images.npz", x=np.zeros((40, 16, 16, 3), np.uint8), y=np.arange(40) % 2)
-    model = {"name": name}
-    if name in HEADS_OF_64:
-        # A classifier's last block has one query a text, so it takes two to attend in full.
-        depth = {"n_layers": 2} if kind == "distilbert" else {}
-        configured(folder / name, name, **HEADS_OF_64[name] | depth)
-        write_preprocessor(folder / name, name)
-        model = {"pretrained": str(folder / name)}
-    common = {"data.train": folder / changes["data.train"], "training.batch_size": 16}
-    return settings(folder / "run", changes | common | (more or {}), model=model)
 
 
 def planned(config, name):
@@ -199,13 +148,17 @@ def test_a_language_models_estimate_counts_each_turn_of_its_loops(tmp_path):
     assert 1.8 < deep / shallow <= 2
 
 
-@pytest.mark.skipif(find_spec("libtpu") is not None, reason="the TPU compiler is installed")
-def test_plan_for_a_tpu_without_its_compiler_says_that_it_estimates(capsys):
+def test_plan_for_a_tpu_without_its_compiler_is_an_estimate_with_no_time(capsys, monkeypatch):
+    monkeypatch.setattr("jaxtrain.training.dry_run.has_tpu_compiler", lambda: False)
     assert run([*PLAN_DIGITS, "v5e-8"]) == 0
     out, err = capsys.readouterr()
     assert out.startswith("An estimate")
-    assert "8 ways" in out
-    assert "pip install libtpu" in err
+    assert "8 ways" in out and "train many steps" in out
+    assert not re.search(r"\d m?s\b", out)
+    assert "gives no time" in err and "pip install libtpu" in err
+    assert run([*PLAN_DIGITS, "v5e-1", "--json"]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    assert {key: value for key, value in plan.items() if "estimated" in key} == {"estimated": True}
 
 
 def products_in(text):

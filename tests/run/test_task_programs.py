@@ -1,49 +1,20 @@
 """Every program of the tasks with a decoder, of embedding and of the newer encoders compiles for a
 TPU and a T4."""
 
-from pathlib import Path
-
 import pytest
 
 from jaxtrain.hardware import targets
-from tests.data.sounds import recorded
 from tests.hardware.children import results, start
-from tests.hf import encoder_decoders as models
-from tests.hf.tiny import configured, write_preprocessor
-from tests.run.runs import settings
+from tests.run.narrow import config_of
 from tests.run.test_accelerator_programs import (
     QUICK,
     compiled_texts,
-    config_of,
     input_types,
     needs_cuda,
     needs_libtpu,
     planned,
     products_in,
 )
-
-T5 = {"d_model": 128, "d_kv": 64, "num_heads": 2, "d_ff": 128}
-T5 |= {"num_layers": 1, "num_decoder_layers": 1}
-WHISPER = {"d_model": 128, "encoder_layers": 1, "decoder_layers": 1, **models.WHISPER}
-WHISPER |= dict.fromkeys(("encoder_attention_heads", "decoder_attention_heads"), 2)
-
-
-def configs(folder):
-    folder, held_out = Path(folder), QUICK | {"data.validation": 0.25}
-    yield config_of("embedding", folder, held_out)
-    configured(folder / "t5", "t5", **T5)
-    write_preprocessor(folder / "t5", "t5")
-    configured(folder / "whisper", "whisper", **WHISPER)
-    models.write_whisper_processor(folder / "whisper")
-    recorded(folder / "a.wav")
-    (folder / "clips.csv").write_text("path,other\n" + "a.wav,b c\n" * 16)
-    for task, name, file, more in (
-        ("seq2seq", "t5", "texts.csv", {"data.inputs": "text", "generation.beams": 2}),
-        ("speech_recognition", "whisper", "clips.csv", {"data.language": "en"}),
-    ):
-        data = {"data.train": folder / file, "data.target": "other", "generation.samples": 0}
-        model = {"pretrained": str(folder / name)}
-        yield settings(folder / "run", held_out | data | more, task=task, model=model)
 
 
 def compile_others(folder, target):
@@ -65,7 +36,8 @@ def types_in(text, target):
 def compile_all(folder, target):
     """For each task and program, the types that the products with its weights take."""
     found = {}
-    for config in configs(folder):
+    for kind in ("embedding", "t5", "whisper"):
+        config = config_of(kind, folder, QUICK | {"data.validation": 0.25})
         _, step, evaluator = planned(config, target)
         for program in [step.largest()[0], *evaluator.programs(), *evaluator.answers.programs()]:
             types = types_in(program.compiled.as_text(), target)

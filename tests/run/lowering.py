@@ -1,0 +1,92 @@
+"""Lowers a run's programs for a TPU with JAX alone. Nothing is compiled, so no memory is known."""
+
+import re
+from concurrent.futures import Future
+from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
+from unittest import mock
+
+import jax
+from jax.experimental.pallas.ops.tpu import splash_attention
+
+from jaxtrain.compiler import Compiler, Program, abstract, shardings_of
+from jaxtrain.hardware.targets import TARGETS
+from jaxtrain.kernels import fused
+from jaxtrain.kernels.attention import preferred_kernel
+from jaxtrain.training.job import UserObjects, new_job
+from jaxtrain.training.planner import Planner
+
+_SIZES = ("argument_size", "output_size", "alias_size", "temp_size", "generated_code_size")
+_NO_MEMORY = SimpleNamespace(**{f"{size}_in_bytes": 0 for size in (*_SIZES, "peak_memory")})
+_OWNERS = {Path(fused.__file__).parents[1], Path(splash_attention.__file__).parents[1]}
+_ON_THE_CHIP = {"tpu_custom_call"}
+
+
+class Lowered(NamedTuple):
+    """In place of a compiled program."""
+
+    text: str
+    large_products: set[tuple[str, str]]
+    """The type of each operand, and the file that asks for the product."""
+
+    def memory_analysis(self):
+        return _NO_MEMORY
+
+    @property
+    def devices(self):
+        return int(re.search(r"mhlo\.num_partitions = (\d+)", self.text)[1])
+
+    @property
+    def splash(self):
+        return set(re.findall(r'@tpu_custom_call.*kernel_name = "splash_mha_([a-z]+)', self.text))
+
+    @property
+    def host_calls(self):
+        """With any custom call that is not known to stay on the chip."""
+        calls = set(re.findall(r"custom_call @([\w.]+)", self.text)) - _ON_THE_CHIP
+        return calls | set(re.findall(r"stablehlo\.(send|recv|infeed|outfeed)\b", self.text))
+
+
+def _large_products(jaxpr):
+    """Read before lowering, in which JAX 0.7 forgets the file of all that is in a loop."""
+    for equation in jaxpr.eqns:
+        if equation.primitive.name in ("dot_general", "conv_general_dilated"):
+            operands = [each.aval for each in equation.invars]
+            files = (Path(frame.file_name) for frame in equation.source_info.traceback.frames)
+            file = next((f.name for f in files if f.parent.parent in _OWNERS), "")
+            if min(operand.size for operand in operands) >= 256:
+                yield from ((operand.dtype.name, file) for operand in operands)
+        elif equation.primitive.name != "pallas_call":
+            for inner in jax.tree.leaves(dict(equation.params)):
+                yield from _large_products(inner) if hasattr(inner, "eqns") else ()
+
+
+class _ForTpu(Compiler):
+    def compile(self, function, *arguments, outputs, donate=(), name=None, small_tiles=False):
+        splash = fused._splash
+
+        def real_splash(*given, interpret, **named):
+            return splash(*given, interpret=False, **named)
+
+        # These two go by the devices, which are CPUs, and would hide what a TPU is given.
+        with (
+            mock.patch.object(fused, "_splash", real_splash),
+            mock.patch("jaxtrain.kernels.convolution._on_cpu", lambda: False),
+            self.tracing() as obstacles,
+        ):
+            jitted = jax.jit(function, out_shardings=outputs, donate_argnums=donate)
+            traced = jitted.trace(*abstract(arguments, shardings_of(arguments)))
+            text = traced.lower(lowering_platforms=("tpu",)).as_text()
+        (future := Future()).set_result(Lowered(text, set(_large_products(traced.jaxpr))))
+        return Program(name or function.__name__, future, self.stopwatch, obstacles)
+
+
+def planned_for(name, config, loss=None):
+    """The step and the evaluator, with the shapes, precision and kernel that this TPU gets."""
+    target, hardware = TARGETS[name], config.hardware
+    job = new_job(config, target.count, UserObjects(loss=loss))
+    precision = target.precision if hardware.precision == "auto" else hardware.precision
+    kernel = preferred_kernel([target], precision) if job.attends else "xla"
+    devices = jax.devices()[: target.count]
+    return Planner(job, _ForTpu.for_target(target, devices, hardware, precision, kernel)).choose()
