@@ -117,5 +117,9 @@ def gpu_devices(target: Target | str) -> list[jax.Device]:
     return list(topology.devices)
 
 
+def has_tpu_compiler() -> bool:
+    return bool(find_spec("libtpu") or os.environ.get("TPU_LIBRARY_PATH"))
+
+
 def has_gpu_compiler() -> bool:
     return any(find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))

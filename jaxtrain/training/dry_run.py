@@ -23,6 +23,7 @@ from jaxtrain.hardware.targets import (
     gpu_devices,
     gpu_environment,
     has_gpu_compiler,
+    has_tpu_compiler,
     tpu_devices,
     tpu_environment,
 )
@@ -53,6 +54,11 @@ def plan_for(config: Config, name: str) -> dict[str, Any]:
             "The GPU compiler is not installed, so this plan is an estimate. On Linux, run "
             '`pip install "jax[cuda12-local]==%s" nvidia-cuda-nvcc-cu12` (the gpu-plan extra).',
             jax.__version__,
+        )
+    elif target.platform == "tpu" and not has_tpu_compiler():
+        logger.warning(
+            "The TPU compiler is not installed, so this plan is an estimate, and gives no time. "
+            "On Linux, run `pip install libtpu` (the tpu-plan extra)."
         )
     else:
         variables = tpu_environment() if target.platform == "tpu" else gpu_environment()
@@ -135,10 +141,13 @@ def _describe(job: Job, compiler: Compiler, heading: str) -> dict[str, Any]:
         programs.append(_kernel_check(compiler.kernel, device, compiler.precision))
     programs = [program for program in programs if program.compiled]  # Any may have failed.
     compiling = sum(program.seconds for program in programs)
-    width = max(len(program.name) for program in programs)
     lines = [heading, *job_lines(job), *plan_lines(job, step)]
-    lines.append(f"Compiling took {compiling:,.0f} s of this machine's CPU time:")
-    lines += [f"  {program.name:{width}} {program.seconds:7.1f} s" for program in programs]
+    if compiler.platform == compiler.device.platform:
+        width = max(len(program.name) for program in programs)
+        lines.append(f"Compiling took {compiling:,.0f} s of this machine's CPU time:")
+        lines += [f"  {program.name:{width}} {program.seconds:7.1f} s" for program in programs]
+    else:  # The CPU compiler's times say nothing of an accelerator's.
+        lines += ["Programs:", *(f"  {program.name}" for program in programs)]
     chip = compiler.chip
     times = forecast(job, step, evaluator, chip) if chip and chip.clock else {}
     if times:
