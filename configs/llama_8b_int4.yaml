@@ -1,4 +1,4 @@
-# An 8B chat model on a T4 or a v5e. Llama is gated: accept its terms and set HF_TOKEN, or use Qwen/Qwen3-8B.
+# An 8B chat model in 16 GB. Llama is gated: accept its terms and set HF_TOKEN, or use Qwen/Qwen3-8B.
 task: causal_lm
 output: runs/llama_8b_int4
 model:
