@@ -1,5 +1,6 @@
 """Runs CI's steps, decides whether they pass, and prints the table."""
 
+import os
 import re
 import subprocess
 import sys
@@ -73,9 +74,12 @@ def _run_step(job: Job, step: Step) -> Outcome:
     command, began = ["bash", "-euo", "pipefail", "-c", step.script], time.monotonic()
     if step.is_download or not job.gates:
         command = ["timeout", "--verbose", "--kill-after=10", str(OUTSIDE_SECONDS), *command]
+    plain = os.environ | {"PY_COLORS": "0", "NO_COLOR": "1"}  # The log is parsed.
     # Not a pipe, which a process that a test leaves behind would hold open.
     with tempfile.TemporaryFile("w+", errors="replace") as file:
-        code = subprocess.call(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file)
+        code = subprocess.call(
+            command, env=plain, stdin=subprocess.DEVNULL, stdout=file, stderr=file
+        )
         file.seek(0)
         log = file.read()
     outcome = _judge(step, code, log)._replace(seconds=time.monotonic() - began)

@@ -18,6 +18,7 @@ LLAMA_CPP = "llama.cpp=9222=cpu*"
 OPTIONAL = {"libtpu": "^libtpu=", "the CUDA compiler": "^(jax-cuda|nvidia-cuda-nvcc)"}
 
 WHEEL, GIT_URL = '"$(echo "$WORK"/dist/*.whl)"', quote(f"jaxtrain @ git+{REPO.as_uri()}")
+PAIR = quote("^(jax|flax)=")
 PROGRAMS = "tests/run/test_accelerator_programs.py"
 COMPILED = f"{PROGRAMS} tests/run/test_task_programs.py tests/hardware/test_targets.py"
 LOWERED = "-m tpu_lowering tests/run/test_tpu_lowering.py"
@@ -53,7 +54,7 @@ class Stack:
 
     def install(self, requirements: str) -> str:
         if not self._lock:
-            return f"{self._pip} {requirements}\n{self._freeze} | grep -E '^(jax|flax)='"
+            return f"{self._pip} {requirements}\n{self.pair}"
         return f"{self._pip} -c {self._lock} {requirements}"
 
     def add(self, requirements: str) -> str:
@@ -62,9 +63,8 @@ class Stack:
             {self.install(requirements)}
             diff /dev/null <(comm -23 <(sort <<<"$before") <({self._freeze} | sort))"""
 
-    def download(self, tool: str, pins: str, needs: Step) -> Step:
-        """With no dependencies there is no conflict, so only the download itself can fail."""
-        return Step(f"install {tool}", f"{self._pip} --no-deps {pins}", needs, is_download=True)
+    def download(self, tool: str, requirements: str, needs: Step) -> Step:
+        return Step(f"install {tool}", f"{self._pip} {requirements}", needs, is_download=True)
 
     def digits(self) -> str:
         """Trains from an empty folder, so that only the installed package can be imported."""
@@ -83,12 +83,19 @@ class Stack:
         return Step(name, "\n".join([*scripts, *checked, self.digits()]))
 
     @property
+    def pair(self) -> str:
+        return f"{self._freeze} | grep -E {PAIR}"
+
+    @property
     def _freeze(self) -> str:
         return f"uv pip freeze -q --python {self._folder}"
 
 
-def pins(tool: str, file: str) -> str:
-    return f"$(grep -E {quote(OPTIONAL[tool])} .ci/{file}.txt)"
+def pins(tool: str, name: str) -> str:
+    """A runtime's own versions. With no dependencies, only the download itself can fail."""
+    lines = (REPO / f".ci/images/{name}.txt").read_text().splitlines()
+    first, *rest = [line for line in lines if re.match(OPTIONAL[tool], line)]
+    return " ".join(["--no-deps", first, *rest])
 
 
 def image(name: str, python: str) -> tuple[Stack, Step]:
@@ -114,10 +121,8 @@ def readme() -> Job:
     [command] = re.findall(".*-m venv .*pytest.*", (REPO / "README.md").read_text())
     pip = f'{find_python("3.11")}\nexport PATH="${{python%/*}}:$PATH" PIP_CONSTRAINT={lock}'
     chromium = "command -v chromium || { apt-get update -qq && apt-get install -y -qq chromium; }"
-    install = f"""{pip}
-        python -m venv .venv
-        .venv/bin/pip install -qq -e '.[test,lint]'
-        {is_all_locked(".venv", lock)}"""
+    install = f"{pip}\npython -m venv .venv\n.venv/bin/pip install -qq -e '.[test]'"
+    lint = f"{pip}\n.venv/bin/pip install -qq -e '.[lint]'\n{is_all_locked('.venv', lock)}"
     llama = f'micromamba create -q -y -p "$WORK"/llama -c conda-forge {quote(LLAMA_CPP)}'
     gguf = f"""PATH=$PATH:$WORK/llama/bin
         {pytest} -m 'llama_cpp and not hub' tests/inference/test_gguf.py"""
@@ -127,9 +132,10 @@ def readme() -> Job:
         [
             Step("install chromium", f"{{ {chromium}; }} | tail -n 1"),
             installed := Step("install", install),
-            *(Step(linter, f".venv/bin/{linter}", installed) for linter in linters),
             Step("the README's test command", f"{pip}\n{command}", installed),
             Step("pytest -m slow", f"{pytest} -n 2 -m slow", installed),
+            linting := Step("install the linters", lint, installed),
+            *(Step(linter, f".venv/bin/{linter}", linting) for linter in linters),
             tool := Step("install llama.cpp", llama, installed, is_download=True),
             Step("pytest -m llama_cpp", gguf, tool),
         ],
@@ -149,7 +155,7 @@ def colab_tpu() -> Job:
             # This runtime has no TensorFlow, so a tfds: source asks for the extra.
             tfds := Step("tfds changes no package", stack.add(f"{WHEEL}'[tfds]'"), built),
             stack.tests("-m stack", tfds),
-            tool := stack.download("libtpu", pins("libtpu", "images/colab-tpu"), built),
+            tool := stack.download("libtpu", pins("libtpu", "colab-tpu"), built),
             Step("tpu-plan changes no package, and trains", plans, tool),
             stack.tests(compiles, tool, "Splash and plan, on its libtpu"),
         ],
@@ -158,7 +164,7 @@ def colab_tpu() -> Job:
 
 def colab_gpu() -> Job:
     stack, built = image("colab-gpu", "3.13")
-    cuda = pins("the CUDA compiler", "images/colab-gpu")
+    cuda = pins("the CUDA compiler", "colab-gpu")
     plans = "\n".join([stack.add(f"{WHEEL}'[gpu-plan]'"), stack.digits()])
     return Job(
         "colab-gpu",
@@ -187,7 +193,7 @@ def kaggle_tpu() -> Job:
         [
             built,
             stack.tests("-m stack", built),
-            tool := stack.download("libtpu", pins("libtpu", "images/kaggle-tpu"), built),
+            tool := stack.download("libtpu", pins("libtpu", "kaggle-tpu"), built),
             stack.tests(monitor, tool, "the digits and the monitor, on its libtpu"),
         ],
     )
@@ -207,25 +213,30 @@ def python_312() -> Job:
 
 def gpu_compiler() -> Job:
     stack, built = with_our_newest("gpu-compiler")
-    cuda = pins("the CUDA compiler", "locks/python-3.12")
-    tool = stack.download("the CUDA compiler", cuda, built)
+    extra = f"-c .ci/locks/python-3.12.txt {WHEEL}'[gpu-plan]'"
+    tool = stack.download("the CUDA compiler", extra, built)
     tests = stack.tests(f"-m gpu_compiler {COMPILED}", tool, "pytest -m gpu_compiler")
     return Job("gpu-compiler", [built, tool, tests])
 
 
 def tpu_compiler() -> Job:
     stack, built = with_our_newest("tpu-compiler")
-    tool = stack.download("libtpu", LIBTPU, built)
+    tool = stack.download("libtpu", f"-c <(echo {LIBTPU}) {WHEEL}'[tpu-plan]'", built)
     tests = stack.tests(f"-m tpu_compiler {COMPILED}", tool, "pytest -m tpu_compiler")
     return Job("tpu-compiler", [built, tool, tests])
 
 
 def installs() -> Job:
+    """JAX and Flax are left to jaxtrain's own bounds, which must pick the locked pair."""
     steps = []
     for python in ("3.11", "3.12", "3.13"):
+        lock = f".ci/locks/python-{python}.txt"
+        others = f"-c <(grep -vE '^(jax|jaxlib|flax)=' {lock})"
         for kind, source in (("wheel", WHEEL), ("git URL", GIT_URL)):
-            stack = Stack(f"install-{len(steps)}", python, f"python-{python}")
-            steps.append(stack.first_run(f"a {kind} trains on {python}", stack.create(source)))
+            stack = Stack(f"install-{len(steps)}", python)
+            picked = f"diff <({stack.pair}) <(grep -E {PAIR} {lock})"
+            title = f"a {kind} trains on {python}"
+            steps.append(stack.first_run(title, stack.create(f"{others} {source}"), picked))
     return Job("installs", steps)
 
 

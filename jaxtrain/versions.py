@@ -3,6 +3,8 @@
 import re
 import shlex
 import sys
+import traceback
+from collections.abc import Sequence
 from functools import cache
 from importlib import import_module, metadata
 
@@ -23,17 +25,19 @@ def require_jax_and_flax() -> None:
         import_module("flax.nnx")
     except Exception as error:  # A private name that has changed can raise nearly anything.
         reason = f"{type(error).__name__}: {error}".splitlines()[0][:200]
-        raise _mismatch(f"do not import together ({reason})") from error
+        raise _mismatch(f"do not import together ({reason})", _others_in(error)) from error
     # Only a notebook's set-up cell, which keeps the runtime's own, gets past the lower bounds.
     for name, oldest in zip(("jax", "flax"), next(iter(TESTED.items())), strict=True):
         if _numbers(import_module(name).__version__) < _numbers(oldest):
             raise _mismatch(f"are too old: jaxtrain needs {name} {oldest} or later")
 
 
-def _mismatch(problem: str) -> JaxtrainError:
+def _mismatch(problem: str, suspects: Sequence[str] = ()) -> JaxtrainError:
     jax, flax = _version("jax"), _version("flax")
     if jax in TESTED:  # It stays, since an accelerator's libraries match it.
         wanted = [f"jax=={jax}", f"flax=={TESTED[jax]}"]
+        if flax == TESTED[jax]:
+            wanted += [f"{name}!={_version(name)}" for name in suspects]
     else:
         extras = ",".join(extra for package, extra in _EXTRAS.items() if _version(package))
         wanted = [f"jax{f'[{extras}]' if extras else ''}=={_NEWEST}", f"flax=={TESTED[_NEWEST]}"]
@@ -42,6 +46,14 @@ def _mismatch(problem: str) -> JaxtrainError:
         f"  {shlex.join([sys.executable, '-m', 'pip', 'install', *wanted])}\n"
         "In a notebook, then restart the session."
     )
+
+
+def _others_in(error: Exception) -> list[str]:
+    """The package that raised it, if that is one that JAX or Flax imports."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    module = frame.f_globals.get("__name__", "").partition(".")[0]
+    is_ours = module in ("jax", "jaxlib", "flax")
+    return [] if is_ours else metadata.packages_distributions().get(module, [])[:1]
 
 
 def _version(package: str) -> str | None:

@@ -61,7 +61,8 @@ def test_a_refused_tool_is_not_run_and_ci_goes_on(gate, outcome):
         ("pytest.skip()", 1, ("FAILED", 1, "1 skipped, though the tool is installed")),
     ],
 )
-def test_once_a_tool_is_installed_its_checks_gate(gate, outcome, body, status, row):
+def test_once_a_tool_is_installed_its_checks_gate(gate, outcome, monkeypatch, body, status, row):
+    monkeypatch.setenv("FORCE_COLOR", "1")
     tool = gate.Step("install", "true", is_download=True)
     check = gate.Step("check", checks("pass", body), tool)
     assert outcome(tool, check) == (status, [("PASSED", 0, ""), row])

@@ -55,6 +55,7 @@ def python_with(folder, packages, *arguments):
             module.write(f"\n__version__ = {version!r}")
         (about := folder / f"{name}-{version}.dist-info").mkdir(exist_ok=True)
         (about / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+        (about / "top_level.txt").write_text(name)
     variables = os.environ | {"PYTHONPATH": f"{folder}:{ROOT}"}
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
@@ -127,6 +128,10 @@ def test_so_does_each_call(tmp_path, saved, call):
             [f"pip install 'jax[tpu]=={NEWEST[0]}' flax=={NEWEST[1]}\n"],
         ),
         (
+            {"jax": ("0.7.2", ""), "flax": ("0.11.2", "import optax"), "optax": ("9.0", BROKEN)},
+            ["pip install jax==0.7.2 flax==0.11.2 'optax!=9.0'\n"],
+        ),
+        (
             {"jax": ("0.5.2", ""), "flax": ("0.10.6", "")},
             ["jax 0.5.2 and flax 0.10.6 are too old: jaxtrain needs jax 0.7.2", NEWEST[0]],
         ),
@@ -136,6 +141,6 @@ def test_so_does_each_call(tmp_path, saved, call):
         ),
     ],
 )
-def test_the_cure_keeps_a_tested_jax_or_moves_its_accelerator_too(tmp_path, packages, phrases):
+def test_the_cure_changes_only_what_it_must(tmp_path, packages, phrases):
     said = python_with(tmp_path, packages, "-m", "jaxtrain", "devices").stderr
     assert [phrase for phrase in phrases if phrase not in said] == []

@@ -57,7 +57,11 @@ def _large_products(jaxpr):
             file = next((f.name for f in files if f.parent.parent in _OWNERS), "")
             if min(operand.size for operand in operands) >= 256:
                 yield from ((operand.dtype.name, file) for operand in operands)
-        elif equation.primitive.name != "pallas_call":
+        elif equation.primitive.name == "pallas_call":
+            types = [each.aval.dtype.name for each in equation.invars]
+            floats = [name for name in types if "float" in name]
+            yield from ((name, "Splash's query, key and value") for name in floats[:3])
+        else:
             for inner in jax.tree.leaves(dict(equation.params)):
                 yield from _large_products(inner) if hasattr(inner, "eqns") else ()
 

@@ -8,6 +8,7 @@ import optax
 import pytest
 from jax.experimental.pallas.ops.tpu import splash_attention
 
+from jaxtrain.kernels import fused
 from jaxtrain.tasks import TASKS
 from tests.run.lowering import planned_for
 from tests.run.narrow import HEADS_OF_64, KINDS, config_of
@@ -89,6 +90,13 @@ def test_the_step_with_other_settings(tmp_path, kind, changes):
     assert step.splash == (set() if kind in WITHOUT_SPLASH else BOTH_PASSES)
 
 
+@on_1_and_8
+def test_a_frozen_backbones_pass(tmp_path, target, devices):
+    [features] = planned("frozen vit", tmp_path, target).evaluator.programs()
+    assert features.name.startswith("features")
+    assert_suits_a_tpu(features.compiled, devices, "frozen vit")
+
+
 def test_a_window_and_a_soft_cap_reach_the_kernel(tmp_path, monkeypatch):
     made, make = set(), splash_attention.make_splash_mha_single_device
 
@@ -105,6 +113,7 @@ def test_a_window_and_a_soft_cap_reach_the_kernel(tmp_path, monkeypatch):
 @pytest.mark.parametrize("kind", ["gpt2", "int8", "dpo in int4", "gemma2", "t5", "whisper"])
 def test_scoring_and_generation(tmp_path, kind, target, devices):
     changes = {"data.validation": 0.25, "generation.samples": 2, "generation.max_new_tokens": 8}
+    changes["hardware.remat"] = kind == "gemma2"  # Its blocks then loop, as a deep model's do.
     if KINDS[kind][1]["task"] == "causal_lm":  # Only a prompt has an answer.
         changes["data.target"] = "other"
     evaluator = planned(kind, tmp_path, target, changes).evaluator
@@ -136,6 +145,26 @@ def test_a_step_that_loses_splash_is_seen(tmp_path):
 def test_float32_products_are_seen(tmp_path):
     step = train_step("llama", tmp_path, changes={"hardware.precision": "float32"})
     assert set(dict(step.large_products)) == {"float32"}
+
+
+def test_a_kernel_that_is_given_float32_is_seen(tmp_path, monkeypatch):
+    splash = fused._splash
+
+    def widened(inputs, *given, **named):
+        wide = fused.Inputs(*(x.astype("float32") for x in inputs[:3]), *inputs[3:])
+        return splash(wide, *given, **named).astype(inputs.query.dtype)
+
+    monkeypatch.setattr(fused, "_splash", widened)
+    with pytest.raises(AssertionError, match="query, key and value"):
+        assert_suits_a_tpu(train_step("llama", tmp_path), 1, "llama")
+
+
+def test_a_call_to_foreign_code_is_seen(tmp_path):
+    def foreign(model, batch):
+        mask = jax.ffi.ffi_call("elsewhere", jax.typeof(batch["mask"]))(batch["mask"])
+        return own_loss(model, batch) * mask
+
+    assert train_step("custom", tmp_path, loss=foreign).host_calls == {"elsewhere"}
 
 
 def test_a_call_to_the_host_is_refused(tmp_path):
