@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -104,8 +105,8 @@ def _judge(step: Step, code: int, log: str) -> Outcome:
 def _cause(code: int, log: str) -> str:
     if names := re.findall(r"^(?:FAILED|ERROR) (\S+\.py\S*)", log, re.MULTILINE):
         return names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
-    lines = re.findall(r"(?im)^\s*(?:error|cause):.*", log) or log.strip().splitlines()
-    return lines[-1].strip()[:160] if lines else f"exit status {code}"
+    lines = re.findall(r"(?im)^\s*(?:error|cause):(.*)", log) or log.strip().splitlines()
+    return textwrap.shorten(lines[-1], 100, placeholder=" ...") if lines else f"exit status {code}"
 
 
 def _table(rows: Sequence[tuple[Job, Step, Outcome]]) -> str:

@@ -46,7 +46,7 @@ def test_a_refused_tool_is_not_run_and_ci_goes_on(gate, outcome):
     assert outcome(*steps) == (
         0,
         [
-            ("NOT RUN", 0, "not downloaded: error: 403 Forbidden"),
+            ("NOT RUN", 0, "not downloaded: 403 Forbidden"),
             ("NOT RUN", 0, 'needs "install"'),
             ("PASSED", 2, ""),
         ],
