@@ -92,7 +92,8 @@ def _run_step(job: Job, step: Step) -> Outcome:
 def _judge(step: Step, code: int, log: str) -> Outcome:
     ending = "".join(_PYTEST_ENDING.findall(log)[-1:])
     counts = {word: int(number) for number, word in re.findall(r"(\d+) (\w+)", ending)}
-    tests, skipped = counts.get("passed", 0) + counts.get("failed", 0), counts.get("skipped", 0)
+    tests = sum(counts.get(word, 0) for word in ("passed", "failed", "error", "errors"))
+    skipped = counts.get("skipped", 0)
     if code and step.is_download:
         return Outcome("NOT RUN", reason=f"not downloaded: {_cause(code, log)}")
     if code:
