@@ -44,7 +44,7 @@ def _mismatch(problem: str, suspects: Sequence[str] = ()) -> JaxtrainError:
     return JaxtrainError(
         f"jax {jax or '(missing)'} and flax {flax or '(missing)'} {problem}. Run:\n"
         f"  {shlex.join([sys.executable, '-m', 'pip', 'install', *wanted])}\n"
-        "In a notebook, then restart the session."
+        "In a notebook, restart the session after that."
     )
 
 

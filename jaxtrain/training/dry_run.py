@@ -122,6 +122,7 @@ def _plan_for_target(config: Config, name: str, compiler: str) -> dict[str, Any]
         source = f"Compiled by the {compiler.upper()} compiler"
     job = new_job(config, target.count)
     heading = f"{source}, for {name} ({target.count} x {target.kind}). Nothing was run."
+    heading += " CPUs stand in for the chips below." * (compiler == "cpu")
     result = _describe(job, target_compiler(job, target, devices), heading)
     result["devices"] |= {"platform": target.platform, "kind": target.kind}
     result["estimated"] = compiler == "cpu"
