@@ -34,6 +34,13 @@ def _message_alone(error: BaseException) -> list[str]:
     return [f"{type(error).__name__}: {error}"]
 
 
+def first_line(error: Exception) -> str:
+    """A library's error, short enough to quote in a message. Our own are quoted whole."""
+    if isinstance(error, JaxtrainError):
+        return str(error)
+    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:200]
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the choice nearest to `word`, or lists them if none is near."""
     names = list(choices)

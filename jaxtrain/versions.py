@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import cache
 from importlib import import_module, metadata
 
-from jaxtrain.errors import JaxtrainError
+from jaxtrain.errors import JaxtrainError, first_line
 
 TESTED = {"0.7.2": "0.11.2", "0.10.2": "0.12.8", "0.12.1": "0.12.12"}
 """Flax's version for each of JAX's, oldest first. CI runs every pair."""
@@ -24,7 +24,7 @@ def require_jax_and_flax() -> None:
         import_module("jax")
         import_module("flax.nnx")
     except Exception as error:  # A private name that has changed can raise nearly anything.
-        reason = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+        reason = first_line(error)
         raise _mismatch(f"do not import together ({reason})", _others_in(error)) from error
     # Only a notebook's set-up cell, which keeps the runtime's own, gets past the lower bounds.
     for name, oldest in zip(("jax", "flax"), next(iter(TESTED.items())), strict=True):

@@ -13,8 +13,9 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from jaxtrain.errors import first_line
 from jaxtrain.hardware.distributed import agree
-from jaxtrain.hardware.guard import Guard, GuardError
+from jaxtrain.hardware.guard import Guard
 from jaxtrain.hardware.precision import native_precisions
 from jaxtrain.hardware.sharding import active_mesh, make_mesh
 from jaxtrain.kernels.blockwise import blockwise_attention
@@ -131,12 +132,6 @@ def kernel_fault(kernel: Kernel, device: jax.Device, precision: str) -> str | No
         if not np.linalg.norm(got - wanted) <= tolerance * np.linalg.norm(wanted):
             return "its results differ from the reference"
     return None
-
-
-def first_line(error: Exception) -> str:
-    if isinstance(error, GuardError):
-        return str(error)
-    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:200]
 
 
 def kernel_trial(

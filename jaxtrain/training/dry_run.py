@@ -14,7 +14,7 @@ import jax
 from jaxtrain.compiler import Compiler, Program, abstract, first_precision
 from jaxtrain.config.load import load_config
 from jaxtrain.config.schema import Config, Precision
-from jaxtrain.errors import JaxtrainError, UserError
+from jaxtrain.errors import JaxtrainError, UserError, first_line
 from jaxtrain.hardware.devices import describe, start_backend
 from jaxtrain.hardware.sharding import make_mesh, replicated
 from jaxtrain.hardware.targets import (
@@ -27,7 +27,7 @@ from jaxtrain.hardware.targets import (
     tpu_devices,
     tpu_environment,
 )
-from jaxtrain.kernels.attention import Kernel, first_line, kernel_trial, preferred_kernel
+from jaxtrain.kernels.attention import Kernel, kernel_trial, preferred_kernel
 from jaxtrain.reporting.console import show_messages
 from jaxtrain.training.forecast import forecast
 from jaxtrain.training.job import Job, new_job

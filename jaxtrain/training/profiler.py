@@ -8,8 +8,8 @@ from pathlib import Path
 
 import jax
 
+from jaxtrain.errors import first_line
 from jaxtrain.hardware.guard import Guard
-from jaxtrain.kernels.attention import first_line
 from jaxtrain.training.in_flight import InFlight
 
 logger = logging.getLogger(__name__)
