@@ -88,19 +88,27 @@ def choose_strategy(
 
 
 def choose_evaluation_rows(
-    *, rows: int, data_devices: int, limit: int, measure: Callable[[int], int], state_bytes: int = 0
+    *,
+    rows: int,
+    data_devices: int,
+    limit: int,
+    measure: Callable[[int], int],
+    state_bytes: int = 0,
+    refusal: str | None = None,
 ) -> tuple[int, int]:
     """The most rows per pass that fit, up to `rows` rounded to the mesh, and their peak bytes.
 
     `state_bytes` is what each device holds whatever the rows. It only guides the search.
+    `refusal` is the error's message if no row fits, for a pass that is not an evaluation.
     """
     peak = cache(lambda size: measure_or_read_error(lambda: measure(size), limit))
     sizes = microbatch_sizes(rows, data_devices)
     size = _largest_that_fits({size: size for size in sizes}, peak, state_bytes, limit)
     if size is None:
         raise UserError(
-            f"Evaluating one row per device needs {format_size(peak(sizes[-1]))}, and each device "
-            f"has {format_size(limit)}. Shorten data.max_length, shrink data.shape, raise "
+            refusal
+            or f"Evaluating one row per device needs {format_size(peak(sizes[-1]))}, and each "
+            f"device has {format_size(limit)}. Shorten data.max_length, shrink data.shape, raise "
             "hardware.memory_limit if it is set, or use a device with more memory."
         )
     return size, peak(size)

@@ -200,20 +200,16 @@ class Generator:
             programs = self._both(shape._replace(rows=rows), sampler)
             return max(peak_bytes(program.compiled) for program in programs)
 
-        try:
-            rows, _ = choose_evaluation_rows(
-                rows=shape.rows,
-                data_devices=self._devices,
-                limit=self._room,
-                measure=measure,
-                state_bytes=bytes_per_device(self._like),
-            )
-        except UserError as error:
-            raise UserError(
-                f"Generating a text of {max(r.places for r in group) + 1:,} tokens needs more "
-                f"than the {format_size(max(self._room, 0))} that each device has for it. Lower "
-                "generation.max_new_tokens, shorten the prompts, or use a device with more memory."
-            ) from error
+        rows, _ = choose_evaluation_rows(
+            rows=shape.rows,
+            data_devices=self._devices,
+            limit=self._room,
+            measure=measure,
+            state_bytes=bytes_per_device(self._like),
+            refusal=f"Generating a text of {max(r.places for r in group) + 1:,} tokens needs more "
+            f"than the {format_size(max(self._room, 0))} that each device has for it. Lower "
+            "generation.max_new_tokens, shorten the prompts, or use a device with more memory.",
+        )
         return shape._replace(rows=rows)
 
     def _narrower(self, shape: Shape, group: list[Request]) -> list[Shape]:

@@ -150,20 +150,16 @@ class Seq2SeqGenerator:
         def measure(rows: int) -> int:
             return peak_bytes(self._program(shape._replace(rows=rows), sampler).compiled)
 
-        try:
-            rows, _ = choose_evaluation_rows(
-                rows=shape.rows,
-                data_devices=self._devices,
-                limit=self._room,
-                measure=measure,
-                state_bytes=bytes_per_device(self._like),
-            )
-        except UserError as error:
-            raise UserError(
-                f"Writing one answer needs more than the {format_size(max(self._room, 0))} that "
-                "each device has for it. Lower generation.beams or generation.max_new_tokens, or "
-                "use a device with more memory."
-            ) from error
+        rows, _ = choose_evaluation_rows(
+            rows=shape.rows,
+            data_devices=self._devices,
+            limit=self._room,
+            measure=measure,
+            state_bytes=bytes_per_device(self._like),
+            refusal=f"Writing one answer needs more than the {format_size(max(self._room, 0))} "
+            "that each device has for it. Lower generation.beams or generation.max_new_tokens, or "
+            "use a device with more memory.",
+        )
         return shape._replace(rows=rows)
 
     def _batch(self, prompts: Inputs, seeds: np.ndarray, most: int, shape: Shape) -> tuple:

@@ -159,3 +159,19 @@ def test_advice_names_only_what_is_left_to_try():
     advice = planner.out_of_memory_advice(Strategy("fsdp", 16, False))
     assert "microbatch_size: 8" in advice and "remat: true" in advice
     assert "sharding: fsdp" not in advice
+
+
+def test_a_callers_refusal_is_only_for_rows_that_do_not_fit():
+    def choose(measure):
+        return planner.choose_evaluation_rows(
+            rows=8, data_devices=1, limit=100, measure=measure, refusal="Ask for fewer beams."
+        )
+
+    def mistaken(rows):
+        raise UserError("Something else.")
+
+    assert choose(lambda rows: 50 * rows) == (2, 100)
+    with pytest.raises(UserError, match="fewer beams"):
+        choose(lambda rows: 101 * rows)
+    with pytest.raises(UserError, match="Something else"):
+        choose(mistaken)
