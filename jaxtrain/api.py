@@ -228,7 +228,7 @@ def plan(config: Config, target: str | None) -> dict[str, Any]:
 
 
 def write_config(data: str, target: str | None, name: str, overrides: Mapping[str, Any]) -> None:
-    from jaxtrain.checkpoints.atomic import write_text
+    from jaxtrain.atomic import write_text
     from jaxtrain.run_dir.outputs import check_out, file_named
     from jaxtrain.training.suggest import suggest_config
 
@@ -239,7 +239,7 @@ def write_config(data: str, target: str | None, name: str, overrides: Mapping[st
 
 
 def write_report(runs: Sequence[str], name: str) -> None:
-    from jaxtrain.checkpoints.atomic import write_text
+    from jaxtrain.atomic import write_text
     from jaxtrain.reporting import report
     from jaxtrain.reporting.group_report import group_page
     from jaxtrain.run_dir.folder import RunDir

@@ -16,7 +16,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
-from jaxtrain.checkpoints import atomic
+from jaxtrain import atomic
 from jaxtrain.checkpoints.drive import Backlog, unmounted
 from jaxtrain.checkpoints.manifest import newest_whole, saved_steps
 from jaxtrain.checkpoints.ownership import is_run_folder

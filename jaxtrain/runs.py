@@ -425,7 +425,7 @@ def predict_to_file(
     features: bool,
 ) -> int:
     """Averages the runs, if there are several. Returns the number of rows."""
-    from jaxtrain.checkpoints.atomic import replacing_file
+    from jaxtrain.atomic import replacing_file
     from jaxtrain.data.predictions import PredictionFile
     from jaxtrain.inference.ensemble import Ensemble
     from jaxtrain.run_dir.outputs import check_out

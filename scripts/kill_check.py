@@ -42,7 +42,7 @@ PHASES = {
     "start-up": ("training/start.py", None, 400),
     "training": ("training/steppers.py", "advance", 20),
     "saving": ("checkpoints/store.py", "_finish", 120),
-    "pruning": ("checkpoints/atomic.py", "remove_folder", 4),
+    "pruning": ("atomic.py", "remove_folder", 4),
     "evaluation": ("training/evaluation.py", "score", 60),
     "mirroring": ("checkpoints/upload.py", None, 150),
     "writing model/": ("run_dir/writer.py", "write_model", 6),

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from jaxtrain.checkpoints import atomic
+from jaxtrain import atomic
 from jaxtrain.checkpoints.checksums import Checksum, DamagedError, checksum_of_path
 from jaxtrain.checkpoints.contents import (
     Contents,

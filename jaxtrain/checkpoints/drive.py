@@ -15,7 +15,7 @@ from pathlib import Path
 from filelock import FileLock
 from pydantic import BaseModel
 
-from jaxtrain.checkpoints.atomic import write_text
+from jaxtrain.atomic import write_text
 from jaxtrain.config.cache import cache_folder
 from jaxtrain.config.schema import CheckpointConfig
 from jaxtrain.config.units import parse_size

@@ -7,7 +7,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from jaxtrain.checkpoints import atomic
+from jaxtrain import atomic
 from jaxtrain.checkpoints.ownership import CLUTTER, is_run_folder, parse_run_id
 from jaxtrain.config.cache import MARKER
 from jaxtrain.errors import UserError

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from filelock import FileLock
 
-from jaxtrain.checkpoints import atomic
+from jaxtrain import atomic
 from jaxtrain.checkpoints.checksums import DamagedError, checksum_of_path
 from jaxtrain.checkpoints.contents import Contents, holds_run
 from jaxtrain.checkpoints.download import Download

@@ -4,7 +4,7 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 
-from jaxtrain.checkpoints import atomic
+from jaxtrain import atomic
 from jaxtrain.checkpoints.checksums import Checksum, DamagedError, checksum_of_path
 from jaxtrain.checkpoints.contents import Contents, fetch, is_done
 from jaxtrain.checkpoints.manifest import newest_whole

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from jaxtrain.checkpoints import atomic
+from jaxtrain import atomic
 from jaxtrain.checkpoints.checksums import Checksum, DamagedError, checksum_of_path, seal, unseal
 from jaxtrain.checkpoints.manifest import CHECKPOINT_FILE, MANIFEST, read_manifest
 from jaxtrain.config.cache import MARKER

@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from jaxtrain.checkpoints.atomic import REPLACING
+from jaxtrain.atomic import REPLACING
 from jaxtrain.checkpoints.checksums import Checksum, DamagedError, checksum_of_file, read_chunks
 from jaxtrain.checkpoints.manifest import Checkpoint, read_manifest, saved_steps
 from jaxtrain.checkpoints.ownership import (

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import NamedTuple
 
-from jaxtrain.checkpoints import atomic
+from jaxtrain import atomic
 from jaxtrain.checkpoints.contents import (
     Contents,
     checkpoint_folders,

@@ -16,7 +16,7 @@ from typing import Any
 
 import jax
 
-from jaxtrain.checkpoints import atomic
+from jaxtrain import atomic
 from jaxtrain.checkpoints.arrays import ArrayFiles
 from jaxtrain.checkpoints.checksums import DamagedError, checksum_of_path
 from jaxtrain.checkpoints.manifest import (

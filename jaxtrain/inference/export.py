@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import export
 
-from jaxtrain.checkpoints.atomic import replacing_file, replacing_folder
+from jaxtrain.atomic import replacing_file, replacing_folder
 from jaxtrain.checkpoints.ownership import SEAL
 from jaxtrain.compiler import total_bytes
 from jaxtrain.config.units import format_size

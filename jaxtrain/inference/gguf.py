@@ -7,7 +7,7 @@ from pathlib import Path
 import gguf
 from jinja2 import TemplateError
 
-from jaxtrain.checkpoints.atomic import clean_up, replacing_file
+from jaxtrain.atomic import clean_up, replacing_file
 from jaxtrain.data.encoders.encoder import Encoder
 from jaxtrain.data.encoders.language import layout_template, models_template
 from jaxtrain.data.encoders.subwords import TokenInput

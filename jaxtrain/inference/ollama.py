@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from jaxtrain.checkpoints.atomic import write_text
+from jaxtrain.atomic import write_text
 from jaxtrain.inference.signed import is_unedited, sign
 
 logger = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from jaxtrain.checkpoints.atomic import replacing_folder
+from jaxtrain.atomic import replacing_folder
 from jaxtrain.checkpoints.ownership import sealed_weights
 from jaxtrain.config.cache import cache_folder, mark_used, prune
 from jaxtrain.config.model import ModelConfig, Rounding

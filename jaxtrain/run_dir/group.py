@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from jaxtrain.checkpoints import atomic
+from jaxtrain import atomic
 from jaxtrain.checkpoints.contents import holds_run
 from jaxtrain.checkpoints.drive import Backlog, drive_of
 from jaxtrain.checkpoints.folder import LockedFolder, try_lock

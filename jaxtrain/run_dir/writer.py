@@ -13,7 +13,7 @@ from typing import Any
 
 import yaml
 
-from jaxtrain.checkpoints.atomic import write_text
+from jaxtrain.atomic import write_text
 from jaxtrain.checkpoints.manifest import FORMAT_VERSION, saved_steps
 from jaxtrain.checkpoints.ownership import (
     MISTAKES,

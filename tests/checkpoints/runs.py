@@ -7,7 +7,7 @@ from contextlib import closing
 import jax
 import numpy as np
 
-from jaxtrain.checkpoints.atomic import replacing_folder, write_text
+from jaxtrain.atomic import replacing_folder, write_text
 from jaxtrain.checkpoints.storage import RunStorage
 from jaxtrain.checkpoints.store import CheckpointStore
 

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from jaxtrain.checkpoints.atomic import write_text
+from jaxtrain.atomic import write_text
 from jaxtrain.checkpoints.manifest import newest_whole
 from jaxtrain.checkpoints.storage import locate_run
 from jaxtrain.errors import JaxtrainError

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from jaxtrain.checkpoints.atomic import replacing_file
+from jaxtrain.atomic import replacing_file
 from jaxtrain.data.predictions import PredictionFile, Predictions
 from jaxtrain.errors import UserError
 from jaxtrain.run_dir.outputs import check_out

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from jaxtrain.checkpoints.atomic import clean_up, replacing_folder, write_text
+from jaxtrain.atomic import clean_up, replacing_folder, write_text
 from jaxtrain.errors import JaxtrainError
 from tests.checkpoints.faults import full_disk
 from tests.checkpoints.runs import tree
@@ -13,7 +13,7 @@ from tests.checkpoints.runs import tree
 KILLED_WRITER = """
 import os, sys
 from pathlib import Path
-from jaxtrain.checkpoints.atomic import replacing_folder, write_text
+from jaxtrain.atomic import replacing_folder, write_text
 
 folder, left = Path(sys.argv[1]), int(sys.argv[2])
 
