@@ -15,6 +15,7 @@ OUTSIDE_SECONDS = 900
 """For a step that CI can pass without, so that it cannot hold the gate shut by hanging."""
 
 _PYTEST_ENDING = re.compile(r"^\d+ \w+(?:, \d+ \w+)* in [\d.]+s.*", re.MULTILINE)
+_PYTEST_SKIPS = re.compile(r"^SKIPPED \[(\d+)\] \S+: (.*)", re.MULTILINE)
 
 
 class Step(NamedTuple):
@@ -25,6 +26,8 @@ class Step(NamedTuple):
     """An earlier step of its job."""
     is_download: bool = False
     """It only fetches an optional tool. If it cannot, it and what needs it are NOT RUN."""
+    may_skip: tuple[str, ...] = ()
+    """Patterns of the reasons for which its tests may skip. Any other skip fails it."""
 
 
 class Job(NamedTuple):
@@ -40,6 +43,7 @@ class Outcome(NamedTuple):
     """How many passed or failed."""
     reason: str = ""
     seconds: float = 0
+    cpu_seconds: float = 0
 
 
 def run(first: Job, rest: Sequence[Job]) -> int:
@@ -78,12 +82,16 @@ def _run_step(job: Job, step: Step) -> Outcome:
     plain = os.environ | {"PY_COLORS": "0", "NO_COLOR": "1"}  # The log is parsed.
     # Not a pipe, which a process that a test leaves behind would hold open.
     with tempfile.TemporaryFile("w+", errors="replace") as file:
-        code = subprocess.call(
+        bash = subprocess.Popen(
             command, env=plain, stdin=subprocess.DEVNULL, stdout=file, stderr=file
         )
+        _, status, usage = os.wait4(bash.pid, 0)
+        bash.returncode = os.waitstatus_to_exitcode(status)
         file.seek(0)
         log = file.read()
-    outcome = _judge(step, code, log)._replace(seconds=time.monotonic() - began)
+    outcome = _judge(step, bash.returncode, log)._replace(
+        seconds=time.monotonic() - began, cpu_seconds=usage.ru_utime + usage.ru_stime
+    )
     sys.stdout.write(f"== {job.name}: {step.name}: {outcome.status}\n{log}")
     sys.stdout.flush()
     return outcome
@@ -98,8 +106,14 @@ def _judge(step: Step, code: int, log: str) -> Outcome:
         return Outcome("NOT RUN", reason=f"not downloaded: {_cause(code, log)}")
     if code:
         return Outcome("FAILED", tests, _cause(code, log))
-    if skipped and step.needs and step.needs.is_download:
-        return Outcome("FAILED", tests, f"{skipped} skipped, though the tool is installed")
+    unlisted, reasons = skipped, []
+    for count, reason in _PYTEST_SKIPS.findall(log):
+        if any(re.match(pattern, reason) for pattern in step.may_skip):
+            unlisted -= int(count)
+        else:
+            reasons.append(reason)
+    if unlisted:
+        return Outcome("FAILED", tests, ": ".join([f"{unlisted} may not skip", *reasons[:1]]))
     return Outcome("PASSED", tests, f"{skipped} skipped" if skipped else "")
 
 
@@ -111,9 +125,9 @@ def _cause(code: int, log: str) -> str:
 
 
 def _table(rows: Sequence[tuple[Job, Step, Outcome]]) -> str:
-    cells = [("Job", "Step", "Result", "Tests", "Seconds", "Reason")]
-    for job, step, (status, tests, reason, seconds) in rows:
+    cells = [("Job", "Step", "Result", "Tests", "Seconds", "CPU", "Reason")]
+    for job, step, (status, tests, reason, seconds, cpu) in rows:
         why = reason if job.gates else "; ".join(filter(None, ["does not gate", reason]))
-        cells.append((job.name, step.name, status, str(tests), f"{seconds:.0f}", why))
+        cells.append((job.name, step.name, status, str(tests), f"{seconds:.0f}", f"{cpu:.0f}", why))
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

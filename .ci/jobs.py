@@ -23,6 +23,19 @@ PROGRAMS = "tests/run/test_accelerator_programs.py"
 COMPILED = f"{PROGRAMS} tests/run/test_task_programs.py tests/hardware/test_targets.py"
 LOWERED = "-m tpu_lowering tests/run/test_tpu_lowering.py"
 
+# The only reasons for which a test may skip.
+RUN_BY_OTHER_STEPS = (
+    "needs (libtpu|Kaggle's libtpu|the tpu-plan extra|the gpu-plan extra)",
+    "llama-(server|quantize) is not on the PATH",
+)
+NEVER_IN_CI = ("set JAXTRAIN_TEST_HUB=1", "could not import 'timm'")
+# The other stacks lack the references. The readme job runs those tests, and may not skip them.
+ON_EVERY_STACK = ("could not import 'torch'", "needs Kaggle's libtpu")
+ONLY_IN_CORE = (
+    "could not import '(datasets|jsonschema|nbclient|nbformat|polars|tensorboard|tensorflow)",
+    "ViT's processor does not crop in transformers 5.0",
+)
+
 
 def find_python(version: str) -> str:
     """Bash for an interpreter's path. pyenv's shim fails unless its version is the chosen one."""
@@ -73,10 +86,16 @@ class Stack:
             JAXTRAIN_CACHE=$PWD/cache {self._folder}/bin/jaxtrain train --config "$config" 2>log ||
                 {{ cat log; exit 1; }}"""
 
-    def tests(self, arguments: str, needs: Step, name: str | None = None) -> Step:
+    def tests(
+        self, arguments: str, needs: Step, name: str | None = None, may_skip: tuple[str, ...] = ()
+    ) -> Step:
         # The README's command is the longest step, so it gets the cores first.
-        pytest = f"nice -n 8 {self._folder}/bin/python -m pytest -q -p no:cacheprovider"
-        return Step(name or f"pytest {arguments}", f"{pytest} {arguments}", needs)
+        pytest = f"nice -n 8 {self._folder}/bin/python -m pytest -q -p no:cacheprovider {arguments}"
+        return Step(name or f"pytest {arguments}", pytest, needs, may_skip=may_skip)
+
+    def marked(self, markers: str, needs: Step, name: str | None = None) -> Step:
+        may_skip = ON_EVERY_STACK + (ONLY_IN_CORE if "core" in markers else ())
+        return self.tests(f"-m {quote(markers)}", needs, name, may_skip)
 
     def first_run(self, name: str, *scripts: str) -> Step:
         checked = [is_all_locked(self._folder, self._lock)] if self._lock else []
@@ -127,13 +146,14 @@ def readme() -> Job:
     gguf = f"""PATH=$PATH:$WORK/llama/bin
         {pytest} -m 'llama_cpp and not hub' tests/inference/test_gguf.py"""
     linters = ("ruff check", "ruff format --check", "lint-imports", "mypy")
+    skips = RUN_BY_OTHER_STEPS + NEVER_IN_CI
     return Job(
         "readme",
         [
             Step("install chromium", f"{{ {chromium}; }} | tail -n 1"),
             installed := Step("install", install),
-            Step("the README's test command", f"{pip}\n{command}", installed),
-            Step("pytest -m slow", f"{pytest} -n 2 -m slow", installed),
+            Step("the README's test command", f"{pip}\n{command}", installed, may_skip=skips),
+            Step("pytest -m slow", f"{pytest} -n 2 -m slow", installed, may_skip=skips),
             linting := Step("install the linters", lint, installed),
             *(Step(linter, f".venv/bin/{linter}", linting) for linter in linters),
             tool := Step("install llama.cpp", llama, installed, is_download=True),
@@ -150,11 +170,11 @@ def colab_tpu() -> Job:
         "colab-tpu",
         [
             built,
-            stack.tests("-m core", built),
+            stack.marked("core", built),
             stack.tests(LOWERED, built, "pytest -m tpu_lowering"),
             # This runtime has no TensorFlow, so a tfds: source asks for the extra.
             tfds := Step("tfds changes no package", stack.add(f"{WHEEL}'[tfds]'"), built),
-            stack.tests("-m stack", tfds),
+            stack.marked("stack", tfds),
             tool := stack.download("libtpu", pins("libtpu", "colab-tpu"), built),
             Step("tpu-plan changes no package, and trains", plans, tool),
             stack.tests(compiles, tool, "Splash and plan, on its libtpu"),
@@ -174,15 +194,15 @@ def colab_gpu() -> Job:
             tool := stack.download("the CUDA compiler", cuda, built),
             Step("gpu-plan changes no package, and trains", plans, tool),
             Step("hf changes no package", stack.add(f"{WHEEL}'[hf]'"), built),
-            stack.tests("-m stack", built),
-            stack.tests("-m notebook", built),
+            stack.marked("stack", built),
+            stack.marked("notebook", built),
         ],
     )
 
 
 def kaggle_gpu() -> Job:
     stack, built = image("kaggle-gpu", "3.12")  # It has the oldest version of most packages.
-    return Job("kaggle-gpu", [built, stack.tests("-m 'core or stack'", built)])
+    return Job("kaggle-gpu", [built, stack.marked("core or stack", built)])
 
 
 def kaggle_tpu() -> Job:
@@ -192,7 +212,7 @@ def kaggle_tpu() -> Job:
         "kaggle-tpu",
         [
             built,
-            stack.tests("-m stack", built),
+            stack.marked("stack", built),
             tool := stack.download("libtpu", pins("libtpu", "kaggle-tpu"), built),
             stack.tests(monitor, tool, "the digits and the monitor, on its libtpu"),
         ],
@@ -208,7 +228,7 @@ def with_our_newest(name: str) -> tuple[Stack, Step]:
 def python_312() -> Job:
     stack, built = with_our_newest("python-3.12")
     lowered = stack.tests(LOWERED, built, "pytest -m tpu_lowering")
-    return Job("python-3.12", [built, stack.tests("-m core", built), lowered])
+    return Job("python-3.12", [built, stack.marked("core", built), lowered])
 
 
 def gpu_compiler() -> Job:
@@ -249,9 +269,9 @@ def newest() -> Job:
         "newest",
         [
             built,
-            stack.tests("-m core", built),
+            stack.marked("core", built),
             beyond,
-            stack.tests("-m core", beyond, "pytest -m core, on those"),
+            stack.marked("core", beyond, "pytest -m core, on those"),
         ],
         gates=False,
     )

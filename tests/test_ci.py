@@ -28,16 +28,17 @@ def outcome(gate, capsys):
         lines = capsys.readouterr().out.splitlines()[-len(steps) :]
         rows = [[*re.split(r"  +", line), ""] for line in lines]
         assert [row[1] for row in rows] == [step.name for step in steps]
-        return status, [(row[2], int(row[3]), row[5]) for row in rows]
+        return status, [(row[2], int(row[3]), row[6]) for row in rows]
 
     return of
 
 
-def checks(*bodies):
-    """A script that runs the real pytest on tests with these bodies."""
+def checks(*bodies, options=""):
+    """A script that runs the real pytest, with the project's settings, on these test bodies."""
     tests = "".join(f"def test_{n}(): {body}\n" for n, body in enumerate(bodies))
-    pytest = f"PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 {sys.executable} -m pytest -q test_tool.py"
-    return f"cat >test_tool.py <<'END'\nimport pytest\n{tests}END\n{pytest}"
+    pytest = f"PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 {sys.executable} -m pytest -q {options}"
+    write = f"cat >test_tool.py <<'END'\nimport pytest, time\n{tests}END"
+    return f"cp '{ROOT}/pyproject.toml' .\n{write}\n{pytest} test_tool.py"
 
 
 def test_a_refused_tool_is_not_run_and_ci_goes_on(gate, outcome):
@@ -58,7 +59,7 @@ def test_a_refused_tool_is_not_run_and_ci_goes_on(gate, outcome):
     [
         ("pass", 0, ("PASSED", 2, "")),
         ("assert False", 1, ("FAILED", 2, "test_tool.py::test_1")),
-        ("pytest.skip()", 1, ("FAILED", 1, "1 skipped, though the tool is installed")),
+        ("pytest.skip('no tool')", 1, ("FAILED", 1, "1 may not skip: no tool")),
     ],
 )
 def test_once_a_tool_is_installed_its_checks_gate(gate, outcome, monkeypatch, body, status, row):
@@ -66,6 +67,32 @@ def test_once_a_tool_is_installed_its_checks_gate(gate, outcome, monkeypatch, bo
     tool = gate.Step("install", "true", is_download=True)
     check = gate.Step("check", checks("pass", body), tool)
     assert outcome(tool, check) == (status, [("PASSED", 0, ""), row])
+
+
+def test_only_listed_skips_pass(gate, outcome):
+    bodies = "pass", "pytest.skip('needs the hub')", "pytest.skip('needs the hub')"
+    listed = gate.Step("listed", checks(*bodies), may_skip=("needs the hub",))
+    other = listed._replace(name="other", script=checks(*bodies, "pytest.skip('no torch')"))
+    silent = listed._replace(name="silent", script=checks(*bodies, options="-rN"))
+    assert outcome(listed, other, silent)[1] == [
+        ("PASSED", 1, "2 skipped"),
+        ("FAILED", 1, "1 may not skip: no torch"),
+        ("FAILED", 1, "2 may not skip"),
+    ]
+
+
+def test_the_whole_suite_may_not_skip_for_want_of_a_reference(gate):
+    job = importlib.import_module("jobs").readme()
+    patterns = [pattern for step in job.steps for pattern in step.may_skip]
+    assert patterns
+    for library in ("torch", "transformers", "peft", "tensorflow", "pandas"):
+        assert not any(re.match(each, f"could not import {library!r}") for each in patterns)
+
+
+def test_a_test_that_hangs_is_ended(gate, outcome, pytestconfig):
+    assert 0 < float(pytestconfig.getini("faulthandler_timeout")) <= 600
+    script = checks("time.sleep(600)", options="-o faulthandler_timeout=0.2")
+    assert outcome(gate.Step("check", script))[0] == 1
 
 
 def test_any_other_refusal_fails(gate, outcome):
