@@ -1,96 +1,23 @@
-"""Attention behind one function, whichever kernel computes it."""
+"""Chooses the attention kernel for a set of devices, and checks it against XLA."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
-from functools import partial
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array
 
 from jaxtrain.errors import first_line
+from jaxtrain.hardware.attention import attention, using_kernel
 from jaxtrain.hardware.distributed import agree
 from jaxtrain.hardware.guard import Guard
 from jaxtrain.hardware.precision import native_precisions
-from jaxtrain.hardware.sharding import active_mesh, make_mesh
-from jaxtrain.kernels.blockwise import blockwise_attention
-from jaxtrain.kernels.fused import Inputs, fused_attention, kernel_obstacles, kernel_takes
-from jaxtrain.kernels.mask import AttentionMask
+from jaxtrain.hardware.sharding import make_mesh
+from jaxtrain.kernels.fused import Kernel
 
 logger = logging.getLogger(__name__)
-
-Kernel = Literal["xla", "splash", "cudnn"]
-
-# Unlike a global, this is part of jit's cache key, so a change of kernel traces again.
-_active_kernel = jax.make_user_context("xla")
-_obstacles: ContextVar[set[str]] = ContextVar("obstacles")
-
-
-def attention(
-    query: Float[Array, "rows queries heads size"],
-    key: Float[Array, "rows keys key_heads size"],
-    value: Float[Array, "rows keys key_heads size"],
-    *,
-    query_segments: Int[Array, "rows queries"],
-    key_segments: Int[Array, "rows keys"],
-    mask: AttentionMask,
-    query_index: Int[Array, "rows queries"] | None = None,
-    scale: float | None = None,
-    soft_cap: float | None = None,
-    dropout_rate: float = 0.0,
-    dropout_key: PRNGKeyArray | None = None,
-) -> Float[Array, "rows queries heads size"]:
-    """Each query attends to those keys of its own segment that `mask` allows.
-
-    `query_index` is each query's place among the keys, and defaults to 0, 1, 2... Outputs at
-    padding (segment 0) are finite and mean nothing. Without a `dropout_key` nothing is dropped.
-    A `soft_cap` squeezes the scaled scores, by tanh, to less than that size.
-    """
-    scale = query.shape[-1] ** -0.5 if scale is None else scale
-    dropout_key = dropout_key if dropout_rate else None
-    key, value = key.astype(query.dtype), value.astype(query.dtype)
-    inputs = Inputs(query, key, value, query_segments, key_segments)
-    kernel, mesh = _active_kernel.value, active_mesh.value
-    everything = max(query.shape[1], key.shape[1])
-
-    def within(window: int | None, inputs: Inputs) -> Float[Array, "rows queries heads size"]:
-        hides = window is not None and window < everything
-        own = mask._replace(window=window if hides else None, windows=())
-        index = query_index if own.depends_on_place else None
-        # Neither fused kernel has dropout or scattered queries, so those calls stay with XLA.
-        if index is None and kernel_takes(kernel, mesh, inputs, own):
-            obstacles = kernel_obstacles(kernel, inputs, soft_cap)
-            if not obstacles and dropout_key is None:
-                return fused_attention(kernel, mesh, inputs, own, scale, soft_cap)
-            _obstacles.get().update(obstacles or ["dropout"])
-        return blockwise_attention(inputs, own, scale, soft_cap, index, dropout_rate, dropout_key)
-
-    if not mask.windows:
-        return within(mask.window, inputs)
-    # A kernel skips the keys out of reach only if it is compiled for its window.
-    windows = sorted({min(window, everything) for window in mask.windows})
-    chosen = (mask.window > np.array(windows[:-1], np.int32)).sum()
-    return jax.lax.switch(chosen, [partial(within, window) for window in windows], inputs)
-
-
-@contextmanager
-def using_kernel(kernel: Kernel, mesh: Mesh) -> Iterator[set[str]]:
-    """What is traced inside attends with `kernel`, and `keep_rows` there shards over `mesh`.
-
-    The set gains what the model has and the kernel lacks, or "dropout" if that alone keeps the
-    kernel from a call.
-    """
-    token = _obstacles.set(set())
-    try:
-        with _active_kernel(kernel), active_mesh(mesh):
-            yield _obstacles.get()
-    finally:
-        _obstacles.reset(token)
 
 
 def preferred_kernel(devices: Sequence[jax.Device], precision: str) -> Kernel:
@@ -145,8 +72,8 @@ def kernel_trial(
     segments = np.array([[1] * 50 + [2] * 70 + [0] * 8, [1] * 128], np.int32)
 
     def attend(query: Array, key: Array, value: Array) -> Array:
-        ids, mask = jnp.asarray(segments), AttentionMask(causal=True)
-        return attention(query, key, value, query_segments=ids, key_segments=ids, mask=mask)
+        ids = jnp.asarray(segments)
+        return attention(query, key, value, query_segments=ids, key_segments=ids, causal=True)
 
     def both_passes(chosen: Kernel, cotangent: Array, *inputs: Array) -> tuple[Array, ...]:
         with using_kernel(chosen, make_mesh([device])):

@@ -40,7 +40,6 @@ class _Masks(NamedTuple):
 
 class _Settings(NamedTuple):
     mask: AttentionMask
-    """Without its bias, which is an operand."""
     scale: float
     soft_cap: float | None
     dropout_rate: float
@@ -50,6 +49,7 @@ class _Settings(NamedTuple):
 def blockwise_attention(
     inputs: Inputs,
     mask: AttentionMask,
+    bias: Float[Array, "#rows #heads queries keys"] | None,
     scale: float,
     soft_cap: float | None,
     query_index: Int[Array, "rows queries"] | None,
@@ -64,7 +64,7 @@ def blockwise_attention(
     in_order = mask.depends_on_place and query_index is None
     index = jnp.arange(length)[None] if in_order else query_index
     rate = 0.0 if dropout_key is None else dropout_rate
-    settings = _Settings(mask._replace(bias=None), scale, soft_cap, rate, length > LONG)
+    settings = _Settings(mask, scale, soft_cap, rate, length > LONG)
     block = 512 if settings.recompute else 256 if in_order else length
 
     outputs = []
@@ -79,8 +79,8 @@ def blockwise_attention(
             None if dropout_key is None else jax.random.fold_in(dropout_key, start),
         )
         grouped = query[:, :, these].reshape(rows, key_heads, -1, size)
-        bias = None if mask.bias is None else _group(mask.bias[..., these, seen], heads, key_heads)
-        output = _attend(settings, grouped, key[:, :, seen], value[:, :, seen], bias, masks)
+        own_bias = None if bias is None else _group(bias[..., these, seen], heads, key_heads)
+        output = _attend(settings, grouped, key[:, :, seen], value[:, :, seen], own_bias, masks)
         outputs.append(output.reshape(rows, heads, -1, size))
     return jnp.concatenate(outputs, axis=2).swapaxes(1, 2)
 

@@ -3,17 +3,16 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from jaxtrain.hardware.jax_internals import fit_pallas_to_libtpu
-from jaxtrain.hardware.sharding import DATA, MODEL
 from jaxtrain.kernels.mask import AttentionMask
 
+Kernel = Literal["xla", "splash", "cudnn"]
 Heads = Float[Array, "rows _length _heads size"]
 
 KEPT = "kept"
@@ -30,21 +29,18 @@ class Inputs(NamedTuple):
     key_segments: Int[Array, "rows keys"]
 
 
-def kernel_takes(kernel: str, mesh: Mesh, inputs: Inputs, mask: AttentionMask) -> bool:
-    """Whether `kernel` is a fused one that supports these shapes and this mask."""
+def kernel_takes(kernel: Kernel, mesh: Mesh, inputs: Inputs) -> bool:
+    """Whether `kernel` is a fused one that supports these shapes."""
     query, key = inputs.query, inputs.key
     rows, length = query.shape[:2]
-    # Splash has no bias. cuDNN has one, which carries the segments, and may give it no gradient.
-    if mask.bias is not None:
-        return False
-    if kernel == "xla" or length != key.shape[1] or rows % mesh.shape[DATA]:
+    if kernel == "xla" or length != key.shape[1] or rows % mesh.axis_sizes[0]:
         return False
     if kernel == "splash":
         return length % 128 == 0 and query.dtype != jnp.float16
     return query.dtype.itemsize == 2 and length % 2 == 0
 
 
-def kernel_obstacles(kernel: str, inputs: Inputs, soft_cap: float | None) -> list[str]:
+def kernel_obstacles(kernel: Kernel, inputs: Inputs, soft_cap: float | None) -> list[str]:
     """What a model has that this fused kernel lacks, whatever the batch."""
     size = inputs.query.shape[3]
     fits = size <= 256 if kernel == "splash" else size % 8 == 0 and size <= 128
@@ -55,20 +51,20 @@ def kernel_obstacles(kernel: str, inputs: Inputs, soft_cap: float | None) -> lis
 
 
 def fused_attention(
-    kernel: str,
+    kernel: Kernel,
     mesh: Mesh,
     inputs: Inputs,
     mask: AttentionMask,
     scale: float,
-    soft_cap: float | None = None,
+    soft_cap: float | None,
 ) -> Heads:
     """The compiler cannot split a kernel, so each device runs it on its own rows and heads."""
-    fit_pallas_to_libtpu(mesh.devices.flat[0])
     on_cpu = mesh.devices.flat[0].platform == "cpu"
     splash = partial(_splash, soft_cap=soft_cap, interpret=on_cpu)
     local: Callable = splash if kernel == "splash" else _cudnn
-    rows = PartitionSpec(DATA)
-    heads = rows if inputs.key.shape[2] % mesh.shape[MODEL] else PartitionSpec(DATA, None, MODEL)
+    data, model = mesh.axis_names
+    rows = PartitionSpec(data)
+    heads = rows if inputs.key.shape[2] % mesh.shape[model] else PartitionSpec(data, None, model)
     return jax.shard_map(
         lambda *arrays: local(Inputs(*arrays), mask, scale),
         mesh=mesh,

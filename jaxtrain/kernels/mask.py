@@ -1,24 +1,17 @@
 """Which keys of its own text a query sees, as a description that each kernel builds from."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jaxtyping import Array, Bool, Float, Int
-
-NO_WINDOW = 2**30
-"""A window that hides nothing, for where it must be a number."""
+from jaxtyping import Array, Bool, Int
 
 
 class AttentionMask(NamedTuple):
     """A text's tokens are adjacent in their row, so places are as far apart as positions are."""
 
-    causal: bool = False
+    causal: bool
     """A query sees no later key."""
-    window: Any = None
+    window: int | None = None
     """A query sees only keys fewer than this many places away, so with 1 it sees just its own."""
-    bias: Float[Array, "#rows #heads queries keys"] | None = None
-    """Added to the scaled scores. It gets a gradient."""
-    windows: tuple[int, ...] = ()
-    """In a loop over layers whose windows differ, `window` is a traced number: one of these."""
 
     @property
     def depends_on_place(self) -> bool:

@@ -8,8 +8,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from jaxtrain.kernels.attention import attention
-from jaxtrain.kernels.mask import NO_WINDOW, AttentionMask
+from jaxtrain.hardware.attention import attention
 from jaxtrain.kernels.products import biased_product, widens_products
 from jaxtrain.models.cache import KeyValueCache
 from jaxtrain.models.layers import TransformerSpec, linear, norm, residual_linear
@@ -17,6 +16,10 @@ from jaxtrain.models.parts import Dropout, kept, read_slots
 from jaxtrain.models.rotary import rotate
 
 Heads = Float[Array, "rows length heads features"]
+Bias = Float[Array, "#rows #heads queries keys"] | None
+
+NO_WINDOW = 2**30
+"""A window that hides nothing, for where it must be a number."""
 
 
 class AttentionContext(NamedTuple):
@@ -26,18 +29,13 @@ class AttentionContext(NamedTuple):
     positions: Int[Array, "rows length"]
     reads: Int[Array, "rows slots"] | None = None
     cache: KeyValueCache | None = None
-    bias: Float[Array, "#rows #heads length keys"] | None = None
+    bias: Bias = None
     """Added to the scores. With a cache, there is a key for each of its places."""
     distances: Float[Array, "distances width"] | None = None
     """A vector for each distance between tokens, for attention that scores those too."""
 
     def at_reads(self, values: Int[Array, "rows length"]) -> Int[Array, "rows slots"]:
         return values if self.reads is None else jnp.take_along_axis(values, self.reads, axis=1)
-
-    def bias_at_reads(self) -> Float[Array, "#rows #heads slots keys"] | None:
-        if self.bias is None or self.reads is None:
-            return self.bias
-        return jnp.take_along_axis(self.bias, self.reads[:, None, :, None], axis=2)
 
 
 def _by_biased_product(layer: nnx.Linear) -> bool:
@@ -96,6 +94,9 @@ class Attention(nnx.Module):
         value = self._split(_project(self.value, x))
 
         dropout_key = self.probability_dropout.key()
+        window, windows = self.spec.window, tuple[int, ...]()
+        if self.by_layer is not None and len(self.by_layer.windows) > 1:
+            window, windows = self.by_layer.window[...], self.by_layer.windows
         attend = attention if context.cache is None else context.cache.attend
         mixed = attend(
             query,
@@ -103,7 +104,10 @@ class Attention(nnx.Module):
             value,
             query_segments=context.at_reads(context.segments),
             key_segments=context.segments,
-            mask=self._mask_for(query, key, early, context),
+            causal=self.spec.causal,
+            window=window,
+            windows=windows,
+            bias=self._bias(query, key, early, context),
             query_index=context.reads,
             scale=scale / early,
             soft_cap=self.spec.score_cap,
@@ -112,17 +116,13 @@ class Attention(nnx.Module):
         )
         return self.dropout(kept(self.output(mixed.reshape(*mixed.shape[:2], -1))))
 
-    def _mask_for(
+    def _bias(
         self, query: Heads, key: Heads, query_scale: float, context: AttentionContext
-    ) -> AttentionMask:
+    ) -> Bias:
         """A subclass may bias the scores by content. `query` is already `query_scale` times."""
-        return self._mask(context)
-
-    def _mask(self, context: AttentionContext) -> AttentionMask:
-        mask, own = AttentionMask(self.spec.causal, self.spec.window), self.by_layer
-        if own is not None and len(own.windows) > 1:
-            mask = mask._replace(window=own.window[...], windows=own.windows)
-        return mask._replace(bias=context.bias_at_reads())
+        if context.bias is None or context.reads is None:
+            return context.bias
+        return jnp.take_along_axis(context.bias, context.reads[:, None, :, None], axis=2)
 
     def _split(self, x: Float[Array, "rows length all_features"]) -> Heads:
         return x.reshape(*x.shape[:2], x.shape[2] // self.spec.head_width, self.spec.head_width)

@@ -13,8 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxtrain.kernels.attention import attention
-from jaxtrain.kernels.mask import AttentionMask
+from jaxtrain.hardware.attention import attention
 from jaxtrain.models.parts import ScannedBlocks
 
 Ring = Float[Array, "*layers rows key_heads places size"]
@@ -73,18 +72,21 @@ class KeyValueCache:
         self.rings = self._written(self.rings[0], key), self._written(self.rings[1], value)
         if isinstance(self.event, Arrivals):  # Nothing comes before a prompt.
             return attention(query, key, value, **settings)
-        mask, places = settings["mask"], self.rings[0].shape[-2]
+        places = self.rings[0].shape[-2]
         ages = (self.event.clock - jnp.arange(places)) % places
         positions = self.event.positions[:, None] - ages
         is_seen = positions >= 0  # The rest are an earlier text's.
-        if mask.window is not None:
-            is_seen &= ages < mask.window
-        bias, index = mask.bias, positions[:, None, None].clip(0)
+        if (window := settings["window"]) is not None:
+            is_seen &= ages < window
+        bias, index = settings["bias"], positions[:, None, None].clip(0)
         bias = None if bias is None else jnp.take_along_axis(bias, index, axis=3)
         settings |= {
             "key_segments": is_seen.astype(jnp.int32),
             "query_index": jnp.full((1, 1), places),
-            "mask": AttentionMask(causal=True, bias=bias),
+            "causal": True,
+            "window": None,
+            "windows": (),
+            "bias": bias,
         }
         keys, values = (ring[self.layer].swapaxes(1, 2) for ring in self.rings)
         return attention(query, keys, values, **settings)

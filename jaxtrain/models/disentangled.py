@@ -12,8 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxtrain.hardware.precision import active_precision
-from jaxtrain.kernels.mask import AttentionMask
-from jaxtrain.models.attention import Attention, AttentionContext, Heads
+from jaxtrain.models.attention import Attention, AttentionContext, Bias, Heads
 from jaxtrain.models.blocks import FeedForward, PostNormBlock
 from jaxtrain.models.layers import ACTIVATIONS, Embedding, TransformerSpec, linear, norm, uniform
 from jaxtrain.models.parts import Dropout, Tokens, read_slots
@@ -93,12 +92,12 @@ class DisentangledAttention(Attention):
         """Every token has a query, since scattered ones would have to gather their distances."""
         return read_slots(super().__call__(x, context._replace(reads=None)), context.reads)
 
-    def _mask_for(
+    def _bias(
         self, query: Heads, key: Heads, query_scale: float, context: AttentionContext
-    ) -> AttentionMask:
+    ) -> Bias:
         spec, length = self.spec, key.shape[1]
         if not (spec.distance_keys or spec.distance_queries):
-            return self._mask(context)
+            return context.bias
         assert context.distances is not None and spec.score_scale is not None
         # A text's tokens are adjacent, so places in a packed row serve as positions.
         reached = spec.rows_for(np.arange(-length, length + 1))
@@ -119,7 +118,7 @@ class DisentangledAttention(Attention):
         if spec.distance_queries:
             queries = table(self.distance_query or self.query, reached[:-1], spec.score_scale)
             terms.append(_scores(key, queries).swapaxes(2, 3))
-        return self._mask(context)._replace(bias=sum(terms[1:], terms[0]))
+        return sum(terms[1:], terms[0])
 
 
 class TextConvolution(nnx.Module):

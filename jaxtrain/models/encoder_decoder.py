@@ -8,9 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from jaxtrain.hardware.attention import attention
 from jaxtrain.hardware.sharding import keep_rows
-from jaxtrain.kernels.attention import attention
-from jaxtrain.kernels.mask import AttentionMask
 from jaxtrain.models.attention import Attention, AttentionContext
 from jaxtrain.models.blocks import FeedForward, PreNormBlock
 from jaxtrain.models.cache import KeyValueCache, Rings, Tick
@@ -53,7 +52,7 @@ class CrossAttention(Attention):
             # A full row has no padding for the decoder's to see, and a kernel must see some key.
             query_segments=jnp.where(segments > 0, segments, memory.segments[:, :1]),
             key_segments=memory.segments,
-            mask=AttentionMask(),
+            causal=False,
             scale=self.spec.score_scale,
             dropout_rate=self.probability_dropout.rate,
             dropout_key=dropout_key,

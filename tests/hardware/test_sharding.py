@@ -10,8 +10,8 @@ from flax import nnx
 
 from jaxtrain.errors import UserError
 from jaxtrain.hardware import sharding
+from jaxtrain.hardware.attention import using_kernel
 from jaxtrain.hardware.sharding import make_mesh, state_shardings
-from jaxtrain.kernels.attention import using_kernel
 
 pytestmark = pytest.mark.core
 

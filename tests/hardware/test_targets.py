@@ -7,10 +7,9 @@ import pytest
 
 from jaxtrain.errors import UserError
 from jaxtrain.hardware import planner, sharding, targets
+from jaxtrain.hardware.attention import attention, using_kernel
 from jaxtrain.hardware.chips import CHIPS
 from jaxtrain.hardware.estimate import seconds_by_operation
-from jaxtrain.kernels.attention import attention, using_kernel
-from jaxtrain.kernels.mask import AttentionMask
 from tests.hardware import children
 
 
@@ -43,8 +42,8 @@ def compile_attention(name, kernel, rows, length, tensor_parallel=1, window=None
         return jax.ShapeDtypeStruct((rows, length, *shape), dtype, sharding=where)
 
     def loss(query, key, value, ids):
-        mask = AttentionMask(causal=True, window=window)
-        output = attention(query, key, value, query_segments=ids, key_segments=ids, mask=mask)
+        mask = {"causal": True, "window": window}
+        output = attention(query, key, value, query_segments=ids, key_segments=ids, **mask)
         return (output.astype(jnp.float32) ** 2).sum()
 
     with using_kernel(kernel, mesh):

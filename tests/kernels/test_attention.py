@@ -12,17 +12,11 @@ import pytest
 from jax import export
 
 from jaxtrain.hardware import guard
-from jaxtrain.hardware.attention import attention as public_attention
+from jaxtrain.hardware.attention import attention, using_kernel
 from jaxtrain.hardware.sharding import make_mesh
 from jaxtrain.kernels import attention as module
-from jaxtrain.kernels.attention import (
-    attention,
-    choose_kernel,
-    kernel_fault,
-    preferred_kernel,
-    using_kernel,
-)
-from jaxtrain.kernels.mask import NO_WINDOW, AttentionMask
+from jaxtrain.kernels.attention import choose_kernel, kernel_fault, preferred_kernel
+from jaxtrain.models.attention import NO_WINDOW
 from tests import stand_ins
 
 
@@ -38,8 +32,9 @@ def batch(rows, length, heads=4, key_heads=2, size=8, dtype=np.float32):
 def ours(segments, causal, window=None, **options):
     def attend(query, key, value, bias=None, query_segments=segments):
         ids = {"query_segments": query_segments, "key_segments": segments}
-        mask = AttentionMask(causal, window, bias)
-        return attention(query, key, value, mask=mask, **ids, **options)
+        return attention(
+            query, key, value, causal=causal, window=window, bias=bias, **ids, **options
+        )
 
     return attend
 
@@ -143,15 +138,6 @@ def test_a_window_skips_the_keys_out_of_reach():
     assert flops[0] / flops[1] == pytest.approx((4 * 512 + 6 * 64) / (4 * 2048), abs=0.01)
 
 
-def test_the_public_name_takes_a_causal_flag():
-    inputs, segments = batch(1, 9)
-    options = {"scale": 0.3, "dropout_rate": 0.5, "dropout_key": jax.random.key(0)}
-    options["query_index"] = np.arange(9)[None, ::-1]
-    public = partial(public_attention, query_segments=segments, key_segments=segments, causal=True)
-    expected = jax.jit(ours(segments, True, **options))(*inputs)
-    np.testing.assert_array_equal(jax.jit(partial(public, **options))(*inputs), expected)
-
-
 @pytest.mark.parametrize("causal", [False, True])
 def test_a_few_queries_give_those_rows_of_the_whole(causal):
     (query, key, value), segments = batch(2, 12)
@@ -238,8 +224,8 @@ def test_a_soft_cap_and_a_window_that_is_traced(kernel, length):
     behind = behind[:, None] - behind
 
     def capped(window, *inputs):
-        mask = AttentionMask(True, window, windows=(20, NO_WINDOW))
-        return attention(*inputs, mask=mask, soft_cap=1.5, scale=0.2, **ids)
+        mask = {"causal": True, "window": window, "windows": (20, NO_WINDOW)}
+        return attention(*inputs, **mask, soft_cap=1.5, scale=0.2, **ids)
 
     def plain(window, query, key, value):
         scores = 1.5 * jnp.tanh(jnp.einsum("rqhd,rkd->rhqk", query, key[:, :, 0]) * 0.2 / 1.5)
@@ -354,7 +340,7 @@ def test_the_check_passes_splash_and_catches_a_kernel_that_ignores_segments(monk
         with using_kernel("xla", mesh):
             return ours(jnp.ones_like(inputs.key_segments), True)(*inputs[:3])
 
-    monkeypatch.setattr(module, "fused_attention", without_segments)
+    monkeypatch.setattr("jaxtrain.hardware.attention.fused_attention", without_segments)
     assert "differ" in kernel_fault("splash", device, "bfloat16")
 
 
@@ -379,12 +365,13 @@ def test_a_kernel_that_hangs_falls_back(tmp_path, monkeypatch, caplog):
 
 CRASHING_KERNEL = f"""
 import jax
-from jaxtrain.kernels import attention
+from jaxtrain.hardware import attention
+from jaxtrain.kernels import attention as choice
 
 def crash(*_): {stand_ins.SEGFAULT}
 
-attention.preferred_kernel, attention.fused_attention = lambda *_: "splash", crash
-attention.choose_kernel(jax.devices("cpu"), "bfloat16")
+choice.preferred_kernel, attention.fused_attention = lambda *_: "splash", crash
+choice.choose_kernel(jax.devices("cpu"), "bfloat16")
 """
 
 

@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from jaxtrain.hardware.attention import attention
 from jaxtrain.hardware.sharding import active_platform
-from jaxtrain.kernels.attention import attention
-from jaxtrain.kernels.mask import AttentionMask
 from jaxtrain.kernels.products import biased_product, low_rank_product, product
 from jaxtrain.models.layers import LayerNorm, gelu
 from jaxtrain.models.rotary import rotate
@@ -101,7 +100,7 @@ def test_the_cpu_is_given_bfloat16_inputs_and_a_float32_result_in_both_direction
 def test_the_cpu_widens_none_of_attentions_products():
     def attend(*heads):
         ids = jnp.ones((2, 256), "int32")
-        return attention(*heads, query_segments=ids, key_segments=ids, mask=AttentionMask(False))
+        return attention(*heads, query_segments=ids, key_segments=ids, causal=False)
 
     asked, compiled = types_of_products(attend, *[(2, 256, 4, 64)] * 3)
     assert asked == [("bf16", "bf16", "f32")] * 6
