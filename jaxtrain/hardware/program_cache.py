@@ -16,7 +16,9 @@ from typing import Any, Protocol
 import jax
 from jax.extend.backend import get_backend
 
+from jaxtrain.atomic import replacing_file
 from jaxtrain.config.cache import cache_folder
+from jaxtrain.errors import JaxtrainError
 from jaxtrain.hardware import program_files as files
 from jaxtrain.hardware.distributed import host_count
 from jaxtrain.hardware.jax_internals import TUNING, replace_jax_cache
@@ -79,10 +81,8 @@ class LocalFolder:
         with self._lock, self._or_warn():
             for name in members.keys() - self._tuned.keys() if self._keeps_tuning else ():
                 if _RESULT.fullmatch(name):
-                    (self.for_jax / name).parent.mkdir(parents=True, exist_ok=True)
-                    unfinished = self.for_jax / "unfinished"  # XLA may be reading.
-                    unfinished.write_bytes(members[name])
-                    unfinished.replace(self.for_jax / name)
+                    with replacing_file(self.for_jax / name) as unfinished:  # XLA may be reading.
+                        unfinished.write_bytes(members[name])
                     self._tuned[name] = members[name]
 
     def save_tuning(self) -> dict[str, bytes]:
@@ -102,13 +102,13 @@ class LocalFolder:
     def _or_warn(self) -> Iterator[None]:
         try:
             yield
-        except OSError as error:
+        except (OSError, JaxtrainError) as error:  # `replacing_file` wraps a full disk's error.
             if not self._has_warned:
                 self._has_warned = True
                 logger.warning(
                     "Compiled programs are not kept on this disk: %s. Set JAXTRAIN_CACHE "
                     "elsewhere.",
-                    error,
+                    error.__cause__ or error,
                 )
 
 
