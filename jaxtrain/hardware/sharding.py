@@ -119,9 +119,7 @@ def to_device(array: np.ndarray, sharding: Sharding) -> jax.Array:
     if sharding.is_fully_addressable:
         return jax.device_put(array, sharding)
     array = np.asarray(array)
-    parts = sharding.addressable_devices_indices_map(array.shape)
-    shards = [jax.device_put(array[index or ()], device) for device, index in parts.items()]
-    return jax.make_array_from_single_device_arrays(array.shape, sharding, shards)
+    return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
 
 
 def local_rows(mesh: Mesh, rows: int) -> slice:
@@ -129,7 +127,8 @@ def local_rows(mesh: Mesh, rows: int) -> slice:
     each, extra = divmod(rows, mesh.shape[DATA])
     if extra:
         raise ValueError(f"{rows} rows do not divide between {mesh.shape[DATA]} devices")
-    mine = _local_devices(mesh).values()
+    grid, host = np.ndenumerate(mesh.devices), jax.process_index()
+    mine = [place for (place, _), device in grid if device.process_index == host]
     return slice(min(mine) * each, (max(mine) + 1) * each)
 
 
@@ -138,23 +137,7 @@ def shard_rows(local_tree: PyTree, mesh: Mesh, axis: int = 0) -> PyTree:
     sharding = batch_sharding(mesh, axis)
     if sharding.is_fully_addressable:
         return jax.device_put(local_tree, sharding)
-    mine = _local_devices(mesh)
-    first, count = min(mine.values()), len(set(mine.values()))
-
-    def upload(array: np.ndarray) -> jax.Array:
-        parts = np.split(array, count, axis)
-        shards = [jax.device_put(parts[at - first], device) for device, at in mine.items()]
-        shape = list(parts[0].shape)
-        shape[axis] *= mesh.shape[DATA]
-        return jax.make_array_from_single_device_arrays(tuple(shape), sharding, shards)
-
-    return jax.tree.map(upload, local_tree)
-
-
-def _local_devices(mesh: Mesh) -> dict[jax.Device, int]:
-    """This host's devices, each with its place along the data axis."""
-    grid, host = np.ndenumerate(mesh.devices), jax.process_index()
-    return {device: at for (at, _), device in grid if device.process_index == host}
+    return jax.make_array_from_process_local_data(sharding, local_tree)
 
 
 def to_host(tree: PyTree) -> PyTree:

@@ -7,7 +7,6 @@ import ctypes
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import jax
@@ -71,7 +70,8 @@ class OnDevice:
             return_freed_memory()
         if self.layer is None:
             return jnp.copy(self.array)
-        return _take_layer(self.array.sharding)(self.array, self.layer)
+        take = jax.jit(_take_layer, out_shardings=_of_a_layer(self.array.sharding))
+        return take(self.array, self.layer)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(to_host(self.copy()), dtype)
@@ -86,10 +86,12 @@ def upload_stack(
         for index, name in enumerate(layers):
             whole[index] = read(name)
         return to_device(whole, like.sharding).block_until_ready()
-    stack = _zeros(like.sharding)(like.shape, like.dtype)
+    zeros = jax.jit(jnp.zeros, static_argnums=(0, 1), out_shardings=like.sharding)
+    put = jax.jit(_put_layer, donate_argnums=0, out_shardings=like.sharding)
+    stack = zeros(like.shape, like.dtype)
     for index, name in enumerate(layers):
         layer = to_device(np.asarray(read(name), like.dtype, order="C"), _of_a_layer(like.sharding))
-        stack = _put_layer(like.sharding)(stack, layer, index).block_until_ready()
+        stack = put(stack, layer, index).block_until_ready()
     return stack
 
 
@@ -97,22 +99,9 @@ def _of_a_layer(stack: NamedSharding) -> NamedSharding:
     return NamedSharding(stack.mesh, PartitionSpec(*stack.spec[1:]))
 
 
-@cache
-def _zeros(stack: NamedSharding) -> Callable[..., jax.Array]:
-    return jax.jit(jnp.zeros, static_argnums=(0, 1), out_shardings=stack)
+def _take_layer(stack: jax.Array, index: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_index_in_dim(stack, index, keepdims=False)
 
 
-@cache
-def _take_layer(stack: NamedSharding) -> Callable[..., jax.Array]:
-    def take_layer(stack: jax.Array, index: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_index_in_dim(stack, index, keepdims=False)
-
-    return jax.jit(take_layer, out_shardings=_of_a_layer(stack))
-
-
-@cache
-def _put_layer(stack: NamedSharding) -> Callable[..., jax.Array]:
-    def put_layer(stack: jax.Array, layer: jax.Array, index: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_update_index_in_dim(stack, layer, index, axis=0)
-
-    return jax.jit(put_layer, donate_argnums=0, out_shardings=stack)
+def _put_layer(stack: jax.Array, layer: jax.Array, index: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_index_in_dim(stack, layer, index, axis=0)
