@@ -49,8 +49,14 @@ def join_hosts(settings: DistributedConfig | None) -> None:
     """Joins the other processes, if there are any and that has not been done."""
     if jax.distributed.is_initialized():
         return
-    arguments = _explicit_arguments(settings) if settings else _detected_arguments()
-    if arguments is None:
+    if settings:
+        arguments = _explicit_arguments(settings)
+        if settings.processes == 1:
+            return
+    elif cluster := detect_cluster(os.environ):
+        # Left to search, JAX may ask the cloud's metadata server. Only a TPU pod needs that.
+        arguments = {"cluster_detection_method": None if cluster == "tpu" else cluster}
+    else:
         return
     if backends_are_initialized():
         raise UserError(
@@ -69,7 +75,7 @@ def join_hosts(settings: DistributedConfig | None) -> None:
         signal.signal(signal.SIGTERM, on_terminate)
 
 
-def _explicit_arguments(settings: DistributedConfig) -> dict[str, Any] | None:
+def _explicit_arguments(settings: DistributedConfig) -> dict[str, Any]:
     host, _, port = settings.coordinator.rpartition(":")
     if not (host and port.isdecimal() and 0 < int(port) < 65536):
         raise UserError(
@@ -81,8 +87,6 @@ def _explicit_arguments(settings: DistributedConfig) -> dict[str, Any] | None:
             f"hardware.distributed.process_id is {settings.process_id}, but with "
             f"{settings.processes} processes it runs from 0 to {settings.processes - 1}."
         )
-    if settings.processes == 1:
-        return None
     is_loopback = host in ("localhost", "[::1]") or host.startswith("127.")
     return {
         "coordinator_address": settings.coordinator,
@@ -92,14 +96,6 @@ def _explicit_arguments(settings: DistributedConfig) -> dict[str, Any] | None:
         # JAX would listen on every interface, even for a job that stays on this machine.
         "coordinator_bind_address": settings.coordinator if is_loopback else None,
     }
-
-
-def _detected_arguments() -> dict[str, Any] | None:
-    cluster = detect_cluster(os.environ)
-    if cluster is None:
-        return None
-    # Left to search, JAX may ask the cloud's metadata server. Only a TPU pod needs that.
-    return {"cluster_detection_method": None if cluster == "tpu" else cluster}
 
 
 def host_count() -> int:

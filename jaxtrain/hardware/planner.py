@@ -3,9 +3,9 @@
 import logging
 import math
 import re
-from collections.abc import Callable
-from functools import cache
-from typing import Any, Literal, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any, Literal, NamedTuple
 
 import jax
 
@@ -15,7 +15,6 @@ from jaxtrain.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
 Sharding = Literal["data", "fsdp"]
 
 
@@ -43,7 +42,11 @@ def choose_strategy(
     `measure` compiles the step and returns that peak. `state_bytes` is the whole state, unsplit.
     A pass of more than `ample_rows` would take more memory and be no faster.
     """
-    peak = cache(lambda strategy: measure_or_read_error(lambda: measure(strategy), limit))
+
+    @cache
+    def peak(sharding: Sharding, remat: bool, size: int) -> int:
+        return measure_or_read_error(lambda: measure(Strategy(sharding, size, remat)), limit)
+
     copied = state_bytes // hardware.tensor_parallel
     resident = {"data": copied, "fsdp": copied // data_devices}
     allowed = _allowed_shardings(hardware, data_devices)
@@ -62,7 +65,7 @@ def choose_strategy(
     if len(shardings) == 2:
         # Every extra pass sums the gradients across devices again, which costs about what FSDP's
         # gathering does. So FSDP goes first where it would save passes.
-        first = peak(Strategy("data", sizes[0], remats[0]))
+        first = peak("data", remats[0], sizes[0])
         saving = resident["data"] - resident["fsdp"]
         if first > limit and (first - saving <= limit or saving > limit / 2):
             shardings.reverse()
@@ -74,16 +77,16 @@ def choose_strategy(
     if has_batch_norm:
         attempts.append((allowed[-1], remats[-1], sizes))
     for sharding, remat, choices in attempts:
-        strategies = {size: Strategy(sharding, size, remat) for size in choices}
-        if size := _largest_that_fits(strategies, peak, resident[sharding], limit):
+        peak_at = partial(peak, sharding, remat)
+        if size := _largest_that_fits(choices, peak_at, resident[sharding], limit):
             if has_batch_norm and size < whole:
                 _warn_of_split_batch(size, rows)
-            return strategies[size], peak(strategies[size])
+            return Strategy(sharding, size, remat), peak_at(size)
 
-    leanest = min(
-        (Strategy(allowed[-1], size, remats[-1]) for size in (sizes[0], sizes[-1])), key=peak
-    )
-    need = f"A step needs {format_size(peak(leanest))} even with {describe_strategy(leanest)}"
+    peak_at = partial(peak, allowed[-1], remats[-1])
+    size = min(sizes[0], sizes[-1], key=peak_at)
+    leanest = Strategy(allowed[-1], size, remats[-1])
+    need = f"A step needs {format_size(peak_at(size))} even with {describe_strategy(leanest)}"
     raise _does_not_fit(need, limit, hardware)
 
 
@@ -103,7 +106,7 @@ def choose_evaluation_rows(
     """
     peak = cache(lambda size: measure_or_read_error(lambda: measure(size), limit))
     sizes = microbatch_sizes(rows, data_devices)
-    size = _largest_that_fits({size: size for size in sizes}, peak, state_bytes, limit)
+    size = _largest_that_fits(sizes, peak, state_bytes, limit)
     if size is None:
         raise UserError(
             refusal
@@ -128,24 +131,24 @@ def microbatch_sizes(rows: int, data_devices: int) -> list[int]:
 
 
 def _largest_that_fits(
-    choices: dict[int, T], peak: Callable[[T], int], resident: int, limit: int
+    sizes: Sequence[int], peak: Callable[[int], int], resident: int, limit: int
 ) -> int | None:
     """Tries the largest size, then the largest that a line through two figures says will fit."""
-    over = max(choices)
-    if peak(choices[over]) <= limit:
+    over = max(sizes)
+    if peak(over) <= limit:
         return over
     fits, anchor, at_anchor = 0, 0, resident
-    while between := [size for size in choices if fits < size < over]:
-        per_row = (peak(choices[over]) - at_anchor) / (over - anchor)
+    while between := [size for size in sizes if fits < size < over]:
+        per_row = (peak(over) - at_anchor) / (over - anchor)
         likely = [size for size in between if at_anchor + per_row * (size - anchor) <= limit]
         if fits and not likely:
             break
         size = max(likely, default=min(between))
-        if peak(choices[size]) <= limit:
+        if peak(size) <= limit:
             fits = anchor = size
         else:
             anchor, over = fits or over, size
-        at_anchor = peak(choices[anchor])
+        at_anchor = peak(anchor)
     return fits or None
 
 

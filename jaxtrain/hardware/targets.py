@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 from importlib.util import find_spec
+from typing import NamedTuple
 
 import jax
 
@@ -10,8 +11,9 @@ from jaxtrain.config.schema import Precision
 from jaxtrain.errors import JaxtrainError, UserError
 from jaxtrain.hardware.chips import CHIPS
 from jaxtrain.hardware.devices import GPU_SHARE, PLANNED_SHARE
-from jaxtrain.hardware.gpus import target_config
 from jaxtrain.hardware.jax_internals import assume_default_layouts
+
+KIB = 1024
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Target:
     """A key of `CHIPS`."""
     count: int
     precision: Precision
-    topology: str | None = None
+    topology: str = ""
     """The TPU compiler's name for it."""
 
     @property
@@ -40,6 +42,32 @@ TARGETS = {
     "l4": Target("gpu", "L4", 1, "bfloat16"),
     "a100": Target("gpu", "A100", 1, "bfloat16"),
     "h100": Target("gpu", "H100 HBM3", 1, "bfloat16"),
+}
+
+
+class Card(NamedTuple):
+    """What the GPU compiler must be told of a card that is not there.
+
+    From NVIDIA's data sheets, and the CUDA guide's table of compute capabilities.
+    """
+
+    name: str
+    capability: tuple[int, int]
+    multiprocessors: int
+    lanes: int
+    """Float32 units in each multiprocessor. The next two are for each, too."""
+    threads: int
+    shared_kib: int
+    l2_mib: int
+    gigahertz: float
+
+
+# Keys are those of `CHIPS`.
+CARDS = {
+    "T4": Card("Tesla T4", (7, 5), 40, 64, 1024, 64, 4, 1.59),
+    "L4": Card("NVIDIA L4", (8, 9), 58, 128, 1536, 100, 48, 2.04),
+    "A100": Card("NVIDIA A100-SXM4-40GB", (8, 0), 108, 64, 2048, 164, 40, 1.41),
+    "H100 HBM3": Card("NVIDIA H100 80GB HBM3", (9, 0), 132, 128, 2048, 228, 50, 1.98),
 }
 
 
@@ -74,16 +102,13 @@ def gpu_environment() -> dict[str, str]:
     }
 
 
-def tpu_devices(target: Target | str) -> list[jax.Device]:
+def tpu_devices(target: Target) -> list[jax.Device]:
     """Devices that can be compiled for, but not run on.
 
     Call this in a child process started with `tpu_environment()`: an old libtpu may crash.
     """
     from jax.experimental import topologies
 
-    target = find_target(target) if isinstance(target, str) else target
-    if target.topology is None:
-        raise ValueError(f"{target.kind} is not a TPU")
     try:
         topology = topologies.get_topology_desc(
             target.topology,
@@ -101,20 +126,51 @@ def tpu_devices(target: Target | str) -> list[jax.Device]:
     return list(topology.devices)
 
 
-def gpu_devices(target: Target | str) -> list[jax.Device]:
+def gpu_devices(target: Target) -> list[jax.Device]:
     """The same for GPUs, in a child process started with `gpu_environment()`."""
     from jax.experimental import topologies
 
-    target = find_target(target) if isinstance(target, str) else target
     try:
         topology = topologies.get_topology_desc(
             platform="cuda",
             topology=f"1x1x{target.count}",
-            target_config=target_config(target.kind),
+            target_config=_gpu_config(target.kind),
         )
     except RuntimeError as error:
         raise JaxtrainError(f"The GPU compiler did not start ({error}).") from error
     return list(topology.devices)
+
+
+def _gpu_config(kind: str) -> str:
+    """XLA's `GpuTargetConfigProto`, as text."""
+    card, chip = CARDS[kind], CHIPS[kind]
+    major, minor = card.capability
+    reserved_kib = 1 if major >= 8 else 0  # CUDA keeps this much of each block's shared memory.
+    return f"""
+        platform_name: "CUDA"
+        device_description_str: "{card.name}"
+        dnn_version_info {{ major: 9 minor: 19 }}
+        gpu_device_info {{
+          cuda_compute_capability {{ major: {major} minor: {minor} }}
+          core_count: {card.multiprocessors}
+          fpus_per_core: {card.lanes}
+          clock_rate_ghz: {card.gigahertz}
+          device_memory_size: {chip.memory}
+          memory_bandwidth: {int(chip.bandwidth)}
+          l2_cache_size: {card.l2_mib * KIB * KIB}
+          shared_memory_per_core: {card.shared_kib * KIB}
+          shared_memory_per_block: {48 * KIB}
+          shared_memory_per_block_optin: {(card.shared_kib - reserved_kib) * KIB}
+          registers_per_core_limit: {64 * KIB}
+          registers_per_block_limit: {64 * KIB}
+          threads_per_core_limit: {card.threads}
+          threads_per_block_limit: 1024
+          threads_per_warp: 32
+          block_dim_limit_x: {2**31 - 1}
+          block_dim_limit_y: 65535
+          block_dim_limit_z: 65535
+        }}
+    """
 
 
 def has_tpu_compiler() -> bool:
