@@ -50,8 +50,8 @@ class AudioTransformer(Transformer):
         # A TPU's attention kernel takes only whole tiles of 128.
         extra = -length % 128 if active_platform.value == "tpu" else 0
         segments = jnp.pad(jnp.ones((rows, length), jnp.int32), [(0, 0), (0, extra)])
-        contexts = [AttentionContext(segments, positions=segments)] * len(self.blocks.layers)
-        return self.transform(jnp.pad(x, [(0, 0), (0, extra), (0, 0)]), contexts)[:, :length]
+        context = AttentionContext(segments, positions=segments)
+        return self.transform(jnp.pad(x, [(0, 0), (0, extra), (0, 0)]), context)[:, :length]
 
 
 class ProjectedClassifier(nnx.Module):

@@ -40,26 +40,8 @@ class ConvBlock(nnx.Module):
 
 
 class ConvBackbone(nnx.Module):
-    """Stages of convolutions, each of which ends by halving the picture; then dense layers."""
-
-    def __init__(
-        self,
-        input_shape: tuple[int, ...],
-        stages: Sequence[Sequence[int]],
-        hidden: Sequence[int],
-        dropout: float,
-        batch_norm: bool,
-        rngs: nnx.Rngs,
-    ) -> None:
-        *sides, channels = input_shape
-        blocks = []
-        for stage in stages:
-            for count, outputs in enumerate(stage, start=1):
-                blocks.append(ConvBlock(channels, outputs, batch_norm, count == len(stage), rngs))
-                channels = outputs
-            sides = [max(side // 2, 1) for side in sides]
-        self.convolutions = Blocks(blocks)
-        self.dense = DenseLayers(math.prod(sides) * channels, hidden, dropout, rngs)
+    def __init__(self, convolutions: Blocks, dense: DenseLayers) -> None:
+        self.convolutions, self.dense = convolutions, dense
 
     def __call__(
         self, images: Float[Array, "rows height width channels"], mask: RowMask = None
@@ -76,5 +58,13 @@ def cnn(
     batch_norm: bool,
     rngs: nnx.Rngs,
 ) -> Network:
-    backbone = ConvBackbone(input_shape, stages, hidden, dropout, batch_norm, rngs)
-    return Network(backbone, linear(backbone.dense.width, outputs, rngs))
+    """Stages of convolutions, each of which ends by halving the picture; then dense layers."""
+    *sides, channels = input_shape
+    blocks = []
+    for stage in stages:
+        for count, width in enumerate(stage, start=1):
+            blocks.append(ConvBlock(channels, width, batch_norm, count == len(stage), rngs))
+            channels = width
+        sides = [max(side // 2, 1) for side in sides]
+    dense = DenseLayers(math.prod(sides) * channels, hidden, dropout, rngs)
+    return Network(ConvBackbone(Blocks(blocks), dense), linear(dense.width, outputs, rngs))

@@ -34,5 +34,5 @@ class PoolingImageTransformer(Transformer):
         """The class token's features, and beside them the mean of the patches'."""
         x = self.stem(images)
         ones = jnp.ones(x.shape[:2], jnp.int32)
-        x = self.transform(x, [AttentionContext(ones, ones)] * len(self.blocks.layers))
+        x = self.transform(x, AttentionContext(segments=ones, positions=ones))
         return jnp.concatenate([x[:, 0], x[:, 1:].mean(axis=1)], axis=-1)

@@ -7,6 +7,7 @@ import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from functools import reduce
 from typing import Any, NoReturn
 
 import jax
@@ -145,10 +146,7 @@ class LinenModel(nnx.Module):
         return False
 
     def _at(self, path: Path) -> Any:
-        node = self
-        for name in path:
-            node = getattr(node, name)
-        return node
+        return reduce(getattr, path, self)
 
     def _hold(self, path: Path, value: Any) -> None:
         (collection, *scopes, name), node = path, self

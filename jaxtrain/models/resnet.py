@@ -106,40 +106,41 @@ class PoolingShortcut(NormalisedConv):
         return super().__call__(x, mask)
 
 
-def _in_turn(steps: Sequence[NormalisedConv], x: Images, mask: RowMask) -> Images:
-    for step in steps[:-1]:
-        x = jax.nn.relu(step(x, mask))
-    return steps[-1](x, mask)
+class ConvChain(nnx.Module):
+    """Convolutions with a ReLU between each and the next."""
+
+    def __init__(self, convolutions: Sequence[tuple[int, BlockShape]], rngs: nnx.Rngs) -> None:
+        self.steps = nnx.data([NormalisedConv(size, shape, rngs) for size, shape in convolutions])
+
+    def __call__(self, x: Images, mask: RowMask) -> Images:
+        for step in self.steps[:-1]:
+            x = jax.nn.relu(step(x, mask))
+        return self.steps[-1](x, mask)
 
 
-class DeepStem(nnx.Module):
-    def __init__(self, spec: ResNetSpec, rngs: nnx.Rngs) -> None:
-        widths = pairwise((spec.channels, *spec.deep_stem, spec.stem_width))
-        shapes = [BlockShape(*pair, 1 if index else 2) for index, pair in enumerate(widths)]
-        self.steps = nnx.data([NormalisedConv(3, shape, rngs) for shape in shapes])
-
-    def __call__(self, images: Images, mask: RowMask) -> Images:
-        return _in_turn(self.steps, images, mask)
-
-
-class ResidualBlock(nnx.Module):
+class ResidualBlock(ConvChain):
     def __init__(
         self, spec: ResNetSpec, shape: BlockShape, path_dropout: float, rngs: nnx.Rngs
     ) -> None:
-        self.steps = nnx.data([NormalisedConv(*conv, rngs) for conv in spec.convolutions(shape)])
+        super().__init__(spec.convolutions(shape), rngs)
         shortcut = PoolingShortcut if spec.pools_shortcut else NormalisedConv
         self.shortcut = shortcut(1, shape, rngs) if shape.changes else None
         self.drop_path = DropPath(path_dropout, rngs)
 
     def __call__(self, x: Images, mask: RowMask) -> Images:
-        y = self.drop_path(_in_turn(self.steps, x, mask))
+        y = self.drop_path(super().__call__(x, mask))
         return jax.nn.relu((x if self.shortcut is None else self.shortcut(x, mask)) + y)
 
 
 class ResNet(nnx.Module):
     def __init__(self, spec: ResNetSpec, rngs: nnx.Rngs) -> None:
-        first = BlockShape(spec.channels, spec.stem_width, 2)
-        self.stem = DeepStem(spec, rngs) if spec.deep_stem else NormalisedConv(7, first, rngs)
+        widths = pairwise((spec.channels, *spec.deep_stem, spec.stem_width))
+        stem = [BlockShape(*pair, 1 if index else 2) for index, pair in enumerate(widths)]
+        self.stem: ConvChain | NormalisedConv
+        if spec.deep_stem:
+            self.stem = ConvChain([(3, shape) for shape in stem], rngs)
+        else:
+            self.stem = NormalisedConv(7, stem[0], rngs)
         shapes = [shape for _, _, shape in spec.blocks()]
         rates = rising_rates(spec.path_dropout, len(shapes))
         self.blocks = Blocks(

@@ -40,20 +40,25 @@ class Transformer(nnx.Module):
         self.dropout = Dropout(spec.output_dropout, rngs)
 
     def transform(
-        self, x: Float[Array, "rows length width"], contexts: list[AttentionContext]
+        self,
+        x: Float[Array, "rows length width"],
+        context: AttentionContext,
+        caches: Sequence[KeyValueCache] | None = None,
     ) -> Float[Array, "rows slots width"]:
-        """Runs each block with its context.
+        """Runs the blocks, each with its own cache if there are any.
 
         Only the last block can skip the positions that are not read. Each earlier one must give the
         next its keys and values everywhere.
         """
-        contexts = [context._replace(reads=None) for context in contexts[:-1]] + contexts[-1:]
-        for block, context in zip(self.blocks.layers, contexts, strict=True):
+        blocks = self.blocks.layers
+        for block, cache in zip(blocks, caches or [None] * len(blocks), strict=True):
+            reads = context.reads if block is blocks[-1] else None
+            everywhere = context._replace(reads=None, cache=cache)
             if isinstance(block, ScannedBlocks):  # Its layers all have one shape.
-                run = self.blocks.call if context.cache is None else _through_cache
-                x = read_slots(run(block, x, context._replace(reads=None)), context.reads)
+                run = self.blocks.call if cache is None else _through_cache
+                x = read_slots(run(block, x, everywhere), reads)
             else:
-                x = self.blocks.call(block, x, context)
+                x = self.blocks.call(block, x, everywhere._replace(reads=reads))
         return self.dropout(x if self.norm is None else self.norm(x))
 
 
@@ -82,10 +87,7 @@ class TextTransformer(Transformer):
         """With `caches`, the tokens continue the text held there, and are added to it."""
         averages = self.averages and tokens.reads is not None
         context = self.context(tokens._replace(reads=None) if averages else tokens)
-        contexts = [context] * len(self.blocks.layers)
-        if caches is not None:
-            contexts = [context._replace(cache=cache) for cache in caches]
-        hidden = self.transform(self.stem(tokens), contexts)
+        hidden = self.transform(self.stem(tokens), context, caches)
         return pooled(hidden, tokens, "mean") if averages else hidden
 
     def context(self, tokens: Tokens) -> AttentionContext:
@@ -105,4 +107,4 @@ class ImageTransformer(Transformer):
         x = self.stem(images)
         ones = jnp.ones(x.shape[:2], jnp.int32)
         context = AttentionContext(segments=ones, positions=ones, reads=jnp.zeros_like(ones[:, :1]))
-        return self.transform(x, [context] * len(self.blocks.layers))[:, 0]
+        return self.transform(x, context)[:, 0]

@@ -104,7 +104,7 @@ def test_reads_get_their_own_windows_and_rows_of_the_bias():
     def features(weights, bias):
         module = model.module(weights, Mode())
         context = AttentionContext(PACKED.segments, PACKED.positions, reads, bias=bias)
-        return module.transform(module.stem(PACKED), [context] * 4)
+        return module.transform(module.stem(PACKED), context)
 
     own = bias[0, :, :7, :7], bias[0, :, 7:, 7:]
     whole = [by_numpy(weights, text, False, part) for text, part in zip(TEXTS, own, strict=True)]
@@ -119,8 +119,8 @@ def test_the_cache_keeps_the_window_and_the_bias(loop):
     def features(module, tokens, caches):
         own = jnp.asarray(bias)[:, :, tokens.positions[0]]
         own = own if isinstance(caches[0].event, Tick) else own[..., : tokens.ids.shape[1]]
-        contexts = [AttentionContext(*tokens[1:3], cache=cache, bias=own) for cache in caches]
-        return module.transform(module.stem(tokens), contexts)
+        context = AttentionContext(*tokens[1:3], bias=own)
+        return module.transform(module.stem(tokens), context, caches)
 
     stacks = [Stack("blocks/layers", loop)] if loop else []
     found = through_the_cache(model, held(model, weights, stacks), text, 4, features)
