@@ -1,7 +1,6 @@
 """Lowers a run's programs for a TPU with JAX alone. Nothing is compiled, so no memory is known."""
 
 import re
-from concurrent.futures import Future
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -10,10 +9,11 @@ from unittest import mock
 import jax
 from jax.experimental.pallas.ops.tpu import splash_attention
 
-from jaxtrain.compiler import Compiler, Program, abstract, shardings_of
+from jaxtrain.compiler import Compiler
 from jaxtrain.hardware.targets import TARGETS
 from jaxtrain.kernels import fused
 from jaxtrain.kernels.attention import preferred_kernel
+from jaxtrain.training.dry_run import target_compiler
 from jaxtrain.training.job import UserObjects, new_job
 from jaxtrain.training.planner import Planner
 
@@ -24,11 +24,14 @@ _ON_THE_CHIP = {"tpu_custom_call"}
 
 
 class Lowered(NamedTuple):
-    """In place of a compiled program."""
+    """In place of a lowered program, and of a compiled one."""
 
     text: str
     large_products: set[tuple[str, str]]
     """The type of each operand, and the file that asks for the product."""
+
+    def compile(self, *options):
+        return self
 
     def memory_analysis(self):
         return _NO_MEMORY
@@ -67,30 +70,29 @@ def _large_products(jaxpr):
 
 
 class _ForTpu(Compiler):
-    def compile(self, function, *arguments, outputs, donate=(), name=None, small_tiles=False):
-        splash = fused._splash
+    def lower(self, *arguments):
+        splash, lower = fused._splash, jax.stages.Traced.lower
+
+        def for_tpu(traced):
+            text = lower(traced, lowering_platforms=("tpu",)).as_text()
+            return Lowered(text, set(_large_products(traced.jaxpr)))
 
         def real_splash(*given, interpret, **named):
             return splash(*given, interpret=False, **named)
 
-        # These two go by the devices, which are CPUs, and would hide what a TPU is given.
+        # These go by the devices, which are CPUs, and would hide what a TPU is given.
         with (
             mock.patch.object(fused, "_splash", real_splash),
             mock.patch("jaxtrain.kernels.convolution._on_cpu", lambda: False),
-            self.tracing() as obstacles,
+            mock.patch.object(jax.stages.Traced, "lower", for_tpu),
         ):
-            jitted = jax.jit(function, out_shardings=outputs, donate_argnums=donate)
-            traced = jitted.trace(*abstract(arguments, shardings_of(arguments)))
-            text = traced.lower(lowering_platforms=("tpu",)).as_text()
-        (future := Future()).set_result(Lowered(text, set(_large_products(traced.jaxpr))))
-        return Program(name or function.__name__, future, self.stopwatch, obstacles)
+            return super().lower(*arguments)
 
 
 def planned_for(name, config, loss=None):
     """The step and the evaluator, with the shapes, precision and kernel that this TPU gets."""
-    target, hardware = TARGETS[name], config.hardware
+    target = TARGETS[name]
     job = new_job(config, target.count, UserObjects(loss=loss))
-    precision = target.precision if hardware.precision == "auto" else hardware.precision
-    kernel = preferred_kernel([target], precision) if job.attends else "xla"
-    devices = jax.devices()[: target.count]
-    return Planner(job, _ForTpu.for_target(target, devices, hardware, precision, kernel)).choose()
+    compiler = target_compiler(job, target, jax.devices()[: target.count])
+    kernel = preferred_kernel([target], compiler.precision) if job.attends else "xla"
+    return Planner(job, _ForTpu(**vars(compiler) | {"kernel": kernel})).choose()
