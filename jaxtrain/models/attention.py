@@ -89,8 +89,9 @@ class Attention(nnx.Module):
         scale = self.spec.score_scale or self.spec.head_width**-0.5
         early = scale if _by_biased_product(self.query) and self.query_norm is None else 1.0
         query = self._split(_project(self.query, read_slots(x, context.reads), early))
-        query = self._place(query, self.query_norm, query_positions)
-        key = self._place(self._split(_project(self.key, x)), self.key_norm, context.positions)
+        query = self._norm_and_rotate(query, self.query_norm, query_positions)
+        key = self._split(_project(self.key, x))
+        key = self._norm_and_rotate(key, self.key_norm, context.positions)
         value = self._split(_project(self.value, x))
 
         dropout_key = self.probability_dropout.key()
@@ -127,7 +128,7 @@ class Attention(nnx.Module):
     def _split(self, x: Float[Array, "rows length all_features"]) -> Heads:
         return x.reshape(*x.shape[:2], x.shape[2] // self.spec.head_width, self.spec.head_width)
 
-    def _place(
+    def _norm_and_rotate(
         self,
         x: Heads,
         head_norm: nnx.LayerNorm | nnx.RMSNorm | None,

@@ -6,11 +6,13 @@ place. A prompt is put just behind that place, so it can join a batch at any tim
 window has a ring no longer than the window, or in a loop than the longest of the loop's windows.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxtrain.hardware.attention import attention
@@ -102,3 +104,23 @@ class KeyValueCache:
         # Unless every leading axis is indexed, the compiler transposes the whole ring.
         where = *self.layer, event.rows[..., None], jnp.arange(heads), at[..., None]
         return ring.at[where].set(new, mode="drop")
+
+
+def through_cache(
+    call: Callable[[Any, Array, KeyValueCache], Array], block: Any, x: Array, cache: KeyValueCache
+) -> Float[Array, "rows slots width"]:
+    """`call(block, x, cache)`, or that for each layer of a loop. It is not for training.
+
+    The loop carries every layer's rings. As its inputs and outputs, they would be copied.
+    """
+    if not isinstance(block, ScannedBlocks):
+        return call(block, x, cache)
+    graph, states = nnx.split(block.block)
+
+    def layer(carry: tuple[Array, Rings], own: tuple[nnx.State, Array]) -> tuple[Any, None]:
+        (x, rings), (state, index) = carry, own
+        view = KeyValueCache(rings, cache.event, (index,))
+        return (call(nnx.merge(graph, state), x, view), view.rings), None
+
+    (x, cache.rings), _ = jax.lax.scan(layer, (x, cache.rings), (states, jnp.arange(block.count)))
+    return x

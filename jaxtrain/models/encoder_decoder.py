@@ -12,7 +12,7 @@ from jaxtrain.hardware.attention import attention
 from jaxtrain.hardware.sharding import keep_rows
 from jaxtrain.models.attention import Attention, AttentionContext
 from jaxtrain.models.blocks import FeedForward, PreNormBlock
-from jaxtrain.models.cache import KeyValueCache, Rings, Tick
+from jaxtrain.models.cache import KeyValueCache, Rings, Tick, through_cache
 from jaxtrain.models.heads import LanguageModel, VocabularyHead
 from jaxtrain.models.layers import Embedding, TransformerSpec, norm
 from jaxtrain.models.parts import Blocks, Dropout, RowMask, ScannedBlocks, Tokens, kept
@@ -129,20 +129,14 @@ class Decoder(nnx.Module):
         bias = self._bias(here, jnp.arange(rings[0][0].shape[-2])[None])
         context = AttentionContext(jnp.ones(x.shape[:2], jnp.int32), here, bias=bias)
 
-        def run(seen: Any, block: Any, index: Array | None, carry: tuple[Array, Rings]) -> Any:
-            layer = () if index is None else (index,)
-            cache = KeyValueCache(carry[1], tick, layer)
-            ready = memory._replace(projected=(seen[0][layer], seen[1][layer]))
-            return keep_rows(block(carry[0], context._replace(cache=cache), ready)), cache.rings
+        def run(seen: Any, block: Any, x: Array, cache: KeyValueCache) -> Array:
+            ready = memory._replace(projected=(seen[0][cache.layer], seen[1][cache.layer]))
+            return keep_rows(block(x, context._replace(cache=cache), ready))
 
-        x, written = self._enter(x, here), []
-        for block, own, seen in zip(self.blocks.layers, rings, projected, strict=True):
-            if isinstance(block, ScannedBlocks):
-                x, own = block.fold(partial(run, seen), (x, own))
-            else:
-                x, own = run(seen, block, None, (x, own))
-            written.append(own)
-        return self._leave(x), written
+        x, caches = self._enter(x, here), [KeyValueCache(own, tick) for own in rings]
+        for block, cache, seen in zip(self.blocks.layers, caches, projected, strict=True):
+            x = through_cache(partial(run, seen), block, x, cache)
+        return self._leave(x), [cache.rings for cache in caches]
 
     def _bias(self, queries: Int[Array, "1 q"], keys: Int[Array, "1 k"]) -> Array | None:
         return None if self.position_bias is None else self.position_bias(queries, keys)

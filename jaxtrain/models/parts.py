@@ -125,15 +125,6 @@ class ScannedBlocks(nnx.Module):
         graph, state = nnx.split(self.block)
         return jax.lax.map(lambda own: function(nnx.merge(graph, own)), state)
 
-    def fold(self, function: Callable[[Any, Int[Array, ""], Any], Any], carry: Any) -> Any:
-        """`carry = function(block, index, carry)` for each block. It is not for training."""
-        graph, state = nnx.split(self.block)
-
-        def layer(carry: Any, own: tuple[nnx.State, Array]) -> tuple[Any, None]:
-            return function(nnx.merge(graph, own[0]), own[1], carry), None
-
-        return jax.lax.scan(layer, carry, (state, jnp.arange(self.count)))[0]
-
 
 class Blocks(nnx.Module):
     """Blocks in a row. With `remat`, the backward pass recomputes each instead of storing it."""

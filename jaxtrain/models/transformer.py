@@ -1,6 +1,7 @@
 """A transformer backbone: a stem, blocks and, after pre-norm blocks, a last norm."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jaxtyping import Array, Float
 from jaxtrain.hardware.sharding import keep_rows
 from jaxtrain.models.attention import AttentionContext
 from jaxtrain.models.blocks import Block, FeedForward, PreNormBlock
-from jaxtrain.models.cache import KeyValueCache, Rings
+from jaxtrain.models.cache import KeyValueCache, through_cache
 from jaxtrain.models.layers import TransformerSpec, norm
 from jaxtrain.models.parts import Blocks, Dropout, RowMask, ScannedBlocks, Tokens, read_slots
 from jaxtrain.models.pooling import pooled
@@ -53,28 +54,24 @@ class Transformer(nnx.Module):
         blocks = self.blocks.layers
         for block, cache in zip(blocks, caches or [None] * len(blocks), strict=True):
             reads = context.reads if block is blocks[-1] else None
-            everywhere = context._replace(reads=None, cache=cache)
-            if isinstance(block, ScannedBlocks):  # Its layers all have one shape.
-                run = self.blocks.call if cache is None else _through_cache
-                x = read_slots(run(block, x, everywhere), reads)
+            is_loop = isinstance(block, ScannedBlocks)  # Its layers all have one shape.
+            own = context._replace(reads=None if is_loop else reads)
+            if cache is None:
+                x = self.blocks.call(block, x, own)
             else:
-                x = self.blocks.call(block, x, everywhere._replace(reads=reads))
+                x = through_cache(partial(_call_with_cache, own), block, x, cache)
+            if is_loop:
+                x = read_slots(x, reads)
         return self.dropout(x if self.norm is None else self.norm(x))
 
 
-def _through_cache(
-    blocks: ScannedBlocks, x: Float[Array, "rows length width"], context: AttentionContext
-) -> Float[Array, "rows length width"]:
-    """The loop carries every layer's cache. As its inputs and outputs, they would be copied."""
-    cache = context.cache
-    assert cache is not None
-
-    def layer(block: Any, index: Array, carry: tuple[Array, Rings]) -> tuple[Array, Rings]:
-        own = KeyValueCache(carry[1], cache.event, (index,))
-        return keep_rows(block(keep_rows(carry[0]), context._replace(cache=own))), own.rings
-
-    x, cache.rings = blocks.fold(layer, (x, cache.rings))
-    return x
+def _call_with_cache(
+    context: AttentionContext,
+    block: Any,
+    x: Float[Array, "rows length width"],
+    cache: KeyValueCache,
+) -> Float[Array, "rows slots width"]:
+    return keep_rows(block(keep_rows(x), context._replace(cache=cache)))
 
 
 class TextTransformer(Transformer):
