@@ -17,7 +17,7 @@ from jax.stages import Compiled
 from jaxtrain.config.schema import HardwareConfig, Precision
 from jaxtrain.config.units import parse_size
 from jaxtrain.data.streams import Batch
-from jaxtrain.hardware.attention import using_kernel
+from jaxtrain.hardware.attention import choose_kernel, using_kernel
 from jaxtrain.hardware.chips import CHIPS, Chip, find_chip
 from jaxtrain.hardware.devices import free_host_memory, memory_limit
 from jaxtrain.hardware.precision import (
@@ -26,10 +26,11 @@ from jaxtrain.hardware.precision import (
     matmul_precision,
     wide_range,
 )
-from jaxtrain.hardware.sharding import active_platform, batch_sharding, make_mesh, state_shardings
+from jaxtrain.hardware.sharding import batch_sharding, make_mesh, state_shardings
 from jaxtrain.hardware.stopwatch import Stopwatch
 from jaxtrain.hardware.targets import Target, find_target
-from jaxtrain.kernels.attention import Kernel, choose_kernel
+from jaxtrain.kernels.context import active_platform
+from jaxtrain.kernels.fused import Kernel
 
 _UNKNOWN_CHIP = CHIPS["L4"]
 _ROOM_FOR_TWO_BYTES = 12 * 10**9

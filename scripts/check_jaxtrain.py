@@ -44,7 +44,7 @@ def learns(folder: str, hardware: dict[str, Any]) -> Answer:
 
 
 def kernels_agree(folder: str, precisions: list[str]) -> Answer:
-    from jaxtrain.kernels.attention import kernel_fault, preferred_kernel
+    from jaxtrain.hardware.attention import kernel_fault, preferred_kernel
 
     found = _start_backend()
     faults = {

@@ -1,1 +1,1 @@
-"""Devices, mesh, placement, precision, the memory plan and attention kernels."""
+"""Devices, mesh, placement, precision, the memory plan and the choice of attention kernel."""

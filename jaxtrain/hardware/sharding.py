@@ -17,6 +17,7 @@ from jaxtyping import PyTree
 from jaxtrain.config.units import format_size
 from jaxtrain.errors import UserError
 from jaxtrain.hardware.stacks import stack_at
+from jaxtrain.kernels.context import active_mesh
 
 DATA, MODEL = "data", "model"
 
@@ -25,11 +26,6 @@ _SPLIT_OUTPUTS = {"query", "key", "value", "up", "gate"}
 _SPLIT_INPUTS = {"output", "down"}
 _SHORT_VECTOR = 8192
 """Gathering a bias or a norm's scale up to this size would cost more than its copies do."""
-
-active_mesh = jax.make_user_context(None)
-"""The mesh of what is being traced: set by `with active_mesh(mesh)`, read as `.value`."""
-active_platform = jax.make_user_context("cpu")
-"""Likewise, the platform that it is traced for: `cpu`, `gpu` or `tpu`."""
 
 
 def make_mesh(devices: Sequence[jax.Device], tensor_parallel: int = 1) -> Mesh:

@@ -28,10 +28,10 @@ from jaxtrain.errors import UserError, did_you_mean
 from jaxtrain.hardware.devices import start_backend
 from jaxtrain.hardware.precision import native_precisions, wide_range
 from jaxtrain.hardware.program_cache import backed_by
-from jaxtrain.hardware.sharding import active_platform
 from jaxtrain.inference.answerer import Answerer
 from jaxtrain.inference.forward import Forward, counted
 from jaxtrain.inference.generator import GREEDY
+from jaxtrain.kernels.context import active_platform
 from jaxtrain.loading.find import saved_source, starting_source
 from jaxtrain.loading.model import DEEP, Model
 from jaxtrain.models.generation import Sampler

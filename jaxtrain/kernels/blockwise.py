@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxtrain.hardware.sharding import active_platform
+from jaxtrain.kernels.context import active_platform
 from jaxtrain.kernels.dropout import keep_mask
 from jaxtrain.kernels.fused import Heads, Inputs
 from jaxtrain.kernels.mask import AttentionMask

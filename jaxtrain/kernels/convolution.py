@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int8
 
-from jaxtrain.hardware.sharding import active_mesh
 from jaxtrain.kernels import winograd
+from jaxtrain.kernels.context import active_mesh
 from jaxtrain.kernels.products import product
 from jaxtrain.kernels.winograd import Images, Kernel
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxtrain.hardware.sharding import active_mesh, active_platform
+from jaxtrain.kernels.context import active_mesh, active_platform
 
 Inputs = Float[Array, "*tokens inputs"]
 Outputs = Float[Array, "*tokens outputs"]

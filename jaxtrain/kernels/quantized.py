@@ -13,7 +13,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Integer
 
-from jaxtrain.hardware.sharding import active_platform
+from jaxtrain.kernels.context import active_platform
 from jaxtrain.kernels.products import Inputs, Kernel, Outputs, in_float16_range, product
 
 Scheme = Literal["int8", "int4"]

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxtrain.hardware.sharding import active_mesh
+from jaxtrain.kernels.context import active_mesh
 from jaxtrain.kernels.products import transposed_product
 
 Images = Float[Array, "rows height width channels"]

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Shaped
 
-from jaxtrain.hardware.sharding import active_platform
+from jaxtrain.kernels.context import active_platform
 from jaxtrain.kernels.spectrogram import HOP, log_mel
 from jaxtrain.models.attention import AttentionContext
 from jaxtrain.models.layers import FixedEmbedding, TransformerSpec, gelu, linear, uniform

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jaxtrain.hardware.sharding import active_platform
+from jaxtrain.kernels.context import active_platform
 from jaxtrain.models.attention import Attention, AttentionContext, ByLayer
 from jaxtrain.models.layers import ACTIVATIONS, TransformerSpec, linear, norm, residual_linear
 from jaxtrain.models.parts import Dropout, kept, read_slots

@@ -12,7 +12,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxtrain.hardware.sharding import active_platform
+from jaxtrain.kernels.context import active_platform
 from jaxtrain.kernels.products import dot_general
 
 

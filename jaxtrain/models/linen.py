@@ -16,7 +16,7 @@ from flax import errors, linen, nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxtrain.errors import UserError
-from jaxtrain.hardware.sharding import active_platform
+from jaxtrain.kernels.context import active_platform
 from jaxtrain.models.linears import promote_but_bias
 from jaxtrain.models.modes import SWITCHES, is_optional_inference
 from jaxtrain.models.parts import RowMask

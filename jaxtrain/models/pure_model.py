@@ -16,8 +16,8 @@ from flax import nnx
 from jaxtyping import Array, PRNGKeyArray, UInt32
 
 from jaxtrain.hardware.precision import wide_range
-from jaxtrain.hardware.sharding import active_platform
 from jaxtrain.hardware.stacks import Stack, layer_paths, stack_of
+from jaxtrain.kernels.context import active_platform
 from jaxtrain.models.attention import Attention
 from jaxtrain.models.blocks import Block
 from jaxtrain.models.linears import QuantizedLinear, WideLinear, add_bias_in_float32

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxtrain.hardware.sharding import active_platform
+from jaxtrain.kernels.context import active_platform
 
 
 def frequencies(head_width: int, base: float) -> np.ndarray:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxtrain.hardware.sharding import active_platform
+from jaxtrain.kernels.context import active_platform
 
 CHUNKS = "loss_chunks"
 """The loop's name, in a compiled program or a profile."""

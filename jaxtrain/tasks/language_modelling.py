@@ -25,7 +25,8 @@ from jaxtrain.data.splits import read
 from jaxtrain.data.streams import Batch
 from jaxtrain.errors import UserError, did_you_mean
 from jaxtrain.hardware.precision import active_precision
-from jaxtrain.hardware.sharding import DATA, active_mesh
+from jaxtrain.hardware.sharding import DATA
+from jaxtrain.kernels.context import active_mesh
 from jaxtrain.tasks.chunked_loss import Vocabulary, chunked_cross_entropy
 from jaxtrain.tasks.metrics import LOW, RUNNING_LOW, Averages, Metric, Scores, WeightedAverage
 from jaxtrain.tasks.task import OnBatch, Outputs, Task

@@ -15,6 +15,7 @@ from jaxtrain.compiler import Compiler, Program, abstract, first_precision
 from jaxtrain.config.load import load_config
 from jaxtrain.config.schema import Config, Precision
 from jaxtrain.errors import JaxtrainError, UserError, first_line
+from jaxtrain.hardware.attention import kernel_trial, preferred_kernel
 from jaxtrain.hardware.devices import describe, start_backend
 from jaxtrain.hardware.sharding import make_mesh, replicated
 from jaxtrain.hardware.targets import (
@@ -27,7 +28,7 @@ from jaxtrain.hardware.targets import (
     tpu_devices,
     tpu_environment,
 )
-from jaxtrain.kernels.attention import Kernel, kernel_trial, preferred_kernel
+from jaxtrain.kernels.fused import Kernel
 from jaxtrain.reporting.console import show_messages
 from jaxtrain.training.forecast import forecast
 from jaxtrain.training.job import Job, new_job

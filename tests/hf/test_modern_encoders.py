@@ -10,13 +10,14 @@ from safetensors.numpy import load_file, save_file
 
 import jaxtrain
 from jaxtrain.errors import UserError
-from jaxtrain.hardware.sharding import active_platform, make_mesh
+from jaxtrain.hardware.attention import using_kernel
+from jaxtrain.hardware.sharding import make_mesh
 from jaxtrain.hardware.stacks import layer_paths, like_layers, stacked
 from jaxtrain.hf.families import FAMILIES
 from jaxtrain.hf.pretrained import Pretrained
 from jaxtrain.hf.saving import write_preprocessor
 from jaxtrain.hf.tensors import Tensor
-from jaxtrain.kernels.attention import using_kernel
+from jaxtrain.kernels.context import active_platform
 from jaxtrain.loading.find import find_source
 from jaxtrain.models.pure_model import Mode, PureModel
 from tests.hf import tiny

@@ -10,9 +10,9 @@ from jax import export
 
 import jaxtrain
 from jaxtrain.errors import UserError
-from jaxtrain.hardware.sharding import active_platform
 from jaxtrain.hf.feature_extractor import feature_extractor
 from jaxtrain.hf.pretrained import Pretrained
+from jaxtrain.kernels.context import active_platform
 from jaxtrain.kernels.spectrogram import log_mel
 from jaxtrain.training.job import new_job
 from tests.data.sounds import recorded, tone, two_pitches

@@ -11,11 +11,16 @@ import numpy as np
 import pytest
 from jax import export
 
+from jaxtrain.hardware import attention as module
 from jaxtrain.hardware import guard
-from jaxtrain.hardware.attention import attention, using_kernel
+from jaxtrain.hardware.attention import (
+    attention,
+    choose_kernel,
+    kernel_fault,
+    preferred_kernel,
+    using_kernel,
+)
 from jaxtrain.hardware.sharding import make_mesh
-from jaxtrain.kernels import attention as module
-from jaxtrain.kernels.attention import choose_kernel, kernel_fault, preferred_kernel
 from jaxtrain.models.attention import NO_WINDOW
 from tests import stand_ins
 
@@ -340,7 +345,7 @@ def test_the_check_passes_splash_and_catches_a_kernel_that_ignores_segments(monk
         with using_kernel("xla", mesh):
             return ours(jnp.ones_like(inputs.key_segments), True)(*inputs[:3])
 
-    monkeypatch.setattr("jaxtrain.hardware.attention.fused_attention", without_segments)
+    monkeypatch.setattr(module, "fused_attention", without_segments)
     assert "differ" in kernel_fault("splash", device, "bfloat16")
 
 
@@ -366,12 +371,11 @@ def test_a_kernel_that_hangs_falls_back(tmp_path, monkeypatch, caplog):
 CRASHING_KERNEL = f"""
 import jax
 from jaxtrain.hardware import attention
-from jaxtrain.kernels import attention as choice
 
 def crash(*_): {stand_ins.SEGFAULT}
 
-choice.preferred_kernel, attention.fused_attention = lambda *_: "splash", crash
-choice.choose_kernel(jax.devices("cpu"), "bfloat16")
+attention.preferred_kernel, attention.fused_attention = lambda *_: "splash", crash
+attention.choose_kernel(jax.devices("cpu"), "bfloat16")
 """
 
 

@@ -7,8 +7,9 @@ import pytest
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxtrain.hardware.sharding import active_mesh, make_mesh
+from jaxtrain.hardware.sharding import make_mesh
 from jaxtrain.kernels import convolution, winograd
+from jaxtrain.kernels.context import active_mesh
 from jaxtrain.models.cnn import ConvBlock
 
 

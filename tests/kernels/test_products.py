@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 from jaxtrain.hardware.attention import attention
-from jaxtrain.hardware.sharding import active_platform
+from jaxtrain.kernels.context import active_platform
 from jaxtrain.kernels.products import biased_product, low_rank_product, product
 from jaxtrain.models.layers import LayerNorm, gelu
 from jaxtrain.models.rotary import rotate

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxtrain.hardware.sharding import active_platform
+from jaxtrain.kernels.context import active_platform
 from jaxtrain.kernels.products import wide_product
 from jaxtrain.kernels.quantized import Quantized, expand, quantize, quantized_product
 

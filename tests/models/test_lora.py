@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jaxtrain.hardware.sharding import active_mesh, active_platform, make_mesh
+from jaxtrain.hardware.sharding import make_mesh
+from jaxtrain.kernels.context import active_mesh, active_platform
 from jaxtrain.models.lora import LoraLinear
 from jaxtrain.models.pure_model import Mode, PureModel
 

@@ -10,9 +10,9 @@ import jax
 from jax.experimental.pallas.ops.tpu import splash_attention
 
 from jaxtrain.compiler import Compiler
+from jaxtrain.hardware.attention import preferred_kernel
 from jaxtrain.hardware.targets import TARGETS
 from jaxtrain.kernels import fused
-from jaxtrain.kernels.attention import preferred_kernel
 from jaxtrain.training.dry_run import target_compiler
 from jaxtrain.training.job import UserObjects, new_job
 from jaxtrain.training.planner import Planner
