@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from jaxtrain.kernels.context import active_platform
 from jaxtrain.models.attention import Attention, AttentionContext, ByLayer
 from jaxtrain.models.layers import ACTIVATIONS, TransformerSpec, linear, norm, residual_linear
-from jaxtrain.models.parts import Dropout, kept, read_slots
+from jaxtrain.models.parts import Dropout, DropPath, LayerScale, kept, read_slots
 
 
 class FeedForward(nnx.Module):
@@ -97,6 +97,23 @@ class SandwichNormBlock(PreNormBlock):
         attended = self.attention(self.attention_norm(x), context)
         x = read_slots(x, context.reads) + self.attention_output_norm(attended)
         return x + self.mlp_output_norm(self.mlp(self.mlp_norm(x)))
+
+
+class LayerScaleBlock(PreNormBlock):
+    """Scales each branch, and may drop it, as in DINOv2."""
+
+    def __init__(self, spec: TransformerSpec, mlp: type[FeedForward], rngs: nnx.Rngs) -> None:
+        super().__init__(spec, mlp, rngs)
+        self.attention_scale = LayerScale(spec.width)
+        self.mlp_scale = LayerScale(spec.width)
+        self.drop_path = DropPath(spec.path_dropout, rngs)
+
+    def __call__(
+        self, x: Float[Array, "rows length width"], context: AttentionContext
+    ) -> Float[Array, "rows slots width"]:
+        attended = self.attention_scale(self.attention(self.attention_norm(x), context))
+        x = read_slots(x, context.reads) + self.drop_path(attended)
+        return x + self.drop_path(self.mlp_scale(self.mlp(self.mlp_norm(x))))
 
 
 class PostNormBlock(Block):

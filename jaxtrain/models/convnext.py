@@ -8,8 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxtrain.models.layers import ACTIVATIONS, LayerNorm, linear, uniform
-from jaxtrain.models.parts import Blocks, RowMask
-from jaxtrain.models.residual import DropPath, LayerScale, rising_rates
+from jaxtrain.models.parts import Blocks, DropPath, LayerScale, RowMask, rising_rates
 from jaxtrain.models.stems import check_sides
 
 Images = Float[Array, "rows height width channels"]

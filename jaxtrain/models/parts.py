@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxtrain.data.streams import Tokens
 from jaxtrain.hardware.sharding import keep_rows
-from jaxtrain.kernels.dropout import dropout
+from jaxtrain.kernels.dropout import dropout, keep_mask
 from jaxtrain.kernels.fused import KEPT
 
 RowMask = Bool[Array, " rows"] | None
@@ -73,6 +73,31 @@ class Dropout(nnx.Module):
     def __call__(self, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
         key = self.key()
         return x if key is None else dropout(x, key, self.rate)
+
+
+class DropPath(Dropout):
+    """Stochastic depth: drops the whole branch for some examples."""
+
+    def __call__(self, x: Float[Array, "rows ..."]) -> Float[Array, "rows ..."]:
+        if (key := self.key()) is None:
+            return x
+        keep = keep_mask(key, (x.shape[0], *[1] * (x.ndim - 1)), self.rate)
+        return jnp.where(keep, x / (1 - self.rate), 0)
+
+
+def rising_rates(last: float, blocks: int) -> list[float]:
+    """A `DropPath` rate for each block, from 0 in the first."""
+    return [last * index / max(blocks - 1, 1) for index in range(blocks)]
+
+
+class LayerScale(nnx.Module):
+    """A learned factor for each feature. It may be too small for float16, so it gives float32."""
+
+    def __init__(self, width: int) -> None:
+        self.scale = nnx.Param(jnp.ones(width))
+
+    def __call__(self, x: Float[Array, "*shape width"]) -> Float[Array, "*shape width"]:
+        return x.astype(jnp.float32) * self.scale[...]
 
 
 class BatchNorm(nnx.BatchNorm):

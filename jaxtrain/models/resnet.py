@@ -14,8 +14,7 @@ from jaxtyping import Array, Float
 from jaxtrain.errors import UserError
 from jaxtrain.models.heads import ClassifierHead
 from jaxtrain.models.layers import uniform
-from jaxtrain.models.parts import BatchNorm, Blocks, Network, RowMask
-from jaxtrain.models.residual import DropPath, rising_rates
+from jaxtrain.models.parts import BatchNorm, Blocks, DropPath, Network, RowMask, rising_rates
 
 Images = Float[Array, "rows height width channels"]
 

@@ -105,3 +105,14 @@ class ImageTransformer(Transformer):
         ones = jnp.ones(x.shape[:2], jnp.int32)
         context = AttentionContext(segments=ones, positions=ones, reads=jnp.zeros_like(ones[:, :1]))
         return self.transform(x, context)[:, 0]
+
+
+class PoolingImageTransformer(Transformer):
+    def __call__(
+        self, images: Float[Array, "rows height columns channels"], mask: RowMask = None
+    ) -> Float[Array, "rows 2*width"]:
+        """The class token's features, and beside them the mean of the patches'."""
+        x = self.stem(images)
+        ones = jnp.ones(x.shape[:2], jnp.int32)
+        x = self.transform(x, AttentionContext(segments=ones, positions=ones))
+        return jnp.concatenate([x[:, 0], x[:, 1:].mean(axis=1)], axis=-1)

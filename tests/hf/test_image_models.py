@@ -8,8 +8,8 @@ import pytest
 from flax import nnx
 
 from jaxtrain.hf.pretrained import Pretrained
+from jaxtrain.models.parts import DropPath
 from jaxtrain.models.pure_model import Mode, PureModel
-from jaxtrain.models.residual import DropPath
 from tests.hf import tiny
 from tests.hf.pictures import pictures, trained
 

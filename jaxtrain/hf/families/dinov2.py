@@ -9,10 +9,10 @@ from jaxtrain.hf.family import Family
 from jaxtrain.hf.heads import image_classifier
 from jaxtrain.hf.settings import Settings
 from jaxtrain.hf.weight_map import Row, each_block, layer_norm, linear, tensor
-from jaxtrain.models.blocks import FeedForward, GatedFeedForward
-from jaxtrain.models.dinov2 import LayerScaleBlock, PoolingImageTransformer
+from jaxtrain.models.blocks import FeedForward, GatedFeedForward, LayerScaleBlock
 from jaxtrain.models.layers import TransformerSpec
 from jaxtrain.models.stems import AnySizePatchStem
+from jaxtrain.models.transformer import PoolingImageTransformer
 
 
 def spec(s: Settings) -> TransformerSpec:
