@@ -115,7 +115,9 @@ def to_device(array: np.ndarray, sharding: Sharding) -> jax.Array:
     if sharding.is_fully_addressable:
         return jax.device_put(array, sharding)
     array = np.asarray(array)
-    return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
+    parts = sharding.addressable_devices_indices_map(array.shape)
+    shards = [jax.device_put(array[index or ()], device) for device, index in parts.items()]
+    return jax.make_array_from_single_device_arrays(array.shape, sharding, shards)
 
 
 def local_rows(mesh: Mesh, rows: int) -> slice:
@@ -133,7 +135,8 @@ def shard_rows(local_tree: PyTree, mesh: Mesh, axis: int = 0) -> PyTree:
     sharding = batch_sharding(mesh, axis)
     if sharding.is_fully_addressable:
         return jax.device_put(local_tree, sharding)
-    return jax.make_array_from_process_local_data(sharding, local_tree)
+    with jax.transfer_guard_host_to_device("allow"):  # JAX counts this upload as an implicit one.
+        return jax.make_array_from_process_local_data(sharding, local_tree)
 
 
 def to_host(tree: PyTree) -> PyTree:

@@ -35,6 +35,8 @@ def one_of_two_hosts(port, me):
             kernel = sharding.to_device(BATCH, rules["up/kernel"])
             scale = sharding.to_device(np.float32(2), sharding.replicated(mesh))
             batch = sharding.shard_rows(BATCH[rows], mesh)
+            stack = sharding.shard_rows({"x": BATCH[:3, rows], "y": None}, mesh, axis=1)
+        np.testing.assert_array_equal(sharding.to_host(stack)["x"], BATCH[:3])
         product = jax.jit(lambda x, w, s: x @ w * s)(batch, kernel, scale)
         np.testing.assert_array_equal(sharding.to_host(product), BATCH @ BATCH * 2)
         seen[f"rows {tensor_parallel}"] = [rows.start, rows.stop]
