@@ -26,16 +26,21 @@ def write_text(path: Path, text: str) -> None:
 
 
 @contextmanager
-def replacing_file(path: Path) -> Iterator[Path]:
-    """Yields a name to write to. That file becomes `path` if the block succeeds."""
+def replacing_file(path: Path, flush: bool = True) -> Iterator[Path]:
+    """Yields a name to write to. That file becomes `path` if the block succeeds.
+
+    A file that will not outlive the process needs no `flush` to disk, which takes milliseconds.
+    """
     temporary = unfinished_name(path)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield temporary
-            _flush(temporary)
+            if flush:
+                _flush(temporary)
             temporary.replace(path)
-            _flush(path.parent)
+            if flush:
+                _flush(path.parent)
         finally:
             temporary.unlink(missing_ok=True)
 

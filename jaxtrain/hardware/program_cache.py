@@ -81,7 +81,8 @@ class LocalFolder:
         with self._lock, self._or_warn():
             for name in members.keys() - self._tuned.keys() if self._keeps_tuning else ():
                 if _RESULT.fullmatch(name):
-                    with replacing_file(self.for_jax / name) as unfinished:  # XLA may be reading.
+                    # XLA may be reading.
+                    with replacing_file(self.for_jax / name, flush=False) as unfinished:
                         unfinished.write_bytes(members[name])
                     self._tuned[name] = members[name]
 
