@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jaxtrain.hardware.sharding import to_device, to_host
 
@@ -95,7 +95,8 @@ def upload_stack(
     return stack
 
 
-def _of_a_layer(stack: NamedSharding) -> NamedSharding:
+def _of_a_layer(stack: Sharding) -> NamedSharding:
+    assert isinstance(stack, NamedSharding)
     return NamedSharding(stack.mesh, PartitionSpec(*stack.spec[1:]))
 
 

@@ -52,14 +52,14 @@ class Transformer(nnx.Module):
         next its keys and values everywhere.
         """
         blocks = self.blocks.layers
-        for block, cache in zip(blocks, caches or [None] * len(blocks), strict=True):
+        for index, block in enumerate(blocks):
             reads = context.reads if block is blocks[-1] else None
             is_loop = isinstance(block, ScannedBlocks)  # Its layers all have one shape.
             own = context._replace(reads=None if is_loop else reads)
-            if cache is None:
+            if caches is None:
                 x = self.blocks.call(block, x, own)
             else:
-                x = through_cache(partial(_call_with_cache, own), block, x, cache)
+                x = through_cache(partial(_call_with_cache, own), block, x, caches[index])
             if is_loop:
                 x = read_slots(x, reads)
         return self.dropout(x if self.norm is None else self.norm(x))
