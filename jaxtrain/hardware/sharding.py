@@ -17,6 +17,7 @@ from jaxtyping import PyTree
 from jaxtrain.config.units import format_size
 from jaxtrain.errors import UserError
 from jaxtrain.hardware.stacks import stack_at
+from jaxtrain.kernels.context import active_mesh
 
 DATA, MODEL = "data", "model"
 
@@ -25,11 +26,6 @@ _SPLIT_OUTPUTS = {"query", "key", "value", "up", "gate"}
 _SPLIT_INPUTS = {"output", "down"}
 _SHORT_VECTOR = 8192
 """Gathering a bias or a norm's scale up to this size would cost more than its copies do."""
-
-active_mesh = jax.make_user_context(None)
-"""The mesh of what is being traced: set by `with active_mesh(mesh)`, read as `.value`."""
-active_platform = jax.make_user_context("cpu")
-"""Likewise, the platform that it is traced for: `cpu`, `gpu` or `tpu`."""
 
 
 def make_mesh(devices: Sequence[jax.Device], tensor_parallel: int = 1) -> Mesh:
@@ -129,7 +125,8 @@ def local_rows(mesh: Mesh, rows: int) -> slice:
     each, extra = divmod(rows, mesh.shape[DATA])
     if extra:
         raise ValueError(f"{rows} rows do not divide between {mesh.shape[DATA]} devices")
-    mine = _local_devices(mesh).values()
+    grid, host = np.ndenumerate(mesh.devices), jax.process_index()
+    mine = [place for (place, _), device in grid if device.process_index == host]
     return slice(min(mine) * each, (max(mine) + 1) * each)
 
 
@@ -138,23 +135,8 @@ def shard_rows(local_tree: PyTree, mesh: Mesh, axis: int = 0) -> PyTree:
     sharding = batch_sharding(mesh, axis)
     if sharding.is_fully_addressable:
         return jax.device_put(local_tree, sharding)
-    mine = _local_devices(mesh)
-    first, count = min(mine.values()), len(set(mine.values()))
-
-    def upload(array: np.ndarray) -> jax.Array:
-        parts = np.split(array, count, axis)
-        shards = [jax.device_put(parts[at - first], device) for device, at in mine.items()]
-        shape = list(parts[0].shape)
-        shape[axis] *= mesh.shape[DATA]
-        return jax.make_array_from_single_device_arrays(tuple(shape), sharding, shards)
-
-    return jax.tree.map(upload, local_tree)
-
-
-def _local_devices(mesh: Mesh) -> dict[jax.Device, int]:
-    """This host's devices, each with its place along the data axis."""
-    grid, host = np.ndenumerate(mesh.devices), jax.process_index()
-    return {device: at for (at, _), device in grid if device.process_index == host}
+    with jax.transfer_guard_host_to_device("allow"):  # JAX counts this upload as an implicit one.
+        return jax.make_array_from_process_local_data(sharding, local_tree)
 
 
 def to_host(tree: PyTree) -> PyTree:

@@ -6,15 +6,16 @@ place. A prompt is put just behind that place, so it can join a batch at any tim
 window has a ring no longer than the window, or in a loop than the longest of the loop's windows.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from jaxtrain.kernels.attention import attention
-from jaxtrain.kernels.mask import AttentionMask
+from jaxtrain.hardware.attention import attention
 from jaxtrain.models.parts import ScannedBlocks
 
 Ring = Float[Array, "*layers rows key_heads places size"]
@@ -73,18 +74,21 @@ class KeyValueCache:
         self.rings = self._written(self.rings[0], key), self._written(self.rings[1], value)
         if isinstance(self.event, Arrivals):  # Nothing comes before a prompt.
             return attention(query, key, value, **settings)
-        mask, places = settings["mask"], self.rings[0].shape[-2]
+        places = self.rings[0].shape[-2]
         ages = (self.event.clock - jnp.arange(places)) % places
         positions = self.event.positions[:, None] - ages
         is_seen = positions >= 0  # The rest are an earlier text's.
-        if mask.window is not None:
-            is_seen &= ages < mask.window
-        bias, index = mask.bias, positions[:, None, None].clip(0)
+        if (window := settings["window"]) is not None:
+            is_seen &= ages < window
+        bias, index = settings["bias"], positions[:, None, None].clip(0)
         bias = None if bias is None else jnp.take_along_axis(bias, index, axis=3)
         settings |= {
             "key_segments": is_seen.astype(jnp.int32),
             "query_index": jnp.full((1, 1), places),
-            "mask": AttentionMask(causal=True, bias=bias),
+            "causal": True,
+            "window": None,
+            "windows": (),
+            "bias": bias,
         }
         keys, values = (ring[self.layer].swapaxes(1, 2) for ring in self.rings)
         return attention(query, keys, values, **settings)
@@ -100,3 +104,23 @@ class KeyValueCache:
         # Unless every leading axis is indexed, the compiler transposes the whole ring.
         where = *self.layer, event.rows[..., None], jnp.arange(heads), at[..., None]
         return ring.at[where].set(new, mode="drop")
+
+
+def through_cache(
+    call: Callable[[Any, Array, KeyValueCache], Array], block: Any, x: Array, cache: KeyValueCache
+) -> Float[Array, "rows slots width"]:
+    """`call(block, x, cache)`, or that for each layer of a loop. It is not for training.
+
+    The loop carries every layer's rings. As its inputs and outputs, they would be copied.
+    """
+    if not isinstance(block, ScannedBlocks):
+        return call(block, x, cache)
+    graph, states = nnx.split(block.block)
+
+    def layer(carry: tuple[Array, Rings], own: tuple[nnx.State, Array]) -> tuple[Any, None]:
+        (x, rings), (state, index) = carry, own
+        view = KeyValueCache(rings, cache.event, (index,))
+        return (call(nnx.merge(graph, state), x, view), view.rings), None
+
+    (x, cache.rings), _ = jax.lax.scan(layer, (x, cache.rings), (states, jnp.arange(block.count)))
+    return x

@@ -7,6 +7,7 @@ import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from functools import reduce
 from typing import Any, NoReturn
 
 import jax
@@ -15,7 +16,7 @@ from flax import errors, linen, nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxtrain.errors import UserError
-from jaxtrain.hardware.sharding import active_platform
+from jaxtrain.kernels.context import active_platform
 from jaxtrain.models.linears import promote_but_bias
 from jaxtrain.models.modes import SWITCHES, is_optional_inference
 from jaxtrain.models.parts import RowMask
@@ -145,10 +146,7 @@ class LinenModel(nnx.Module):
         return False
 
     def _at(self, path: Path) -> Any:
-        node = self
-        for name in path:
-            node = getattr(node, name)
-        return node
+        return reduce(getattr, path, self)
 
     def _hold(self, path: Path, value: Any) -> None:
         (collection, *scopes, name), node = path, self

@@ -1,6 +1,7 @@
 """A transformer backbone: a stem, blocks and, after pre-norm blocks, a last norm."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jaxtyping import Array, Float
 from jaxtrain.hardware.sharding import keep_rows
 from jaxtrain.models.attention import AttentionContext
 from jaxtrain.models.blocks import Block, FeedForward, PreNormBlock
-from jaxtrain.models.cache import KeyValueCache, Rings
+from jaxtrain.models.cache import KeyValueCache, through_cache
 from jaxtrain.models.layers import TransformerSpec, norm
 from jaxtrain.models.parts import Blocks, Dropout, RowMask, ScannedBlocks, Tokens, read_slots
 from jaxtrain.models.pooling import pooled
@@ -40,36 +41,37 @@ class Transformer(nnx.Module):
         self.dropout = Dropout(spec.output_dropout, rngs)
 
     def transform(
-        self, x: Float[Array, "rows length width"], contexts: list[AttentionContext]
+        self,
+        x: Float[Array, "rows length width"],
+        context: AttentionContext,
+        caches: Sequence[KeyValueCache] | None = None,
     ) -> Float[Array, "rows slots width"]:
-        """Runs each block with its context.
+        """Runs the blocks, each with its own cache if there are any.
 
         Only the last block can skip the positions that are not read. Each earlier one must give the
         next its keys and values everywhere.
         """
-        contexts = [context._replace(reads=None) for context in contexts[:-1]] + contexts[-1:]
-        for block, context in zip(self.blocks.layers, contexts, strict=True):
-            if isinstance(block, ScannedBlocks):  # Its layers all have one shape.
-                run = self.blocks.call if context.cache is None else _through_cache
-                x = read_slots(run(block, x, context._replace(reads=None)), context.reads)
+        blocks = self.blocks.layers
+        for index, block in enumerate(blocks):
+            reads = context.reads if block is blocks[-1] else None
+            is_loop = isinstance(block, ScannedBlocks)  # Its layers all have one shape.
+            own = context._replace(reads=None if is_loop else reads)
+            if caches is None:
+                x = self.blocks.call(block, x, own)
             else:
-                x = self.blocks.call(block, x, context)
+                x = through_cache(partial(_call_with_cache, own), block, x, caches[index])
+            if is_loop:
+                x = read_slots(x, reads)
         return self.dropout(x if self.norm is None else self.norm(x))
 
 
-def _through_cache(
-    blocks: ScannedBlocks, x: Float[Array, "rows length width"], context: AttentionContext
-) -> Float[Array, "rows length width"]:
-    """The loop carries every layer's cache. As its inputs and outputs, they would be copied."""
-    cache = context.cache
-    assert cache is not None
-
-    def layer(block: Any, index: Array, carry: tuple[Array, Rings]) -> tuple[Array, Rings]:
-        own = KeyValueCache(carry[1], cache.event, (index,))
-        return keep_rows(block(keep_rows(carry[0]), context._replace(cache=own))), own.rings
-
-    x, cache.rings = blocks.fold(layer, (x, cache.rings))
-    return x
+def _call_with_cache(
+    context: AttentionContext,
+    block: Any,
+    x: Float[Array, "rows length width"],
+    cache: KeyValueCache,
+) -> Float[Array, "rows slots width"]:
+    return keep_rows(block(keep_rows(x), context._replace(cache=cache)))
 
 
 class TextTransformer(Transformer):
@@ -82,10 +84,7 @@ class TextTransformer(Transformer):
         """With `caches`, the tokens continue the text held there, and are added to it."""
         averages = self.averages and tokens.reads is not None
         context = self.context(tokens._replace(reads=None) if averages else tokens)
-        contexts = [context] * len(self.blocks.layers)
-        if caches is not None:
-            contexts = [context._replace(cache=cache) for cache in caches]
-        hidden = self.transform(self.stem(tokens), contexts)
+        hidden = self.transform(self.stem(tokens), context, caches)
         return pooled(hidden, tokens, "mean") if averages else hidden
 
     def context(self, tokens: Tokens) -> AttentionContext:
@@ -105,4 +104,15 @@ class ImageTransformer(Transformer):
         x = self.stem(images)
         ones = jnp.ones(x.shape[:2], jnp.int32)
         context = AttentionContext(segments=ones, positions=ones, reads=jnp.zeros_like(ones[:, :1]))
-        return self.transform(x, [context] * len(self.blocks.layers))[:, 0]
+        return self.transform(x, context)[:, 0]
+
+
+class PoolingImageTransformer(Transformer):
+    def __call__(
+        self, images: Float[Array, "rows height columns channels"], mask: RowMask = None
+    ) -> Float[Array, "rows 2*width"]:
+        """The class token's features, and beside them the mean of the patches'."""
+        x = self.stem(images)
+        ones = jnp.ones(x.shape[:2], jnp.int32)
+        x = self.transform(x, AttentionContext(segments=ones, positions=ones))
+        return jnp.concatenate([x[:, 0], x[:, 1:].mean(axis=1)], axis=-1)
