@@ -11,9 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxtrain.data.encoders.base import Fitted
+from jaxtrain.data.source import Source
 from jaxtrain.data.sources.column_chunk import LARGEST, NUMBER_TYPES, as_text
 from jaxtrain.data.sources.numerals import is_missing, parse_number
-from jaxtrain.data.splits import Rows
+from jaxtrain.data.splits import Rows, read, spread
 from jaxtrain.errors import UserError
 
 _CURRENCY = (
@@ -54,6 +55,15 @@ class NumberFormat(Fitted):
     """A price such as `$1.250`, if no cell showed what its point means."""
 
     @classmethod
+    def of_column(cls, source: Source, column: str) -> "NumberFormat":
+        plain = cls(decimal=source.about(column).decimal)
+        if source.columns[column] != "text":
+            return plain
+        sample = read(spread(source, 20_000), [column])
+        counts = Counter(text for rows in sample for text in rows.texts(column))
+        return cls.of_amounts(counts, source.options.decimal) or plain
+
+    @classmethod
     def of_amounts(cls, counts: Mapping[str, int], decimal: str | None) -> "NumberFormat | None":
         """For a column with these cells, if they are numbers that share one unit."""
         found = amounts_among(counts)
@@ -70,7 +80,7 @@ class NumberFormat(Fitted):
         is_open = not decimal and all(_THREE_DECIMALS.fullmatch(parts.digits) for parts in found)
         is_doubtful = is_open and re.fullmatch(_CURRENCY, unit)
         doubtful = next(filter(_parts, counts)) if is_doubtful else None
-        mark = decimal or _mark(found, unit)
+        mark = decimal or _decimal_mark(found, unit)
         return cls(decimal=mark, unit=unit, scaled=scaled, doubtful=doubtful)
 
     def doubts(self, column: str) -> Iterator[str]:
@@ -96,7 +106,7 @@ class NumberFormat(Fitted):
             if value is None or abs(value) > LARGEST:
                 raise UserError(
                     f"{rows.locate(index)}: {column!r} holds {as_text(cell)[:60]!r}, where the "
-                    f"training data has {self.describe()}. Correct the cell, or empty it."
+                    f"training data has {self.describe('numbers')}. Correct the cell, or empty it."
                 )
             numbers[index] = value
         return numbers
@@ -104,9 +114,9 @@ class NumberFormat(Fitted):
     def can_read(self, text: str) -> bool:
         return self._value(text, self.decimal) is not None
 
-    def describe(self) -> str:
+    def describe(self, noun: str = "number") -> str:
         notes = [f"in {self.unit}"] * bool(self.unit) + ["decimal comma"] * (self.decimal == ",")
-        return f"numbers ({', '.join(notes)})" if notes else "numbers"
+        return f"{noun} ({', '.join(notes)})" if notes else noun
 
     def _value(self, text: str, decimal: str | None) -> float | None:
         if not re.search(r"\d", text):  # Such as `unknown`.
@@ -144,9 +154,8 @@ def _parts(text: str) -> _Parts | None:
     if all(parse_number(digits, mark) is None for mark in ".,"):
         return None
     unit = match["unit"].rstrip(".")
-    unit = (
-        unit.removesuffix("s") if len(unit) > 2 and "/" not in unit else unit
-    )  # 1 month, 2 months
+    if len(unit) > 2 and "/" not in unit:
+        unit = unit.removesuffix("s")  # 1 month, 2 months
     sign = -1 if in_brackets or "-" in (match["sign"], match["after"]) else 1
     return _Parts(sign, digits, (match["currency"] or "").rstrip("."), unit)
 
@@ -159,7 +168,7 @@ def _has_multipliers(found: Counter[_Parts], decimal: str | None) -> bool:
     if len(suffixes) > 1 or suffixes == {"k"}:
         return True
     # Beside 1.2 lakh, a bare 1.5 is in lakhs too, and a bare 85,000 is not.
-    mark, sizes = decimal or _mark(found, ""), defaultdict[str, list[float]](list)
+    mark, sizes = decimal or _decimal_mark(found, ""), defaultdict[str, list[float]](list)
     for parts in found:
         if size := abs(parts.value(mark)):
             sizes[parts.unit].append(size)
@@ -171,7 +180,7 @@ def _unit(parts: _Parts, scaled: bool) -> str:
     return parts.currency + ("" if scaled and parts.unit in _SCALES else parts.unit)
 
 
-def _mark(found: Counter[_Parts], unit: str) -> str:
+def _decimal_mark(found: Counter[_Parts], unit: str) -> str:
     for mark, other in (".,", ",."):
         if any(parse_number(parts.digits, other) is None for parts in found):
             return mark

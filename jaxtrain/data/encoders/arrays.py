@@ -12,9 +12,9 @@ from jaxtrain.data.encoders.base import (
     InputKind,
     Tally,
     cells,
+    exact_cast,
     finite_float32,
 )
-from jaxtrain.data.encoders.quantities import exact_cast
 from jaxtrain.data.source import Source
 from jaxtrain.data.splits import Rows, read
 from jaxtrain.errors import UserError
@@ -92,6 +92,9 @@ class IdInput(InputEncoder):
         largest = max(int(_ids(r, column).values.max(initial=0)) for r in read(train, [column]))
         size = min(largest + 2, limit or largest + 2)
         return cls(columns=[column], shape=(max_length,), vocabulary_size=size)
+
+    def show(self, example: np.ndarray) -> str:
+        return " ".join(map(str, example))
 
     def encode(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
         ids = _ids(rows, columns[0])

@@ -3,10 +3,11 @@
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict
+from numpy.typing import ArrayLike
+from pydantic import BaseModel, BeforeValidator, ConfigDict, SerializeAsAny
 
 from jaxtrain.data.cache import Store
 from jaxtrain.data.dataset import IGNORE, ROW, Column, Dataset, Ragged
@@ -27,10 +28,10 @@ class Tally:
         self._store = store
         self.events: dict[tuple[str, str], int] = {}
 
-    def truncated(self, rows: Rows, flags: Iterable[bool] | np.ndarray) -> None:
-        self.note("truncated", "", rows, np.array(list(flags), bool))
+    def truncated(self, rows: Rows, flags: Iterable[bool]) -> None:
+        self.note("truncated", "", rows, list(flags))
 
-    def note(self, event: str, subject: str, rows: Rows, flags: np.ndarray) -> None:
+    def note(self, event: str, subject: str, rows: Rows, flags: ArrayLike) -> None:
         """A cell is `missing` or `unseen`, something is `unrendered`, or a clip has a `rate`."""
         self.note_rows((event, subject), rows.start + np.flatnonzero(flags))
 
@@ -55,23 +56,6 @@ class Fitted(BaseModel):
     def warnings(self) -> Iterator[str]:
         """Where it may have read the data in another way than the user meant."""
         yield from ()
-
-
-def by_kind(saved: Any) -> Any:
-    """The encoder that a dict describes. Any imported class will do, so a task can bring one."""
-    if not isinstance(saved, dict):
-        return saved
-    for encoder in _subclasses(Fitted):
-        kind = encoder.model_fields.get("kind")
-        if kind and kind.default == saved.get("kind"):
-            return encoder.model_validate(saved)
-    raise ValueError(f"no encoder is of the kind {saved.get('kind')!r}")
-
-
-def _subclasses(base: type[Fitted]) -> Iterator[type[Fitted]]:
-    for subclass in base.__subclasses__():
-        yield subclass
-        yield from _subclasses(subclass)
 
 
 class InputEncoder(Fitted):
@@ -151,11 +135,8 @@ class InputEncoder(Fitted):
 
     def show(self, example: np.ndarray) -> str:
         """An encoded example, or some tokens of one, in a form that a person can check."""
-        if self.input_kind == "tokens":
-            return " ".join(map(str, example))
-        return (
-            f"{list(example.shape)} of {example.dtype}, from {example.min():g} to {example.max():g}"
-        )
+        low, high = example.min(), example.max()
+        return f"{list(example.shape)} of {example.dtype}, from {low:g} to {high:g}"
 
     def scored_tokens(self, examples: Columns) -> Iterator[tuple[str, Ragged, Ragged]]:
         """For each stream of tokens to show: its name, its ids, and which the loss counts."""
@@ -205,14 +186,31 @@ class TargetEncoder(Fitted):
     @abstractmethod
     def encode(self, rows: Rows, columns: list[str]) -> np.ndarray: ...
 
-    def count(self, targets: np.ndarray, rows: Rows, tally: Tally) -> None:
-        """Notes the rows whose encoded targets will lose something."""
-
-    def aligned(
-        self, targets: np.ndarray, examples: Columns, rows: Rows, columns: list[str]
-    ) -> Column:
-        """Encoded targets as a column of `examples`. `columns` holds the inputs' and then ours."""
+    def aligned(self, targets: np.ndarray, examples: Columns, rows: Rows, tally: Tally) -> Column:
+        """The encoded targets of `rows`, as a column of their `examples`."""
         return targets[np.asarray(examples[ROW]) - rows.start] if ROW in examples else targets
+
+
+def _by_kind(saved: Any) -> Any:
+    """The encoder that a dict describes. Any imported class will do, so a task can bring one."""
+    if not isinstance(saved, dict):
+        return saved
+    for encoder in _subclasses(Fitted):
+        kind = encoder.model_fields.get("kind")
+        if kind and kind.default == saved.get("kind"):
+            return encoder.model_validate(saved)
+    raise ValueError(f"no encoder is of the kind {saved.get('kind')!r}")
+
+
+def _subclasses(base: type[Fitted]) -> Iterator[type[Fitted]]:
+    for subclass in base.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)
+
+
+# For fields that are saved and loaded as whichever subclass they hold.
+AnyInput = Annotated[SerializeAsAny[InputEncoder], BeforeValidator(_by_kind)]
+AnyTarget = Annotated[SerializeAsAny[TargetEncoder], BeforeValidator(_by_kind)]
 
 
 def _joins(header: str, name: str) -> bool:
@@ -220,22 +218,19 @@ def _joins(header: str, name: str) -> bool:
 
 
 def find_column(source: Source, name: str, key: str) -> str:
-    found = source.find(name)
-    if found is None and (joined := next((c for c in source.columns if _joins(c, name)), None)):
+    if (found := source.find(name)) is not None:
+        return found
+    lack = f"{source.name} has no column {name!r} ({key})"
+    if joined := next((c for c in source.columns if _joins(c, name)), None):
         raise UserError(
-            f"{source.name} has no column {name!r} ({key}), as {joined[:80]!r} was read as one. "
+            f"{lack}, as {joined[:80]!r} was read as one. "
             "Check the file's separator, or set data.separator."
         )
-    if found is None and source.layout == "text":
+    if source.layout == "text":
         raise UserError(
-            f"{source.name} has no column {name!r} ({key}), as it was read as running text. "
-            "If it is a table, set data.separator."
+            f"{lack}, as it was read as running text. If it is a table, set data.separator."
         )
-    if found is None:
-        raise UserError(
-            f"{source.name} has no column {name!r} ({key}). {did_you_mean(name, source.columns)}"
-        )
-    return found
+    raise UserError(f"{lack}. {did_you_mean(name, source.columns)}")
 
 
 def cells(rows: Rows, columns: list[str]) -> np.ndarray:
@@ -252,7 +247,7 @@ def cells(rows: Rows, columns: list[str]) -> np.ndarray:
                 "numbers. Pad the lists, or choose another column."
             ) from None
     if kind == "text" and len(columns) == 1 and is_row_of_numbers(rows.texts(columns[0])[0]):
-        return _spelled(rows, columns[0])
+        return _rows_of_numbers(rows, columns[0])
     return np.stack([rows.numbers(column) for column in columns], axis=1)
 
 
@@ -262,7 +257,7 @@ def is_row_of_numbers(text: str) -> bool:
     return len(parts) >= 64 and all(part.isdecimal() and len(part) <= 3 for part in parts)
 
 
-def _spelled(rows: Rows, column: str) -> np.ndarray:
+def _rows_of_numbers(rows: Rows, column: str) -> np.ndarray:
     texts = rows.texts(column)
     values = np.empty((len(texts), len(texts[0].split())), np.float32)
     for index, text in enumerate(texts):
@@ -286,3 +281,18 @@ def finite_float32(values: np.ndarray, rows: Rows, what: str) -> np.ndarray:
             "Fill it in, or remove the row."
         )
     return values
+
+
+def exact_cast(values: np.ndarray, dtype: str, rows: Rows) -> np.ndarray:
+    """The values as integers of a type that must hold them all."""
+    if values.dtype == dtype:
+        return values
+    with np.errstate(invalid="ignore"):
+        cast = values.astype(dtype)
+    if (wrong := (cast != values).reshape(len(values), -1).any(axis=1)).any():
+        limits = np.iinfo(dtype)
+        raise UserError(
+            f"{rows.locate(wrong.argmax())}: expected whole numbers from {limits.min} to "
+            f"{limits.max}, as in the training data. Give the values unscaled, with none missing."
+        )
+    return cast

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field
 
 from jaxtrain.data.dataset import IGNORE, ROW, Ragged
-from jaxtrain.data.encoders.base import Columns, TargetEncoder, cells
+from jaxtrain.data.encoders.base import Columns, Tally, TargetEncoder, cells
 from jaxtrain.data.encoders.labels import Label, LabelIds, distinct, lists, meaning
 from jaxtrain.data.sources.numerals import is_missing
 from jaxtrain.data.splits import Rows
@@ -157,15 +157,13 @@ class TagTarget(LabelledTarget):
         """The tag of every word, end to end."""
         return np.concatenate(self.ids_of_lists(rows, columns[0], UNSCORED_TAG))
 
-    def aligned(
-        self, targets: np.ndarray, examples: Columns, rows: Rows, columns: list[str]
-    ) -> Ragged:
+    def aligned(self, targets: np.ndarray, examples: Columns, rows: Rows, tally: Tally) -> Ragged:
         """Each tag at its word's first token."""
         starts = examples["inputs+word_starts"]
         assert isinstance(starts, Ragged)
         origins = np.repeat(np.asarray(examples[ROW]) - rows.start, starts.lengths())
         words = np.bincount(origins[starts.values == 1], minlength=len(rows))
-        check_tag_counts(rows, words.tolist(), self.lists(rows, columns[-1]))
+        check_tag_counts(rows, words.tolist(), self.lists(rows, self.find_columns(rows.source)[0]))
         by_token = np.full(len(starts.values), IGNORE, np.int32)
         by_token[starts.values == 1] = targets
         return Ragged(by_token, starts.offsets)

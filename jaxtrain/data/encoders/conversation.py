@@ -19,6 +19,7 @@ from jaxtrain.data.encoders.base import Columns, Tally
 from jaxtrain.data.encoders.encoder import Encoder
 from jaxtrain.data.encoders.language import (
     CUT_OFF,
+    MARK,
     LanguageModelInput,
     causal_columns,
     models_template,
@@ -31,7 +32,6 @@ from jaxtrain.data.splits import Rows, read
 from jaxtrain.errors import UserError
 
 Span = tuple[int, int]
-_MARK = "\ue000\ue001"
 _NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _USUAL_ROLES = ("system", "user", "assistant", "tool")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -88,9 +88,9 @@ class ConversationInput(LanguageModelInput):
         return [self.form.answer] if self.form.answer and self.form.prompt else []
 
     def _find_closers(self) -> None:
-        probe = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _MARK}]
-        for turns in (probe, [*probe, probe[0] | {"content": _MARK}]):
-            ending = [*self._render(turns).split(_MARK), ""][1]
+        probe = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": MARK}]
+        for turns in (probe, [*probe, probe[0] | {"content": MARK}]):
+            ending = [*self._render(turns).split(MARK), ""][1]
             encoding = self.tokens.backend.encode(ending, add_special_tokens=False)
             places = zip(encoding.ids, encoding.offsets, strict=True)
             token, end = next(
@@ -114,9 +114,8 @@ class ConversationInput(LanguageModelInput):
 
     def column_types(self) -> dict[str, str]:
         form = self.form
-        types = dict.fromkeys(form.prompt, "prompt") | {
-            form.answer: "answer" if form.prompt else "chat"
-        }
+        types = dict.fromkeys(form.prompt, "prompt")
+        types[form.answer] = "answer" if form.prompt else "chat"
         return types | {name: role for role, name in form.beside.items()}
 
     def conversation_form(self) -> Form:
@@ -258,8 +257,8 @@ class ConversationInput(LanguageModelInput):
         # Some templates strip reasoning, as they would from a chat's history. It is to be learned.
         reasons = "</think>" in last["content"] and "tool_calls" not in last
         if reasons and len(chat.turns) - 1 in chat.scored and _reasoning(last) not in text:
-            marked = self._render([*chat.turns[:-1], last | {"content": _MARK}], chat.tools)
-            text = marked.replace(_MARK, last["content"])
+            marked = self._render_marked(chat.turns, len(chat.turns) - 1, chat.tools)
+            text = marked.replace(MARK, last["content"])
         spans = [self._span(chat, place, text) for place in chat.scored]
         for place, (start, end) in zip(chat.scored, spans, strict=True):
             turn = chat.turns[place]
@@ -272,7 +271,7 @@ class ConversationInput(LanguageModelInput):
     def _span(self, chat: Conversation, place: int, text: str) -> Span:
         """From where generation would start, through the token that ends the turn."""
         turns, turn = chat.turns, chat.turns[place]
-        before = self._render(turns[:place], chat.tools, ask=True) if place else _MARK
+        before = self._render(turns[:place], chat.tools, ask=True) if place else MARK
         is_prefix = text.startswith(before)
         # A closer's first appearance ends the turn, unless the turn's own words hold one.
         closers = self.closers if self.closer_ids else []
@@ -285,24 +284,16 @@ class ConversationInput(LanguageModelInput):
         if is_prefix and "tool_calls" not in turn and (end := closed(len(before))):
             return len(before), end
         # Otherwise, replace the turn with a marker and see which part of the text changes.
-        marked = [*turns[:place], {"role": "assistant", "content": _MARK}, *turns[place + 1 :]]
-        head, found, tail = self._render(marked, chat.tools).partition(_MARK)
+        marked = [*turns[:place], {"role": "assistant", "content": MARK}, *turns[place + 1 :]]
+        head, found, tail = self._render(marked, chat.tools).partition(MARK)
         if not found:
             raise ValueError("the assistant's words cannot be found in what it writes")
         start = len(before) if is_prefix else _shared(head, text)
         end = max(start, len(text) - _shared(tail[::-1], text[::-1]))
         end += max((len(c) for c in self.closers if text.startswith(c, end)), default=0)
         if place + 1 < len(turns):  # Some templates write a tool's answer inside this turn.
-            marked = [
-                *turns[: place + 1],
-                turns[place + 1] | {"content": _MARK},
-                *turns[place + 2 :],
-            ]
-            end = min(end, _shared(self._render(marked, chat.tools), text))
+            end = min(end, _shared(self._render_marked(turns, place + 1, chat.tools), text))
         return start, min(end, closed(start) or end)
-
-    def _render(self, turns: list[Turn], tools: Any = None, ask: bool = False) -> str:
-        return self._apply(turns, tools, tokenize=False, add_generation_prompt=ask)
 
     def _apply(self, turns: list[Turn], tools: Any, **options: Any) -> Any:
         tokenizer = self.tokens.pretrained

@@ -6,19 +6,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import Field, SerializeAsAny, ValidationError, field_validator
+from pydantic import Field, ValidationError
 
 from jaxtrain.data.cache import Store
 from jaxtrain.data.dataset import Dataset
-from jaxtrain.data.encoders.base import (
-    Columns,
-    Fitted,
-    InputEncoder,
-    InputKind,
-    Tally,
-    TargetEncoder,
-    by_kind,
-)
+from jaxtrain.data.encoders.base import AnyInput, AnyTarget, Columns, Fitted, InputKind, Tally
 from jaxtrain.data.encoders.classes import MultiLabelTarget
 from jaxtrain.data.encoders.features import FeatureInput
 from jaxtrain.data.encoders.format_1 import TableInput
@@ -37,15 +29,10 @@ NO_TARGET = "there is no target"
 
 class Encoder(Fitted):
     format_version: Literal[1, 2] = 2
-    inputs: SerializeAsAny[InputEncoder]
-    target: SerializeAsAny[TargetEncoder] | None
+    inputs: AnyInput
+    target: AnyTarget | None
     left_out: dict[str, str] = Field(default_factory=dict)
     """Why each other column of train is not used."""
-
-    @field_validator("inputs", "target", mode="before")
-    @classmethod
-    def _by_kind(cls, value: Any) -> Any:
-        return by_kind(value)
 
     @property
     def input_kind(self) -> InputKind:
@@ -151,8 +138,9 @@ class Encoder(Fitted):
         return dataset, counts | dict(zip(tally.events, map(int, totals), strict=True))
 
     def warnings(self) -> Iterator[str]:
-        for part in (self.inputs, self.target) if self.format_version > 1 else ():
-            yield from part.warnings() if part else ()
+        if self.format_version > 1:
+            for part in filter(None, (self.inputs, self.target)):
+                yield from part.warnings()
 
     def write(self, source: Source, store: Store, tally: Tally, targets: bool) -> Columns:
         """Stores the columns under `examples`, and returns them."""
@@ -175,8 +163,9 @@ class Encoder(Fitted):
             return
         target_columns = self._find_targets(source) if targets else []
         columns = self.inputs.find_columns(source)
-        for name in columns if self.format_version > 1 and not self.inputs.reads_nested else ():
-            if source.about(name).is_nested and self.input_kind != "array":
+        reads_nested = self.inputs.reads_nested or self.input_kind == "array"
+        for name in columns:
+            if self.format_version > 1 and not reads_nested and source.about(name).is_nested:
                 raise UserError(
                     f"{source.name}: {name!r} holds objects or lists of lists, which are not text. "
                     "Name another column in data.inputs. For chats, set task: causal_lm, and give "
@@ -188,10 +177,7 @@ class Encoder(Fitted):
             self.inputs.count(piece, rows, tally)
             if self.target and targets:
                 encoded = self._targets(rows, target_columns)
-                self.target.count(encoded, rows, tally)
-                piece["targets"] = self.target.aligned(
-                    encoded, piece, rows, columns + target_columns
-                )
+                piece["targets"] = self.target.aligned(encoded, piece, rows, tally)
             yield len(rows), piece
 
     def _find_targets(self, source: Source) -> list[str]:

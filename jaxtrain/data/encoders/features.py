@@ -127,7 +127,7 @@ class Number(_Standardised):
         return np.hstack(parts), {"missing": np.isnan(values), "far": is_far}
 
     def describe(self) -> str:
-        kind = self.format.describe().replace("numbers", "number")
+        kind = self.format.describe()
         return f"{kind}, also on a log scale" if self.log_scale else kind
 
     def show(self, vector: np.ndarray) -> str:

@@ -87,7 +87,7 @@ def fit_subwords(
     else:
         tokens = Subwords.learn(corpus or _all_texts(train, columns), needs.vocabulary or _SUBWORDS)
     if tokens.learned and needs.format_version > 1:
-        tokens = tokens.parting_pairs()
+        tokens = tokens.with_pair_separator()
     special = tokens.backend.num_special_tokens_to_add(len(columns) > 1)
     if max_length(config, needs) <= special:
         raise UserError(f"data.max_length leaves no room for text. Set it above {special}.")

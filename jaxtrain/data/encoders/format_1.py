@@ -8,17 +8,15 @@ import numpy as np
 from jaxtrain.data.dataset import IGNORE, ROW
 from jaxtrain.data.encoders.base import Columns, InputEncoder, Tally, find_column
 from jaxtrain.data.encoders.labels import LabelIds, distinct, meaning
-from jaxtrain.data.encoders.language import CUT_OFF, LanguageModelInput, causal_columns
+from jaxtrain.data.encoders.language import CUT_OFF, MARK, LanguageModelInput, causal_columns
 from jaxtrain.data.encoders.profile import MOST_CATEGORIES, Profile
 from jaxtrain.data.encoders.subwords import Subwords
-from jaxtrain.data.encoders.turns import Conversation, Form
+from jaxtrain.data.encoders.turns import Conversation, Form, Turn
 from jaxtrain.data.encoders.words import texts
 from jaxtrain.data.source import Source
 from jaxtrain.data.splits import Rows
 from jaxtrain.errors import UserError
 
-Turn = dict[str, Any]
-_MARK = "\ue000\ue001"
 _ROLES = {"human": "user", "gpt": "assistant"}
 
 
@@ -38,8 +36,8 @@ class ChatInput(LanguageModelInput):
                 "Set model.pretrained to an instruct model, or give prompt and completion columns."
             )
         chat = cls(columns=columns, shape=(max_length,), tokens=tokens)
-        probe = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _MARK}]
-        ending = chat._render(probe).rpartition(_MARK)[2]
+        probe = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": MARK}]
+        ending = chat._render(probe).rpartition(MARK)[2]
         chat.closer = ending.rstrip() or ending
         special = [token for token in tokens.bare([chat.closer])[0] if token in tokens.special_ids]
         chat.closer_ids = tuple(special[:1])
@@ -100,16 +98,11 @@ class ChatInput(LanguageModelInput):
             closed = through.rstrip().endswith(self.closer)
             return len(before), len(through.rstrip() if closed else through)
         # Some templates, such as Qwen3's, write a turn differently once others follow it.
-        marked = [*turns[:place], turns[place] | {"content": _MARK}, *turns[place + 1 :]]
-        head, found, tail = self._render(marked).partition(_MARK)
+        head, found, tail = self._render_marked(turns, place).partition(MARK)
         if not (found and text.startswith(head) and text.endswith(tail)):
             raise ValueError("the assistant's words cannot be found in what it writes")
         closer = len(self.closer) if tail.startswith(self.closer) else 0
         return len(head), len(text) - len(tail) + closer
-
-    def _render(self, turns: list[Turn], ask: bool = False) -> str:
-        tokenizer = self.tokens.pretrained
-        return tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=ask)
 
 
 def _turns(cell: Any) -> list[Turn]:
@@ -162,11 +155,8 @@ class TableInput(InputEncoder):
 
     @classmethod
     def fit(cls, profiles: list[Profile]) -> "TableInput":
-        scales = {
-            p.name: (float(p.moments.mean[0]), float(p.moments.std[0]))
-            for p in profiles
-            if p.numeric
-        }
+        numbers = {p.name: p.moments for p in profiles if p.numeric}
+        scales = {name: (float(m.mean[0]), float(m.std[0])) for name, m in numbers.items()}
         categories = {p.name: _common(p.counts) for p in profiles if not p.numeric}
         width = len(scales) + sum(len(names) + 1 for names in categories.values())
         columns = [p.name for p in profiles]

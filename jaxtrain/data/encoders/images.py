@@ -10,9 +10,8 @@ import numpy as np
 from PIL import Image
 
 from jaxtrain.data.encoders.arrays import reshaped
-from jaxtrain.data.encoders.base import Columns, InputEncoder, InputKind, Tally, cells
+from jaxtrain.data.encoders.base import Columns, InputEncoder, InputKind, Tally, cells, exact_cast
 from jaxtrain.data.encoders.columns import pixel_columns
-from jaxtrain.data.encoders.quantities import exact_cast
 from jaxtrain.data.source import Source
 from jaxtrain.data.splits import Rows, read, spread
 from jaxtrain.errors import UserError

@@ -12,6 +12,8 @@ from jaxtrain.data.source import Source
 from jaxtrain.data.splits import Rows, read
 
 CUT_OFF = "the answer is cut off by data.max_length"
+MARK = "\ue000\ue001"
+"""Stands in for a turn's words, to show where a template puts them."""
 _PASSAGE = 2**16
 _LAYOUTS = {
     "plain": "{% for turn in messages %}"
@@ -47,7 +49,7 @@ class LanguageModelInput(TokenInput):
 
     @property
     def end_ids(self) -> list[int]:
-        return sorted({*super().end_ids, *self.closer_ids})
+        return sorted({*self.tokens.end_ids, *self.closer_ids})
 
     def started(self, ids: list[int]) -> list[int]:
         """After the start token, unless the text has its own."""
@@ -59,7 +61,7 @@ class LanguageModelInput(TokenInput):
         ends, last = self.end_ids, ids[-2:]
         if len(last) == 2 and last[0] in ends and not self.tokens.backend.decode(last[1:]).strip():
             return ids
-        return ids if set(ids[-1:]) & set(ends) else ids + super().end_ids
+        return ids if set(ids[-1:]) & set(ends) else ids + self.tokens.end_ids
 
     def encode_prompt(self, text: str) -> list[int]:
         return self.started(self.tokens.bare([text])[0]) or [self.tokens.filler_id]
@@ -102,8 +104,15 @@ class LanguageModelInput(TokenInput):
         return bool(models_template(self.tokens))
 
     def _through_template(self, chat: Conversation) -> tuple[list[int], str]:
-        text = self._apply(chat.turns, chat.tools, tokenize=False, add_generation_prompt=True)
+        text = self._render(chat.turns, chat.tools, ask=True)
         return self.tokens.bare([text])[0], text
+
+    def _render(self, turns: list[Turn], tools: Any = None, ask: bool = False) -> str:
+        return self._apply(turns, tools, tokenize=False, add_generation_prompt=ask)
+
+    def _render_marked(self, turns: list[Turn], place: int, tools: Any = None) -> str:
+        marked = [*turns[:place], turns[place] | {"content": MARK}, *turns[place + 1 :]]
+        return self._render(marked, tools)
 
     def _apply(self, turns: list[Turn], tools: Any, **options: Any) -> Any:
         return self.tokens.pretrained.apply_chat_template(turns, tools=tools, **options)

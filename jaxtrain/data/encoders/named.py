@@ -5,10 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import SerializeAsAny, field_validator
 
 from jaxtrain.data.dataset import Ragged
-from jaxtrain.data.encoders.base import Columns, InputEncoder, Tally, by_kind
+from jaxtrain.data.encoders.base import AnyInput, Columns, InputEncoder, Tally
 from jaxtrain.data.source import Source
 from jaxtrain.data.splits import Rows
 from jaxtrain.errors import UserError, listing
@@ -19,15 +18,10 @@ class NamedInputs(InputEncoder):
 
     kind: Literal["named"] = "named"
     dtype: str = "uint8"
-    parts: dict[str, SerializeAsAny[InputEncoder]]
+    parts: dict[str, AnyInput]
     """By the user's keys."""
     others: list[str]
     """Train's columns that are not inputs, such as the target. Other data may hold them too."""
-
-    @field_validator("parts", mode="before")
-    @classmethod
-    def _by_kind(cls, parts: Any) -> Any:
-        return {key: by_kind(part) for key, part in parts.items()}
 
     @classmethod
     def of(cls, parts: dict[str, InputEncoder], train: Source) -> "NamedInputs":
@@ -80,9 +74,9 @@ class NamedInputs(InputEncoder):
                 encoded = part.encode(rows, [column], tally)["inputs"]
             except UserError as error:
                 raise UserError(f"The input {key!r} of {error}") from None
-            streams[stream] = (
-                encoded.padded(*part.shape) if isinstance(encoded, Ragged) else encoded
-            )
+            if isinstance(encoded, Ragged):
+                encoded = encoded.padded(*part.shape)
+            streams[stream] = encoded
         return streams
 
     def _keys(self) -> dict[str, str]:

@@ -1,7 +1,6 @@
 """Targets that are numbers: scaled for regression, or left alone for the user's own loss."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any, Literal, TypeGuard
@@ -9,9 +8,9 @@ from typing import Any, Literal, TypeGuard
 import numpy as np
 
 from jaxtrain.data.encoders.amounts import NumberFormat
-from jaxtrain.data.encoders.base import TargetEncoder, cells, finite_float32
+from jaxtrain.data.encoders.base import TargetEncoder, cells, exact_cast, finite_float32
 from jaxtrain.data.source import Source
-from jaxtrain.data.splits import Rows, read, spread
+from jaxtrain.data.splits import Rows, read
 from jaxtrain.errors import UserError
 
 _MOST_DECIMALS = 6
@@ -60,10 +59,8 @@ class ScaledTarget(TargetEncoder):
     @classmethod
     def fit(cls, train: Source, columns: list[str]) -> "ScaledTarget":
         is_table = train.layout == "table" and train.columns[columns[0]] in ("number", "text")
-        moments, formats = (
-            None,
-            [number_format(train, name) for name in columns] if is_table else None,
-        )
+        formats = [NumberFormat.of_column(train, name) for name in columns] if is_table else None
+        moments = None
         for rows in read(train, columns):
             values = cls._read(rows, columns, formats)
             moments = moments or Moments(values.shape[1])
@@ -98,7 +95,7 @@ class ScaledTarget(TargetEncoder):
             yield from each.doubts(column)
 
     def describe(self) -> str:
-        return (self.formats or [NumberFormat()])[0].describe().replace("numbers", "number")
+        return (self.formats or [NumberFormat()])[0].describe()
 
     def encode(self, rows: Rows, columns: list[str]) -> np.ndarray:
         values = self._read(rows, columns, self.formats)
@@ -145,7 +142,13 @@ class ScaledTarget(TargetEncoder):
 
     @classmethod
     def _read(cls, rows: Rows, columns: list[str], formats: list[NumberFormat] | None) -> Any:
-        return _quantities(rows, columns, formats)
+        are_cells = rows.source.columns[columns[0]] in ("number", "text")
+        if formats and are_cells and len(formats) == len(columns):
+            values = np.stack([f.read(rows, c) for f, c in zip(formats, columns, strict=True)], 1)
+        else:
+            values = cells(rows, columns).astype(np.float64).reshape(len(rows), -1)
+        finite_float32(values, rows, "the target")
+        return values
 
 
 class LogTarget(ScaledTarget):
@@ -183,26 +186,6 @@ class LogTarget(ScaledTarget):
                 "and log1p needs one above -1. Correct the row, or remove data.target_transform."
             )
         return cls.transformed(values)
-
-
-def number_format(source: Source, column: str) -> NumberFormat:
-    plain = NumberFormat(decimal=source.about(column).decimal)
-    if source.columns[column] != "text":
-        return plain
-    counts = Counter(
-        text for rows in read(spread(source, 20_000), [column]) for text in rows.texts(column)
-    )
-    return NumberFormat.of_amounts(counts, source.options.decimal) or plain
-
-
-def _quantities(rows: Rows, columns: list[str], formats: list[NumberFormat] | None) -> np.ndarray:
-    are_cells = rows.source.columns[columns[0]] in ("number", "text")
-    if formats and are_cells and len(formats) == len(columns):
-        values = np.stack([each.read(rows, c) for each, c in zip(formats, columns, strict=True)], 1)
-    else:
-        values = cells(rows, columns).astype(np.float64).reshape(len(rows), -1)
-    finite_float32(values, rows, "the target")
-    return values
 
 
 class RawTarget(TargetEncoder):
@@ -243,18 +226,3 @@ class RawTarget(TargetEncoder):
 def _raw(rows: Rows, columns: list[str]) -> np.ndarray:
     single = len(columns) == 1 and rows.source.columns[columns[0]] == "number"
     return rows.numbers(columns[0]) if single else cells(rows, columns)
-
-
-def exact_cast(values: np.ndarray, dtype: str, rows: Rows) -> np.ndarray:
-    """The values as integers of a type that must hold them all."""
-    if values.dtype == dtype:
-        return values
-    with np.errstate(invalid="ignore"):
-        cast = values.astype(dtype)
-    if (wrong := (cast != values).reshape(len(values), -1).any(axis=1)).any():
-        limits = np.iinfo(dtype)
-        raise UserError(
-            f"{rows.locate(wrong.argmax())}: expected whole numbers from {limits.min} to "
-            f"{limits.max}, as in the training data. Give the values unscaled, with none missing."
-        )
-    return cast

@@ -23,7 +23,6 @@ from jaxtrain.data.encoders.columns import (
 )
 from jaxtrain.data.encoders.labels import holds_lists, meaning
 from jaxtrain.data.encoders.profile import is_id_name
-from jaxtrain.data.encoders.quantities import number_format
 from jaxtrain.data.encoders.subwords import Subwords, TokenInput
 from jaxtrain.data.encoders.text import note_blanks
 from jaxtrain.data.encoders.words import texts
@@ -124,7 +123,7 @@ class EmbeddingInput(TokenInput):
         inputs = cls(columns=columns, shape=(0,), score=score, unused=unused, **blank)
         inputs.are_named = bool(named)
         if score:
-            inputs.score_format = number_format(source, score)
+            inputs.score_format = NumberFormat.of_column(source, score)
             inputs.score_range = score_range(_numbers(source, score, inputs.score_format, columns))
         return inputs
 

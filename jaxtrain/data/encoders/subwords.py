@@ -49,7 +49,7 @@ class Subwords(Fitted):
         learned = json.loads(tokenizer.to_str())
         return cls(size=tokenizer.get_vocab_size(), end_id=0, special_ids=[0], learned=learned)
 
-    def parting_pairs(self) -> "Subwords":
+    def with_pair_separator(self) -> "Subwords":
         """Of a learned BPE, where nothing else shows where the second text starts."""
         from tokenizers import Tokenizer, processors
 
@@ -104,6 +104,10 @@ class Subwords(Fitted):
         return backend
 
     @property
+    def end_ids(self) -> list[int]:
+        return [] if self.end_id is None else [self.end_id]
+
+    @property
     def unknown_id(self) -> int | None:
         """A byte-level tokenizer has none, or gives that name to its end-of-text token."""
         return None if self.filler_id == self.end_id else self.filler_id
@@ -143,9 +147,13 @@ class TokenInput(InputEncoder):
         """How many of a text's own tokens fit beside the special ones."""
         return self.shape[0] - len(self.tokens.prefix) - len(self.tokens.suffix)
 
-    @property
-    def end_ids(self) -> list[int]:
-        return [] if self.tokens.end_id is None else [self.tokens.end_id]
+    def fitted(self, ids: list[int]) -> list[int]:
+        """As much of a text as fits, between the special tokens."""
+        return self.tokens.wrap(ids[: self.room])
+
+    def truncated(self, whole: list[list[int]], rows: Rows, tally: Tally) -> Ragged:
+        tally.truncated(rows, (len(ids) > self.room for ids in whole))
+        return Ragged.of([self.fitted(ids) for ids in whole])
 
     def count(self, examples: Columns, rows: Rows, tally: Tally) -> None:
         if (unknown := self.tokens.unknown_id) is None:

@@ -2,7 +2,6 @@
 
 import re
 from itertools import groupby
-from operator import itemgetter
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -27,7 +26,7 @@ _SHORT_CELL = 8
 
 def note_blanks(rows: Rows, columns: list[str], tally: Tally) -> None:
     for column in columns:
-        tally.note("missing", column, rows, np.array([not t.strip() for t in texts(rows, column)]))
+        tally.note("missing", column, rows, [not text.strip() for text in texts(rows, column)])
 
 
 def spells_texts(source: Source, column: str) -> bool:
@@ -47,8 +46,7 @@ class TextInput(TokenInput):
         note_blanks(rows, columns, tally)
         if len(columns) == 1:
             whole = self.tokens.bare(texts(rows, columns[0]))
-            tally.truncated(rows, (len(ids) > self.room for ids in whole))
-            return {"inputs": Ragged.of([self.tokens.wrap(ids[: self.room]) for ids in whole])}
+            return {"inputs": self.truncated(whole, rows, tally)}
         pairs = self._pairs(rows, columns, tally)
         encoded: Columns = {"inputs": Ragged.of([p.ids or [self.tokens.filler_id] for p in pairs])}
         if self.token_types:
@@ -85,11 +83,9 @@ class FieldsInput(TokenInput):
         fields = []
         for name, column, is_numeric in zip(self.columns, columns, self.numeric, strict=True):
             cells = [_written(cell.strip(), is_numeric) for cell in texts(rows, column)]
-            tally.note("missing", column, rows, np.array([not cell for cell in cells]))
+            tally.note("missing", column, rows, [not cell for cell in cells])
             fields.append([cell and f"{name}: {cell}" for cell in cells])
-        each_row = [
-            dict(filter(itemgetter(1), enumerate(row))) for row in zip(*fields, strict=True)
-        ]
+        each_row = [{i: f for i, f in enumerate(row) if f} for row in zip(*fields, strict=True)]
         encoded = self.tokens.bare([_BETWEEN.join(row.values()) for row in each_row])
         tally.truncated(rows, too_long := [len(ids) > self.room for ids in encoded])
         omitted = np.zeros((len(columns), len(rows)), bool)
@@ -103,9 +99,8 @@ class FieldsInput(TokenInput):
     def _shortened(self, fields: dict[int, str]) -> tuple[list[int], list[int]]:
         """The longest texts lose their ends. Numbers and short cells stay whole, and if even those
         do not fit, the last columns go. Returns the ids, and the places of those columns."""
-        encoding = self.tokens.backend.encode(
-            _BETWEEN.join(fields.values()), add_special_tokens=False
-        )
+        text = _BETWEEN.join(fields.values())
+        encoding = self.tokens.backend.encode(text, add_special_tokens=False)
         places, (starts, stops) = np.array([*fields]), np.array(encoding.offsets).T
         sizes = np.array([len(field) for field in fields.values()])
         ends = np.cumsum(sizes + len(_BETWEEN)) - len(_BETWEEN)
@@ -113,9 +108,8 @@ class FieldsInput(TokenInput):
         cell_starts = ends - sizes + [len(f"{self.columns[place]}: ") for place in places]
         cell_tokens = np.cumsum(stops > cell_starts[owners])
         before = np.concatenate([[0], cell_tokens])[np.searchsorted(owners, owners)]
-        depths = (cell_tokens - before - _SHORT_CELL).clip(0) * ~np.take(self.numeric, places)[
-            owners
-        ]
+        is_text = ~np.take(self.numeric, places)
+        depths = (cell_tokens - before - _SHORT_CELL).clip(0) * is_text[owners]
         needed = np.cumsum(np.bincount(owners, depths == 0, len(fields)))
         count = max(int((needed <= self.room).sum()), 1)
         kept = np.sort(np.argsort(depths[owners < count], kind="stable")[: self.room])

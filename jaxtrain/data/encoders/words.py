@@ -87,7 +87,7 @@ class WordInput(InputEncoder):
             cut.append(len(words) > self.shape[0])
             encoded.append(list(map(find, words[: self.shape[0]], repeat(UNKNOWN))))
         tally.truncated(rows, cut)
-        is_unreadable = np.array([2 * ids.count(UNKNOWN) > len(ids) for ids in encoded])
+        is_unreadable = [2 * ids.count(UNKNOWN) > len(ids) for ids in encoded]
         tally.note("unreadable", ", ".join(columns), rows, is_unreadable)
         return {"inputs": Ragged.of([ids or [UNKNOWN] for ids in encoded])}
 

@@ -23,15 +23,13 @@ class PrefixedInput(TokenInput):
     def encode(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
         note_blanks(rows, columns, tally)
         whole = self.whole(texts(rows, columns[0]))
-        tally.truncated(rows, (len(ids) > self.room for ids in whole))
-        tally.note("unknown", "inputs", rows, _have_unknown(whole, self.tokens))
-        return {"inputs": Ragged.of([self.fitted(ids) for ids in whole])}
+        inputs = self.truncated(whole, rows, tally)
+        # T5's vocabulary lacks braces, `<`, most accents and most scripts.
+        tally.note("unknown", "inputs", rows, [self.tokens.unknown_id in ids for ids in whole])
+        return {"inputs": inputs}
 
     def whole(self, given: list[str]) -> list[list[int]]:
         return self.tokens.bare([self.prefix + text for text in given])
-
-    def fitted(self, ids: list[int]) -> list[int]:
-        return self.tokens.wrap(ids[: self.room])
 
 
 class WrittenTarget(TargetEncoder):
@@ -62,7 +60,7 @@ class WrittenTarget(TargetEncoder):
 
     @property
     def end_ids(self) -> list[int]:
-        return [] if self.tokens.end_id is None else [self.tokens.end_id]
+        return self.tokens.end_ids
 
     def describe(self) -> str:
         return "text to write"
@@ -89,7 +87,7 @@ class WrittenTarget(TargetEncoder):
             raise UserError(f"{rows.locate(references.index(''))}: {columns[0]!r} is empty.")
         return self.tokens.bare([self.space + text for text in references])
 
-    def count(self, targets: Any, rows: Rows, tally: Tally) -> None:
+    def aligned(self, targets: Any, examples: Columns, rows: Rows, tally: Tally) -> Column:
         is_long = np.array([len(ids) >= self.max_length for ids in targets])
         if is_long.any() and not self.may_cut:
             raise UserError(
@@ -97,19 +95,12 @@ class WrittenTarget(TargetEncoder):
                 f"{self.max_length - 1} tokens that the model can write. Split or remove the row."
             )
         tally.note("cut", "targets", rows, is_long)
-        tally.note("unknown", "targets", rows, _have_unknown(targets, self.tokens))
-
-    def aligned(self, targets: Any, examples: Columns, rows: Rows, columns: list[str]) -> Column:
+        tally.note("unknown", "targets", rows, [self.tokens.unknown_id in ids for ids in targets])
         room = self.max_length - 1
         whole: Any = Ragged.of([[*self.opening, *ids[:room], *self.end_ids] for ids in targets])
-        return super().aligned(whole, examples, rows, columns)
+        return super().aligned(whole, examples, rows, tally)
 
     def shown(self, ids: np.ndarray) -> Iterator[str]:
         """The opening, and then what is scored."""
         for part in np.split(ids, [len(self.opening)]):
             yield self.tokens.backend.decode(part.tolist(), skip_special_tokens=False)
-
-
-def _have_unknown(encoded: list[list[int]], tokens: Subwords) -> np.ndarray:
-    """T5's vocabulary lacks braces, `<`, most accents and most scripts."""
-    return np.array([tokens.unknown_id in ids for ids in encoded], bool)
