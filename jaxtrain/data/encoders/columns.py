@@ -1,5 +1,6 @@
 """Which columns are the target and the inputs, when the config leaves that open."""
 
+from collections.abc import Collection, Iterable, Sequence
 from itertools import islice
 
 from jaxtrain.config.schema import Config
@@ -29,12 +30,32 @@ WORD_NAMES = ["tokens", "words", "token", "word"]
 _ROWS_SAMPLED = 2000
 
 
-def first_named(source: Source, names: list[str]) -> str | None:
+def all_named(source: Source, names: Iterable[str]) -> list[str]:
+    """Those of these columns that the source has, as it spells them."""
+    return [*filter(None, map(source.find, names))]
+
+
+def first_named(source: Source, names: Iterable[str]) -> str | None:
     return next(filter(None, map(source.find, names)), None)
 
 
-def of_kind(source: Source, names: list[str], *kinds: str) -> list[str]:
+def first_group(
+    source: Source, groups: Iterable[Sequence[str]], among: Collection[str]
+) -> list[str]:
+    """The first group of names whose columns are all `among` these; or none."""
+    for names in groups:
+        found = all_named(source, names)
+        if len(found) == len(names) and all(name in among for name in found):
+            return found
+    return []
+
+
+def of_kind(source: Source, names: Iterable[str], *kinds: str) -> list[str]:
     return [name for name in names if source.columns[name] in kinds]
+
+
+def not_ids(names: Iterable[str]) -> list[str]:
+    return [name for name in names if not is_id_name(name)]
 
 
 def as_names(setting: str | list[str] | None) -> list[str]:
@@ -80,9 +101,7 @@ def audio_columns(source: Source, candidates: list[str]) -> list[str]:
     """Those that hold audio, of which there must be one at least."""
     if found := of_kind(source, candidates, "audio"):
         return found
-    if len(candidates) < len(source.columns) and (
-        held := of_kind(source, [*source.columns], "audio")
-    ):
+    if held := of_kind(source, source.columns, "audio"):
         raise UserError(f"This model reads audio, which is in {held[0]!r}. Name it in data.inputs.")
     texts = of_kind(source, candidates, "text")
     for rows in islice(read(source, texts, ROWS_JUDGED), bool(texts)):
@@ -106,17 +125,13 @@ def pixel_columns(source: Source, candidates: list[str]) -> list[str]:
     texts = of_kind(source, candidates, "text")
     rows = islice(read(source, texts, 1), bool(texts))
     spelled = [name for row in rows for name in texts if is_row_of_numbers(row.texts(name)[0])]
-    return spelled[:1] or [c for c in of_kind(source, candidates, "number") if not is_id_name(c)]
+    return spelled[:1] or not_ids(of_kind(source, candidates, "number"))
 
 
 def named_text(source: Source, candidates: list[str]) -> list[str]:
     """The text column, or pair, whose name is a usual one."""
-    texts = of_kind(source, candidates, "text")
-    for names in [*PAIRS, *((name,) for name in TEXT_NAMES)]:
-        found = [column for column in map(source.find, names) if column in texts]
-        if len(found) == len(names):
-            return [column for column in found if column]
-    return []
+    usual = [*PAIRS, *([name] for name in TEXT_NAMES)]
+    return first_group(source, usual, among=of_kind(source, candidates, "text"))
 
 
 def free_text(source: Source, candidates: list[str]) -> list[str]:
@@ -135,7 +150,7 @@ def with_query(source: Source, candidates: list[str], texts: list[str]) -> list[
 
 def text_columns(source: Source, candidates: list[str], most: int = 2) -> list[str]:
     """The obvious text column or pair."""
-    others = [name for name in of_kind(source, candidates, "text", "list") if not is_id_name(name)]
+    others = not_ids(of_kind(source, candidates, "text", "list"))
     others = [name for name in others if not source.about(name).is_nested] or others
     found = named_text(source, candidates) or free_text(source, candidates) or others
     if not found:

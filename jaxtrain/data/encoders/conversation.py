@@ -26,7 +26,14 @@ from jaxtrain.data.encoders.language import (
 )
 from jaxtrain.data.encoders.subwords import Subwords
 from jaxtrain.data.encoders.text import SPELLED_LISTS, spells_texts
-from jaxtrain.data.encoders.turns import Conversation, Form, Turn, as_conversation, bad_verdict
+from jaxtrain.data.encoders.turns import (
+    Conversation,
+    Form,
+    Turn,
+    as_conversation,
+    assistant_places,
+    bad_verdict,
+)
 from jaxtrain.data.source import Source
 from jaxtrain.data.splits import Rows, read
 from jaxtrain.errors import UserError
@@ -70,12 +77,13 @@ class ConversationInput(LanguageModelInput):
         is_rendered = is_pair and all(tokens.control_ids.intersection(ids) for ids in prompts)
         if earlier and getattr(earlier.inputs, "layout", None) == "plain":
             is_pair &= is_rendered or all("### User:" in e.turns[0]["content"] for e in sample)
-        layout: Any = (
-            "template" if has_template and not is_rendered else "joined" if is_pair else "plain"
-        )
+        layout: Any = "joined" if is_pair else "plain"
+        if has_template and not is_rendered:
+            layout = "template"
         fields = {"columns": form.columns, "shape": (length,), "tokens": tokens, "form": form}
         encoder = cls(**fields, layout=layout, today=date.today())
-        encoder.verdicts = (bad_verdict(train, form) or (None, None))[1]
+        if verdict := bad_verdict(train, form):
+            _, encoder.verdicts, _ = verdict
         encoder.spells_lists = any(spells_texts(train, name) for name in encoder.answer_columns)
         if has_template:
             encoder._find_closers()
@@ -93,9 +101,8 @@ class ConversationInput(LanguageModelInput):
             ending = [*self._render(turns).split(MARK), ""][1]
             encoding = self.tokens.backend.encode(ending, add_special_tokens=False)
             places = zip(encoding.ids, encoding.offsets, strict=True)
-            token, end = next(
-                ((t, end) for t, (_, end) in places if t in self.tokens.control_ids), (None, 0)
-            )
+            controls = ((t, end) for t, (_, end) in places if t in self.tokens.control_ids)
+            token, end = next(controls, (None, 0))
             if token is None and turns is probe:
                 self.closers.append(ending.rstrip() or ending)
             # Within a chat, the first such token may be the one that opens the user's turn.
@@ -215,7 +222,7 @@ class ConversationInput(LanguageModelInput):
     def _without_template(self, chat: Conversation) -> tuple[list[int], np.ndarray]:
         """Each answer is tokenised with the text before it, and followed by the end token."""
         _refuse_tools(chat)
-        answers = [place for place, turn in enumerate(chat.turns) if turn["role"] == "assistant"]
+        answers = assistant_places(chat.turns)
         is_joined = self.layout == "joined" and answers == [1] and len(chat.turns) == 2
         before = [chat.turns[0]["content"]] if is_joined else plain_pieces(chat.turns)
         ids, scored = list[int](), list[bool]()
@@ -240,7 +247,7 @@ class ConversationInput(LanguageModelInput):
             chat.turns, chat.tools, return_assistant_tokens_mask=True, return_dict=True
         )
         ids, scored = list(marked["input_ids"]), np.array(marked["assistant_masks"], bool)
-        answers = [place for place, turn in enumerate(chat.turns) if turn["role"] == "assistant"]
+        answers = assistant_places(chat.turns)
         stretches = np.flatnonzero(np.diff(scored, prepend=False, append=False)).reshape(-1, 2)
         if answers != chat.scored and len(stretches) == len(answers):
             for place, (start, end) in zip(answers, stretches, strict=True):

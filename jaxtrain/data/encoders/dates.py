@@ -15,6 +15,7 @@ from jaxtrain.data.splits import Subset, read
 from jaxtrain.errors import UserError
 
 DateOrder = Literal["day_first", "month_first"]
+_Proof = DateOrder | Literal["either"] | None
 
 _TIME = re.compile(
     r"(\d{1,2}):(\d\d)(?::(\d\d(?:[.,]\d+)?))? ?(?:([ap])\.?m\.?)? ?(?:z|utc|gmt)?"
@@ -26,9 +27,7 @@ _COMPACT = re.compile(r"((?:1[89]|20)\d\d)(\d\d)(\d\d)")
 _QUARTER = re.compile(r"(\d{4})[- :]?q([1-4])")
 _WEEK = re.compile(r"(\d{4})-(\d\d)-(\d\d)/\d{4}-\d\d-\d\d")
 _MONTH_NAME = re.compile(r"(?<![a-z])(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)")
-_orders: WeakKeyDictionary[Source, dict[str, DateOrder | Literal["either"] | None]] = (
-    WeakKeyDictionary()
-)
+_orders: WeakKeyDictionary[Source, dict[str, _Proof]] = WeakKeyDictionary()
 
 
 def parse_date(text: str, order: DateOrder | None) -> float | None:
@@ -86,26 +85,25 @@ def date_order(source: Source, column: str) -> DateOrder | None:
     )
 
 
-def _proven(source: Source, column: str) -> DateOrder | Literal["either"] | None:
-    def search() -> DateOrder | Literal["either"] | None:
-        found: Literal["either"] | None = None
-        for rows in read(source, [column]):
-            matches = (
-                _year_last(text.strip().lower()) for text in dict.fromkeys(rows.texts(column))
-            )
-            for match in filter(None, matches):
-                first, second = int(match[1]), int(match[3])
-                if max(first, second) > 12:
-                    return "day_first" if first > 12 else "month_first"
-                if match[2] == ".":  # Dates with dots never put the month first.
-                    return "day_first"
-                found = found if first == second else "either"
-        return found
-
+def _proven(source: Source, column: str) -> _Proof:
     known = _orders.setdefault(source, {})
     if column not in known:
-        known[column] = search()
+        known[column] = _search_for_order(source, column)
     return known[column]
+
+
+def _search_for_order(source: Source, column: str) -> _Proof:
+    found: _Proof = None
+    for rows in read(source, [column]):
+        matches = (_year_last(text.strip().lower()) for text in dict.fromkeys(rows.texts(column)))
+        for match in filter(None, matches):
+            first, second = int(match[1]), int(match[3])
+            if max(first, second) > 12:
+                return "day_first" if first > 12 else "month_first"
+            if match[2] == ".":  # Dates with dots never put the month first.
+                return "day_first"
+            found = found if first == second else "either"
+    return found
 
 
 def _year_last(text: str) -> re.Match[str] | None:

@@ -258,9 +258,8 @@ class Category(Fitted):
         return f"category ({len(self.names):,}{rest})"
 
     def show(self, vector: np.ndarray) -> str:
-        return [*(repr(name) if name else "(missing)" for name in self.names), "(rare)"][
-            vector.argmax()
-        ]
+        shown = [repr(name) if name else "(missing)" for name in self.names]
+        return [*shown, "(rare)"][vector.argmax()]
 
 
 Feature = Annotated[Number | Date | Category, Field(discriminator="type")]
@@ -286,6 +285,9 @@ class FeatureInput(InputEncoder):
         shape = (sum(feature.width for feature in features),)
         return cls(columns=[column.name for column in profiles], shape=shape, features=features)
 
+    def _by_column(self) -> dict[str, Feature]:
+        return dict(zip(self.columns, self.features, strict=True))
+
     def find_columns(self, source: Source) -> list[str]:
         return [find_column(source, name, "data.inputs") for name in self.columns]
 
@@ -299,9 +301,7 @@ class FeatureInput(InputEncoder):
         return {"inputs": np.concatenate(parts, axis=1, dtype=np.float32)}
 
     def column_types(self) -> dict[str, str]:
-        return {
-            name: each.describe() for name, each in zip(self.columns, self.features, strict=True)
-        }
+        return {name: feature.describe() for name, feature in self._by_column().items()}
 
     def usual_share(self, event: str, column: str) -> float:
         return getattr(self.features[self.columns.index(column)], f"{event}_share")
@@ -314,7 +314,7 @@ class FeatureInput(InputEncoder):
     def likely_codes(self, train: Source) -> Iterator[str]:
         """Warnings. A type is asked of `train`, as the same cells share a cached encoder."""
         typed = train.categorical()
-        for name, feature in zip(self.columns, self.features, strict=True):
+        for name, feature in self._by_column().items():
             if isinstance(feature, Number) and (name in typed or feature.has_leading_zeros):
                 sign = "a categorical type" if name in typed else "leading zeros"
                 yield (
@@ -323,7 +323,7 @@ class FeatureInput(InputEncoder):
                 )
 
     def warnings(self) -> Iterator[str]:
-        for name, feature in zip(self.columns, self.features, strict=True):
+        for name, feature in self._by_column().items():
             if isinstance(feature, Number):
                 yield from feature.format.doubts(name)
             if isinstance(feature, Category) and feature.odd_amount:
@@ -338,7 +338,7 @@ class FeatureInput(InputEncoder):
                 )
 
 
-def _fit_feature(train: Source, column: Profile, most: int) -> Number | Date | Category:
+def _fit_feature(train: Source, column: Profile, most: int) -> Feature:
     if column.is_worded:
         return Category.fit(column, len(train), most)
     return Date.fit(train, column.name) if column.is_date else Number.fit(train, column)
@@ -368,10 +368,8 @@ def _odd_amount(column: Profile) -> str | None:
     units: Counter[str] = Counter()
     for text, count in column.counts.items():
         units[unit(text)] += count
-    usual, with_digits = (
-        units.most_common(1)[0][0],
-        (t for t in column.counts if re.search(r"\d", t)),
-    )
+    usual = units.most_common(1)[0][0]
+    with_digits = [text for text in column.counts if re.search(r"\d", text)]
     # A few codes such as 2A and 3B are categories, as they look.
     is_varied = len(column.counts) > 10 or len(column.counts) > column.filled / 2
     others = [text for text in (*with_digits, *column.counts) if text and unit(text) != usual]

@@ -1,15 +1,22 @@
 """Chooses and fits the input encoder that suits a model and a source."""
 
+import logging
 import math
 from typing import Any
 
 import numpy as np
 
 from jaxtrain.config.schema import Config
-from jaxtrain.data.encoders.arrays import ArrayInput
+from jaxtrain.data.encoders.arrays import ArrayInput, are_ids
 from jaxtrain.data.encoders.audio import AudioInput
 from jaxtrain.data.encoders.base import InputEncoder, cells, find_column
-from jaxtrain.data.encoders.columns import audio_columns, named_text, of_kind, pixel_columns
+from jaxtrain.data.encoders.columns import (
+    audio_columns,
+    named_text,
+    not_ids,
+    of_kind,
+    pixel_columns,
+)
 from jaxtrain.data.encoders.encoder import ModelNeeds
 from jaxtrain.data.encoders.features import FeatureInput
 from jaxtrain.data.encoders.fit_text import fit_text
@@ -18,14 +25,11 @@ from jaxtrain.data.encoders.image_processor import processor_settings, resized
 from jaxtrain.data.encoders.images import ImageInput, natural_shape
 from jaxtrain.data.encoders.named import NamedInputs
 from jaxtrain.data.encoders.profile import is_id_name, profile
-from jaxtrain.data.encoders.sequences import fit_sequences
 from jaxtrain.data.source import Source
 from jaxtrain.data.splits import Subset, read
 from jaxtrain.errors import UserError
 
-_USE_A_TEXT_MODEL = (
-    "Set model.name: lstm, or a pretrained model such as distilbert/distilbert-base-uncased."
-)
+logger = logging.getLogger(__name__)
 
 
 def fit_inputs(
@@ -45,11 +49,15 @@ def fit_inputs(
         # A table may name a clip beside each transcript or picture that is to be learned from.
         others = of_kind(train, columns, "image") or (reads_text and named_text(train, columns))
         if named or not others:
-            raise _cannot_hear(train, audio[0])
+            instead = ", or name other columns in data.inputs" if train.layout == "table" else ""
+            raise UserError(
+                f"{train.name}: {audio[0]!r} is audio, which this model cannot read. "
+                f"Set model.pretrained: openai/whisper-tiny{instead}."
+            )
     if needs.format_version > 1:
         if entries := _entries(needs, train, named, columns):
-            return _fit_entries(config, needs, train, entries)
-        if needs.reads == "words" and (series := fit_sequences(config, train, named, candidates)):
+            return _fit_dict(config, needs, train, entries)
+        if needs.reads == "words" and (series := _fit_sequences(config, train, named, columns)):
             return series
     if reads_text:
         return fit_text(config, needs, train, named, candidates)
@@ -81,8 +89,8 @@ def fit_inputs(
         return fit_text(config, needs, train, named, candidates)
     if texts:
         raise UserError(
-            f"{train.name}: {texts[0]!r} is free text, which this model cannot read. "
-            f"{_USE_A_TEXT_MODEL}"
+            f"{train.name}: {texts[0]!r} is free text, which this model cannot read. Set "
+            "model.name: lstm, or a pretrained model such as distilbert/distilbert-base-uncased."
         )
     found = ", ".join(f"{name} ({reason})" for name, reason in reasons.items())
     if named:
@@ -126,9 +134,7 @@ def _entries(needs: ModelNeeds, train: Source, named: list[str], columns: list[s
     return []
 
 
-def _fit_entries(
-    config: Config, needs: ModelNeeds, train: Source, columns: list[str]
-) -> InputEncoder:
+def _fit_dict(config: Config, needs: ModelNeeds, train: Source, columns: list[str]) -> InputEncoder:
     """`data.shape` is for the pictures among them, and `data.max_length` for the texts."""
     unshaped = config.model_copy(update={"data": config.data.model_copy(update={"shape": None})})
     parts: dict[str, InputEncoder] = {}
@@ -193,6 +199,47 @@ def _fit_table(
     return FeatureInput.fit(train, kept, widens) if is_new else TableInput.fit(kept)
 
 
+def _fit_sequences(
+    config: Config, train: Source, named: list[str], columns: list[str]
+) -> ArrayInput | None:
+    """Rows of `[time, features]` for an lstm. None if the inputs are texts or word ids."""
+    wanted = tuple(config.data.shape or ())
+    if arrays := of_kind(train, columns, "array"):
+        if len(named) > 1:
+            raise UserError("data.inputs: an lstm reads one column of sequences. Name it alone.")
+        columns = arrays[:1]
+    elif wanted and not of_kind(train, columns, "text", "list"):
+        columns = named or not_ids(of_kind(train, columns, "number"))
+    else:
+        return None
+    stored = cells(next(read(train, columns, at_once=1)), columns).shape[1:] if columns else (0,)
+    if len(stored) == 1 and not wanted and _holds_ids(train, columns[0]):
+        return None
+    shape = wanted or stored
+    if len(shape) > 2 or math.prod(shape) != math.prod(stored):
+        asked = f", and data.shape is {list(wanted)}" if wanted else ""
+        raise UserError(
+            f"An lstm reads rows of [time] or [time, features], but each row of {train.name} has "
+            f"the shape {list(stored)}{asked}. Reshape them; for images, set model.name: cnn."
+        )
+    return ArrayInput(columns=columns, shape=(*shape, 1)[:2]).measured_on(train)
+
+
+def _holds_ids(train: Source, column: str) -> bool:
+    are_floats = False
+    for rows in read(train, [column], at_once=1024):
+        if not are_ids(values := rows.arrays(column)):
+            return False
+        are_floats = values.dtype.kind == "f"
+    if are_floats:  # Ids are often padded into an array of float zeros.
+        logger.warning(
+            "%s holds only whole numbers, which are read as word ids. If they are quantities, "
+            "give them as [rows, time, 1].",
+            train.name,
+        )
+    return True
+
+
 def _fit_audio(
     needs: ModelNeeds, train: Source, named: list[str], columns: list[str]
 ) -> InputEncoder:
@@ -203,14 +250,6 @@ def _fit_audio(
             "one clip. Name one column of audio in data.inputs."
         )
     return AudioInput(columns=found, shape=(needs.max_samples,))
-
-
-def _cannot_hear(train: Source, column: str) -> UserError:
-    others = ", or name other columns in data.inputs" if train.layout == "table" else ""
-    return UserError(
-        f"{train.name}: {column!r} is audio, which this model cannot read. "
-        f"Set model.pretrained: openai/whisper-tiny{others}."
-    )
 
 
 def _fit_pictures(

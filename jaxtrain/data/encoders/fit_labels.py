@@ -64,8 +64,9 @@ def fit_classes(
     listed = lists(sample, column, is_listed) if is_listed else []
     if data.label_separator or (is_listed and not are_flags(listed)):
         reading = {"literals": is_listed, "separator": separator(data)}
-        named = _named(_listed(source, column, **reading), data, needs, source, column)
-        return MultiLabelTarget(columns=columns, named=True, **reading, **named)
+        labels = _labels_in_lists(source, column, **reading)
+        fields = _label_fields(labels, data, needs, source, column)
+        return MultiLabelTarget(columns=columns, named=True, **reading, **fields)
     if holds_vectors(sample, column, is_listed):
         width = len(listed[0]) if listed else cells(sample, columns).shape[-1]
         one_hot = all(
@@ -78,13 +79,12 @@ def fit_classes(
     counts = count_labels(source, column, keep_blanks=not is_new)
     labels = list_labels(counts)
     are_truths = all(meaning(text) in (0, 1) for text in counts)
-    is_typed = isinstance(
-        next((v for v in sample.values(column) if v is not None), 0), bool | np.bool_
-    )
+    first = next((cell for cell in sample.values(column) if cell is not None), None)
+    is_typed = isinstance(first, bool | np.bool_)
     if are_truths and (is_typed or (is_new and len(labels) > len({*map(meaning, counts)}))):
         labels = list(sorted({bool(meaning(text)) for text in counts}))  # noqa: C413
-    named = _named(labels, data, needs, source, column)
-    _check_classes(named["labels"], subject)
+    fields = _label_fields(labels, data, needs, source, column)
+    _check_classes(fields["labels"], subject)
     if is_new and not (data.labels or source.about(column).names):
         if looks_continuous(labels, counts):
             raise UserError(
@@ -96,18 +96,18 @@ def fit_classes(
                 f"{subject} is a different text in nearly every row, so it holds no classes. Set "
                 "task: causal_lm to learn to write it, or name another data.target."
             )
-        named["may_be_quantity"] = may_be_quantity(labels, counts, column)
-    return ClassTarget(columns=columns, **named)
+        fields["may_be_quantity"] = may_be_quantity(labels, counts, column)
+    return ClassTarget(columns=columns, **fields)
 
 
 def fit_tags(data: DataConfig, needs: ModelNeeds, source: Source, column: str) -> TagTarget:
     if needs.format_version > 1:
         _refuse_nested(source, column)
     reading: dict[str, Any] = {"literals": needs.format_version > 1, "separator": separator(data)}
-    tags = _listed(source, column, UNSCORED_TAG * (needs.format_version > 1), **reading)
-    named = _named(tags, data, needs, source, column)
-    _check_classes(named["labels"], f"{source.name}: the target {column!r}")
-    return TagTarget(columns=[column], **reading, **named)
+    tags = _labels_in_lists(source, column, UNSCORED_TAG * (needs.format_version > 1), **reading)
+    fields = _label_fields(tags, data, needs, source, column)
+    _check_classes(fields["labels"], f"{source.name}: the target {column!r}")
+    return TagTarget(columns=[column], **reading, **fields)
 
 
 def _holds_ranges(source: Source, column: str) -> bool:
@@ -197,7 +197,7 @@ def has_a_class_a_row(counts: Counter[str]) -> bool:
     return len(counts) > max(counts.total() * 0.6, 4)
 
 
-def _named(
+def _label_fields(
     labels: list[Label], data: DataConfig, needs: ModelNeeds, source: Source, column: str
 ) -> dict[str, Any]:
     """A target's `labels`, by the user's names or the file's, and in the starting model's order."""
@@ -236,7 +236,7 @@ def separator(data: DataConfig) -> str | None:
     return None if data.label_separator == " " else data.label_separator  # Any run of space.
 
 
-def _listed(source: Source, column: str, but: str = "", /, **reading: Any) -> list[Label]:
+def _labels_in_lists(source: Source, column: str, but: str = "", /, **reading: Any) -> list[Label]:
     each = (row for rows in read(source, [column]) for row in lists(rows, column, **reading))
     if not (texts := {text for row in each for text in row} - {"", but}):
         raise _no_labels(source, column)

@@ -58,10 +58,8 @@ def fit_text(
         tokens = fit_subwords(config, needs, train, named)
         return FieldsInput(columns=named, shape=(length,), tokens=tokens, numeric=numeric)
     columns = named or obvious()
-    tokens, types = (
-        fit_subwords(config, needs, train, columns),
-        needs.token_types and len(columns) == 2,
-    )
+    tokens = fit_subwords(config, needs, train, columns)
+    types = needs.token_types and len(columns) == 2
     return TextInput(columns=columns, shape=(length,), tokens=tokens, token_types=types)
 
 

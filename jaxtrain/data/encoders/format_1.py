@@ -11,7 +11,7 @@ from jaxtrain.data.encoders.labels import LabelIds, distinct, meaning
 from jaxtrain.data.encoders.language import CUT_OFF, MARK, LanguageModelInput, causal_columns
 from jaxtrain.data.encoders.profile import MOST_CATEGORIES, Profile
 from jaxtrain.data.encoders.subwords import Subwords
-from jaxtrain.data.encoders.turns import Conversation, Form, Turn
+from jaxtrain.data.encoders.turns import Conversation, Form, Turn, assistant_places
 from jaxtrain.data.encoders.words import texts
 from jaxtrain.data.source import Source
 from jaxtrain.data.splits import Rows
@@ -81,8 +81,8 @@ class ChatInput(LanguageModelInput):
                 parts = [_turns(cell) for cell in cells]
                 turns = [turn for part in parts for turn in part]
                 text = self._render(turns)
-                last_part = range(max(len(turns) - len(parts[-1]), 1), len(turns))
-                answers = [place for place in last_part if turns[place]["role"] == "assistant"]
+                first = max(len(turns) - len(parts[-1]), 1)
+                answers = [place for place in assistant_places(turns) if place >= first]
                 conversations.append((text, [self._span(turns, p, text) for p in answers]))
             except (TemplateError, TypeError, ValueError) as error:
                 raise UserError(

@@ -44,9 +44,8 @@ def distinct(rows: Rows, column: str) -> tuple[list[str], np.ndarray]:
             numbers, which = np.unique(stored, return_inverse=True)
             return [*map(str, numbers)], which
         numbers, which = np.unique(rows.numbers(column), return_inverse=True)
-        return [
-            "" if np.isnan(n) else np.format_float_positional(n, trim="-") for n in numbers
-        ], which
+        texts = ["" if np.isnan(n) else np.format_float_positional(n, trim="-") for n in numbers]
+        return texts, which
     index: dict[str, int] = {}
     which = np.array([index.setdefault(text, len(index)) for text in rows.texts(column)])
     texts = [tidy(text) for text in index]

@@ -92,12 +92,11 @@ def match_columns(columns: list[str], labels: list[str], need_names: bool) -> li
 
 def _matched(target: LabelledTarget, data: DataConfig, source: Source) -> LabelledTarget:
     labels, column = list(map(str, target.labels)), target.columns[0]
-    texts = sorted({text for text, _ in _cells(target, source)} - {""})
     if isinstance(target, ClassTarget):
-        counted = count_labels(source, column)  # It knows which cells are blank.
-        texts = [text for text in texts if text in counted]
-    if isinstance(target, TagTarget):
-        texts = [text for text in texts if text != UNSCORED_TAG]
+        texts = sorted(count_labels(source, column))  # It knows which cells are blank.
+    else:
+        skipped = {"", UNSCORED_TAG} if isinstance(target, TagTarget) else {""}
+        texts = sorted({text for text, _ in _cells(target, source)} - skipped)
     numbered = _numbered(texts, labels, data.labels or source.about(column).names)
     for text in texts:
         place = numbered[meaning(text)] if meaning(text) in numbered else _place(text, labels)
@@ -109,9 +108,8 @@ def _matched(target: LabelledTarget, data: DataConfig, source: Source) -> Labell
                 "yours are other names for them, list them in that order in data.labels."
             )
         target.aliases[text] = place
-    if pairs := [
-        f"{text} = {labels[i]}" for text, i in target.aliases.items() if text != labels[i]
-    ]:
+    pairs = [f"{text} = {labels[i]}" for text, i in target.aliases.items() if text != labels[i]]
+    if pairs:
         logger.info("Labels matched to the model's: %s.", listing(pairs))
     return target
 

@@ -36,12 +36,8 @@ class Profile:
     def add(self, rows: Rows) -> None:
         if self.numeric:
             self.moments.add(rows.numbers(self.name)[:, None])
-        if (
-            not self.numeric
-            or is_id_name(self.name)
-            or self.name.lower().endswith("id")
-            or self._may_be_date
-        ):
+        may_be_id = is_id_name(self.name) or self.name.lower().endswith("id")
+        if not self.numeric or may_be_id or self._may_be_date:
             texts, which = distinct(rows, self.name)
             for text, count in zip(texts, np.bincount(which).tolist(), strict=True):
                 if text in self.counts or len(self.counts) < _CELLS_COUNTED:
@@ -103,11 +99,8 @@ class Profile:
             return "constant"
         if self.is_free_text:
             return "free text"
-        if (
-            self.is_date
-            or self.amounts
-            or (self.numeric and self._may_be_date and not is_id_name(self.name))
-        ):
+        is_named_date = self.numeric and self._may_be_date and not is_id_name(self.name)
+        if self.is_date or self.amounts or is_named_date:
             return None
         unlabelled_id = self._numbers_the_rows if self.numeric else self.filled >= 20
         return "id" if self.variety > 0.9 and (is_id_name(self.name) or unlabelled_id) else None

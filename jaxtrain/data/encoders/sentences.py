@@ -14,15 +14,17 @@ from jaxtrain.data.encoders.amounts import NumberFormat
 from jaxtrain.data.encoders.base import Columns, Fitted, Tally, find_column
 from jaxtrain.data.encoders.columns import (
     PAIRS,
+    all_named,
     as_names,
+    first_group,
     first_named,
     free_text,
     given_y,
     named_text,
+    not_ids,
     of_kind,
 )
 from jaxtrain.data.encoders.labels import holds_lists, meaning
-from jaxtrain.data.encoders.profile import is_id_name
 from jaxtrain.data.encoders.subwords import Subwords, TokenInput
 from jaxtrain.data.encoders.text import note_blanks
 from jaxtrain.data.encoders.words import texts
@@ -149,10 +151,10 @@ class EmbeddingInput(TokenInput):
         score = self._score_in(source)
         columns = self._texts_in(source)
         columns = columns or _text_columns(source, [c for c in source.columns if c != score])
-        for name in (name for name in columns if holds_lists(source, name)):
+        if listed := [name for name in columns if holds_lists(source, name)]:
             raise UserError(
-                f"{source.name}: {name!r} holds lists, and an embedding is of one text. Give each "
-                "positive a row of its own, and each negative a column."
+                f"{source.name}: {listed[0]!r} holds lists, and an embedding is of one text. Give "
+                "each positive a row of its own, and each negative a column."
             )
         return [*columns, score] if score else columns
 
@@ -203,16 +205,16 @@ class EmbeddingInput(TokenInput):
         if not any(found):
             return []
         score = self._score_in(source)
-        spare = of_kind(source, [*source.columns], "text")
-        spare = [n for n in spare if n not in (*found, *self.unused, score) and not is_id_name(n)]
+        spare = not_ids(of_kind(source, source.columns, "text"))
+        spare = [name for name in spare if name not in (*found, *self.unused, score)]
         negatives = [name for name in spare if _NEGATIVE.fullmatch(column_key(name))]
         spare = [name for name in spare if name not in negatives]
         for place, (plain, possible) in enumerate(_ROLES[: len(found)]):
             # Beside other texts, `answer` or `sentence2` may belong with one of those.
             usual = [*plain, *possible] if len(spare) == 1 else plain
             if found[place] is None:
-                named = (name for name in map(source.find, usual) if name in spare)
-                found[place] = next((n for n in named if n and not holds_lists(source, n)), None)
+                named = (name for name in all_named(source, usual) if name in spare)
+                found[place] = next((n for n in named if not holds_lists(source, n)), None)
                 spare = [name for name in spare if name != found[place]]
         columns = [*filter(None, found)]
         is_lone = len(columns) == 1 and (any(found[:2]) or not spare)
@@ -288,7 +290,7 @@ def is_for_embedding(source: Source) -> bool:
     if len(columns) < 2 or first_named(source, ["answer", "answers"]) not in (None, *columns):
         return False
     is_named = column_key(columns[0]) == "anchor" or column_key(columns[1]) in _POSITIVES[:2]
-    rest = [name for name in source.columns if name not in columns and not is_id_name(name)]
+    rest = not_ids(name for name in source.columns if name not in columns)
     return not rest or (is_named and not first_named(source, [*_LABELS, *_SCORES]))
 
 
@@ -308,12 +310,9 @@ def _text_columns(source: Source, candidates: list[str]) -> list[str]:
             f"{source.name} is not a table. For embedding, give a CSV, JSON Lines or Parquet file "
             "with a column for each text."
         )
-    if named := _retrieval_columns(source):
+    if named := _retrieval_columns(source) or first_group(source, PAIRS, among=source.columns):
         return named
-    for pair in PAIRS:
-        if len(found := [*filter(None, map(source.find, pair))]) == 2:
-            return found
-    others = [c for c in of_kind(source, candidates, "text") if not is_id_name(c)]
+    others = not_ids(of_kind(source, candidates, "text"))
     others = [c for c in others if column_key(c) not in (*_LABELS, *_SCORES)]
     # Three or more could be a triplet, or a pair and something else.
     found = others if len(others) < 3 else named_text(source, others)
@@ -340,7 +339,7 @@ def _likely_score(source: Source, others: list[str], are_texts_named: bool) -> s
         values = _numbers(source, label, NumberFormat())
         if np.isin(values, (0, 1)).all() or (values % 1).any():
             return label
-    numbers = [name for name in of_kind(source, others, "number") if not is_id_name(name)]
+    numbers = not_ids(of_kind(source, others, "number"))
     verdicts = (name for name in of_kind(source, others, "text") if _is_verdict(source, name))
     label = label or next(verdicts, None)
     if doubtful := label or (numbers and not are_texts_named and numbers[0]):

@@ -85,7 +85,10 @@ class FieldsInput(TokenInput):
             cells = [_written(cell.strip(), is_numeric) for cell in texts(rows, column)]
             tally.note("missing", column, rows, [not cell for cell in cells])
             fields.append([cell and f"{name}: {cell}" for cell in cells])
-        each_row = [{i: f for i, f in enumerate(row) if f} for row in zip(*fields, strict=True)]
+        each_row = [
+            {place: field for place, field in enumerate(row) if field}
+            for row in zip(*fields, strict=True)
+        ]
         encoded = self.tokens.bare([_BETWEEN.join(row.values()) for row in each_row])
         tally.truncated(rows, too_long := [len(ids) > self.room for ids in encoded])
         omitted = np.zeros((len(columns), len(rows)), bool)

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from pydantic import Field
 
 from jaxtrain.data.encoders.base import Fitted, find_column
+from jaxtrain.data.encoders.columns import all_named, first_group, first_named, not_ids, of_kind
 from jaxtrain.data.encoders.labels import meaning
-from jaxtrain.data.encoders.profile import is_id_name
 from jaxtrain.data.source import Source, column_key
 from jaxtrain.data.sources.column_chunk import as_text
 from jaxtrain.data.sources.literals import parse_literal
@@ -41,11 +41,9 @@ _ROLES = {
     **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
     "tool_call": "function_call",
 }
+_JUDGED_ENDINGS = "", "_response", "_messages", ".value", ".content"
 _JUDGED = [
-    *(
-        (f"chosen{end}", f"rejected{end}")
-        for end in ("", "_response", "_messages", ".value", ".content")
-    ),
+    *((f"chosen{end}", f"rejected{end}") for end in _JUDGED_ENDINGS),
     ("response_chosen", "response_rejected"),
     ("messages", "rejected_response"),
     ("response", "rejected_response"),
@@ -88,17 +86,11 @@ class Form(Fitted):
 
     @classmethod
     def of(cls, source: Source, prompt: list[str], answer: str) -> "Form":
-        usual: dict[str, tuple[str, ...]] = {
-            "system": ("system", "system_prompt"),
-            "tools": ("tools",),
-            "history": ("history",),
-        }
+        usual = {"system": ["system", "system_prompt"], "tools": ["tools"], "history": ["history"]}
         if _holds_schemas(source, "functions"):  # OpenAI's older name.
-            usual["tools"] += ("functions",)
-        found = {
-            role: next(filter(None, map(source.find, names)), "") for role, names in usual.items()
-        }
-        beside = {role: name for role, name in found.items() if name not in ("", answer, *prompt)}
+            usual["tools"].append("functions")
+        found = {role: first_named(source, names) for role, names in usual.items()}
+        beside = {role: c for role, c in found.items() if c and c not in (answer, *prompt)}
         is_asked = any(column_key(name) == first for name in prompt for first, _, _ in _PAIRS[1:])
         is_spaced = len(prompt) == 1 and not is_asked and not beside
         return cls(prompt=prompt, answer=answer, beside=beside, is_spaced=is_spaced)
@@ -123,9 +115,8 @@ class Form(Fitted):
             return self._as(source, other.prompt, other.answer)
         for name, more, _ in _PAIRS:
             if source.find(name):
-                return self._as(source, list(filter(None, map(source.find, [name, *more])))[:2], "")
-        texts = [name for name, kind in source.columns.items() if kind == "text"]
-        texts = [name for name in texts if not is_id_name(name) and name != answer]
+                return self._as(source, all_named(source, [name, *more])[:2], "")
+        texts = not_ids(name for name in of_kind(source, source.columns, "text") if name != answer)
         if len(texts) == 1:
             return self._as(source, texts, "")
         raise UserError(
@@ -135,14 +126,15 @@ class Form(Fitted):
 
     def _as(self, source: Source, prompt: list[str], answer: str) -> "Form":
         """With whatever else training put in the user's turn, such as Alpaca's `input`."""
-        more = [name for name in map(source.find, self.prompt[1:]) if name and name != answer]
+        more = [name for name in all_named(source, self.prompt[1:]) if name != answer]
         found = Form.of(source, list(dict.fromkeys(prompt and prompt + more)), answer)
         return found.model_copy(update={"transcripts": self.transcripts})
 
     def read(self, rows: Rows) -> Iterator[Conversation]:
         cells = {name: rows.values(name) for name in self.columns}
-        for name in (name for name in cells if rows.source.about(name).is_padded):
-            cells[name] = _without_nulls(cells[name])
+        for name in cells:
+            if rows.source.about(name).is_padded:
+                cells[name] = _without_nulls(cells[name])
         for index in range(len(rows)):
             try:
                 yield self._conversation({name: cells[name][index] for name in cells})
@@ -177,10 +169,12 @@ class Form(Fitted):
         weights = [turn.pop("weight", turn.pop("loss_weight", 1)) for turn in turns]
         if any(weight not in (0, 1) for weight in weights):
             raise ValueError("a turn's weight, or loss_weight, must be 0 or 1")
-        scored = [
-            p for p in range(first, len(turns)) if turns[p]["role"] == "assistant" and weights[p]
-        ]
+        scored = [p for p in assistant_places(turns) if p >= first and weights[p]]
         return Conversation(turns, scored, _tools(beside.get("tools")), is_text)
+
+
+def assistant_places(turns: list[Turn]) -> list[int]:
+    return [place for place, turn in enumerate(turns) if turn["role"] == "assistant"]
 
 
 def as_conversation(asked: Any, system: str | None) -> Conversation:
@@ -202,16 +196,16 @@ def find_form(source: Source, answer: str | None = None) -> Form | None:
     if source.layout != "table":
         return None
     chats = chat_columns(source)
-    named = [name for name in map(source.find, _CHAT_NAMES) if name in chats]
+    named = [name for name in all_named(source, _CHAT_NAMES) if name in chats]
     if named and answer in (None, named[0]):
-        return Form.of(source, [], str(named[0]))
+        return Form.of(source, [], named[0])
     for first, more, answers in _PAIRS:
-        found = next(filter(None, map(source.find, answers)), None)
-        if (prompt := source.find(first)) and (last := answer or found) and last != prompt:
-            rest = [name for name in map(source.find, more) if name and name != last]
+        prompt, last = source.find(first), answer or first_named(source, answers)
+        if prompt and last and last != prompt:
+            rest = [name for name in all_named(source, more) if name != last]
             return Form.of(source, [prompt, *rest[:1]], last)
     if answer and named:
-        return Form.of(source, [str(named[0])], answer)
+        return Form.of(source, [named[0]], answer)
     if answer in chats or (answer is None and len(chats) == 1):
         return Form.of(source, [], answer or chats[0])
     return None
@@ -227,13 +221,10 @@ def _holds_schemas(source: Source, name: str) -> bool:
 
 
 def chat_columns(source: Source) -> list[str]:
-    maybe = [name for name, kind in source.columns.items() if kind in ("messages", "list", "text")]
-    if not maybe:
+    if not (maybe := of_kind(source, source.columns, "messages", "list", "text")):
         return []
-    rows = next(read(source, maybe, at_once=20))
-    return [
-        n for n in maybe if source.columns[n] == "messages" or any(map(is_chat, rows.values(n)))
-    ]
+    rows, typed = next(read(source, maybe, at_once=20)), of_kind(source, maybe, "messages")
+    return [name for name in maybe if name in typed or any(map(is_chat, rows.values(name)))]
 
 
 def is_chat(cell: Any) -> bool:
@@ -246,11 +237,7 @@ def is_chat(cell: Any) -> bool:
 
 def judged_columns(source: Source) -> list[str]:
     """Those of the chosen and the rejected answers, or none. A lone turn is read as its fields."""
-    for names in _JUDGED:
-        found = list(map(source.find, names))
-        if all(found):
-            return list(map(str, found))
-    return []
+    return first_group(source, _JUDGED, among=source.columns)
 
 
 def refuse_judged(source: Source, form: Form | None, answer: str | None) -> None:
@@ -262,21 +249,17 @@ def refuse_judged(source: Source, form: Form | None, answer: str | None) -> None
         )
     if form and (verdict := bad_verdict(source, form)):
         place, name, text = verdict
-        keys = _naming(form)
+        keys = f"data.inputs: [{', '.join(form.prompt or [form.answer])}]"
+        keys += f" and data.target: {form.answer}" if form.prompt else ""
         raise UserError(
             f"{place}: {name!r} is {text}, which marks the answer as bad. Remove such rows; or, "
             f"to learn from them all, set {keys}."
         )
 
 
-def _naming(form: Form) -> str:
-    inputs = f"data.inputs: [{', '.join(form.prompt or [form.answer])}]"
-    return f"{inputs} and data.target: {form.answer}" if form.prompt else inputs
-
-
 def bad_verdict(source: Source, form: Form) -> tuple[str, str, str] | None:
     """The place, column and cell that first mark a conversation as bad."""
-    others = [n for n, kind in source.columns.items() if kind in ("number", "text")]
+    others = of_kind(source, source.columns, "number", "text")
     for name in (n for n in others if _VERDICT.fullmatch(column_key(n)) and n not in form.columns):
         for rows in read(source, [name]):
             for index, text in enumerate(rows.texts(name)):
