@@ -201,7 +201,7 @@ class RawTarget(TargetEncoder):
             values = _raw(rows, columns)
             shape = values.shape[1:]
             if source.columns[columns[0]] == "array":
-                whole = values.dtype.kind != "f"
+                whole &= values.dtype.kind != "f"
             else:
                 typed_float = isinstance(rows.values(columns[0])[0], float | np.floating)
                 whole &= not typed_float and bool((values == np.round(values)).all())

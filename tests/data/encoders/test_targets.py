@@ -160,6 +160,14 @@ def test_a_custom_target_is_passed_as_it_is(y, dtype, outputs):
     assert data.encoder.outputs == outputs
 
 
+def test_a_custom_target_too_large_for_int32_is_float_wherever_it_comes():
+    y = np.zeros((10_000, 2), np.int64)
+    y[0, 0] = 2**32
+    data = prepared("anything", (np.ones((len(y), 2)), y), task="custom")
+    assert data.train.column("targets").dtype == np.float32
+    assert np.array_equal(data.train.column("targets"), y)
+
+
 def test_a_custom_target_is_optional():
     data = prepared("anything", X, task="custom", validation=0.5)
     assert (list(data.validation.columns), data.encoder.outputs) == (["inputs"], 0)
