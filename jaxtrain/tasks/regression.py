@@ -16,7 +16,7 @@ from jaxtrain.data.dataset import Dataset
 from jaxtrain.data.encoders.base import TargetEncoder
 from jaxtrain.data.encoders.encoder import Encoder, ModelNeeds
 from jaxtrain.data.encoders.match_labels import Labelled, match_columns
-from jaxtrain.data.encoders.quantities import LogTarget, ScaledTarget
+from jaxtrain.data.encoders.quantities import ScaledTarget, log1p_columns
 from jaxtrain.data.predictions import Predictions
 from jaxtrain.data.source import Source
 from jaxtrain.data.streams import Batch
@@ -46,7 +46,7 @@ class Regression(Task):
 
     @classmethod
     def fit_scale(cls, config: Config, train: Source, columns: list[str]) -> TargetEncoder:
-        return (LogTarget if config.data.target_transform else ScaledTarget).fit(train, columns)
+        return ScaledTarget.fit(train, columns, log1p=bool(config.data.target_transform))
 
     @classmethod
     def claims(cls, head: TrainedHead) -> bool:
@@ -60,15 +60,15 @@ class Regression(Task):
         cls, config: Config, needs: ModelNeeds, head: TrainedHead, scored: Labelled | None
     ) -> TargetEncoder:
         """A stored head gives its own units, or their log1p if it says so. Nothing is scaled."""
-        logged = LogTarget.columns_of(head.labels)
-        kind, names = (LogTarget, logged) if logged else (ScaledTarget, head.labels)
+        logged = log1p_columns(head.labels)
+        names = logged or head.labels
         unscaled: dict[str, Any] = {"mean": [0.0] * len(names), "std": [1.0] * len(names)}
         if scored is None:
-            return kind(columns=names, **unscaled)
+            return ScaledTarget(kind="log1p" if logged else "scaled", columns=names, **unscaled)
         source, columns = scored
         if source.columns[columns[0]] not in ("array", "list"):
             columns = match_columns(columns, names, need_names=False)
-        return kind.fit(source, columns).model_copy(update=unscaled)
+        return ScaledTarget.fit(source, columns, log1p=bool(logged)).model_copy(update=unscaled)
 
     @classmethod
     def problem_type(cls, encoder: Encoder) -> str:
@@ -123,7 +123,7 @@ class Regression(Task):
         outputs, targets = self.outputs(model, batch) - offset, self.targets(batch)[..., :width]
         errors = outputs - targets
         learned = in_units = errors * std
-        if isinstance(self._target, LogTarget):
+        if self._target.is_log:
             in_units = jnp.expm1(outputs * std + mean) - jnp.expm1(targets * std + mean)
         return average(jnp.square(errors).mean(axis=-1), batch.weights).total, {
             "loss": average(jnp.square(learned).mean(axis=-1), batch.weights),
@@ -152,7 +152,7 @@ class Regression(Task):
             "r2": float(r2_score(truth[:, varies], guesses[:, varies])) if varies.any() else None,
             "spearman": float(np.mean(correlations)) if correlations else None,
         }
-        if isinstance(self._target, LogTarget):  # The loss is of what the model learns.
+        if self._target.is_log:  # The loss is of what the model learns.
             errors = (standardised.astype(np.float64) - encoded) * self._target.std
             scores["loss"] = float(np.square(errors).mean())
         if self._requested or self.user_metrics:
@@ -160,7 +160,7 @@ class Regression(Task):
             if "qwk" in self._requested:
                 scores["qwk"] = optional.rounded_qwk(truth, guesses)
             if "rmsle" in self._requested:  # A model of logarithms can validly go below 0.
-                lowest = math.nextafter(-1, 0) if isinstance(self._target, LogTarget) else 0
+                lowest = math.nextafter(-1, 0) if self._target.is_log else 0
                 scores["rmsle"] = optional.rmsle(truth, guesses, lowest)
             scores |= own.own_scores(self.user_metrics, self._results(truth, guesses))
         return scores

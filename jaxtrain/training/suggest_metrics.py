@@ -10,7 +10,7 @@ from jaxtrain.config.schema import Config
 from jaxtrain.data.encoders.base import TargetEncoder
 from jaxtrain.data.encoders.classes import ClassTarget, MultiLabelTarget
 from jaxtrain.data.encoders.labels import meaning
-from jaxtrain.data.encoders.quantities import LogTarget, ScaledTarget
+from jaxtrain.data.encoders.quantities import ScaledTarget
 from jaxtrain.data.source import Source
 from jaxtrain.data.splits import read, spread
 from jaxtrain.tasks.classification import positive_class
@@ -36,7 +36,7 @@ def metric_advice(config: Config, target: TargetEncoder | None, train: Source) -
     sample, columns = spread(train, _ROWS_SAMPLED), target.columns
     encoded = np.concatenate([target.encode(rows, columns) for rows in read(sample, columns)])
     if isinstance(target, ScaledTarget):
-        return _for_quantities(target.as_written(encoded), isinstance(target, LogTarget))
+        return _for_quantities(target.as_written(encoded), target.is_log)
     if isinstance(target, ClassTarget):
         return _for_classes(Counter(str(target.labels[index]) for index in np.sort(encoded)))
     if (share := encoded.mean()) < 1 / (1 + _UNBALANCED):

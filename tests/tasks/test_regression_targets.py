@@ -10,7 +10,7 @@ from sklearn import metrics
 
 import jaxtrain
 from jaxtrain import UserError
-from jaxtrain.data.encoders.quantities import LogTarget, ScaledTarget
+from jaxtrain.data.encoders.quantities import ScaledTarget
 from jaxtrain.tasks.regression import Regression
 from jaxtrain.tasks.task import ModelTraits
 from tests.hf.tiny import configured, tiny_folder, write_preprocessor
@@ -57,11 +57,11 @@ def test_a_target_with_no_logarithm_is_refused_with_its_row(tmp_path):
         train(tmp_path / "run", LOG, train=file)
 
 
-@pytest.mark.parametrize("kind", [ScaledTarget, LogTarget])
+@pytest.mark.parametrize("kind", ["scaled", "log1p"])
 @pytest.mark.parametrize("has_bias", [True, False])
 def test_outputs_for_undoes_predict(kind, has_bias):
     task = task_of(Regression, np.zeros(2), np.ones(2))
-    target = kind(columns=["a", "b"], mean=[3, -0.5], std=[2, 0.1])
+    target = ScaledTarget(kind=kind, columns=["a", "b"], mean=[3, -0.5], std=[2, 0.1])
     encoder = task.encoder.model_copy(update={"target": target})
     task = replace(task, encoder=encoder, traits=ModelTraits(head_has_bias=has_bias))
     outputs = np.random.default_rng(0).normal(size=(5, 2))
@@ -72,7 +72,7 @@ def test_outputs_for_undoes_predict(kind, has_bias):
 
 def test_a_model_of_logarithms_is_scored_on_its_negative_predictions_too():
     task = task_of(Regression, np.zeros(1), np.ones(1))
-    target = LogTarget(columns=["a"], mean=[0], std=[1])
+    target = ScaledTarget(kind="log1p", columns=["a"], mean=[0], std=[1])
     config = settings("run", LOG | {"training.monitor": "rmsle"})
     task = replace(task, config=config, encoder=task.encoder.model_copy(update={"target": target}))
     truth, outputs = np.array([[0.0], [1], [2]]), np.array([[-2.0], [1], [-0.5]])

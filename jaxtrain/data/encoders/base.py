@@ -3,7 +3,7 @@
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -197,7 +197,7 @@ def _by_kind(saved: Any) -> Any:
         return saved
     for encoder in _subclasses(Fitted):
         kind = encoder.model_fields.get("kind")
-        if kind and kind.default == saved.get("kind"):
+        if kind and saved.get("kind") in get_args(kind.annotation):
             return encoder.model_validate(saved)
     raise ValueError(f"no encoder is of the kind {saved.get('kind')!r}")
 

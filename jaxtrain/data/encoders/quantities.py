@@ -50,33 +50,39 @@ class Moments:
 
 
 class ScaledTarget(TargetEncoder):
-    kind: Literal["scaled"] = "scaled"
+    kind: Literal["scaled", "log1p"] = "scaled"
+    """With `data.target_transform: log1p`, the mean and the deviation are of the logarithms."""
     mean: list[float]
     std: list[float]
     formats: list[NumberFormat] | None = None
     """For a table's columns of numbers."""
 
     @classmethod
-    def fit(cls, train: Source, columns: list[str]) -> "ScaledTarget":
-        is_table = train.layout == "table" and train.columns[columns[0]] in ("number", "text")
-        formats = [NumberFormat.of_column(train, name) for name in columns] if is_table else None
+    def fit(cls, train: Source, columns: list[str], log1p: bool = False) -> "ScaledTarget":
+        target = cls(kind="log1p" if log1p else "scaled", columns=columns, mean=[], std=[])
+        if train.layout == "table" and train.columns[columns[0]] in ("number", "text"):
+            target.formats = [NumberFormat.of_column(train, name) for name in columns]
         moments = None
         for rows in read(train, columns):
-            values = cls._read(rows, columns, formats)
+            values = target._read(rows, columns)
             moments = moments or Moments(values.shape[1])
-            moments.add(values)
+            moments.add(np.log1p(values) if log1p else values)
         assert moments is not None
-        return cls(
-            columns=columns, mean=moments.mean.tolist(), std=moments.std.tolist(), formats=formats
-        )
+        target.mean, target.std = moments.mean.tolist(), moments.std.tolist()
+        return target
+
+    @property
+    def is_log(self) -> bool:
+        return self.kind == "log1p"
 
     @property
     def outputs(self) -> int:
         return len(self.mean)
 
     def keeps_head_of(self, earlier: TargetEncoder | None) -> TypeGuard["ScaledTarget"]:
-        return type(earlier) is type(self) and (
-            (earlier.columns, earlier.outputs) == (self.columns, self.outputs)
+        return isinstance(earlier, ScaledTarget) and (
+            (earlier.kind, earlier.columns, earlier.outputs)
+            == (self.kind, self.columns, self.outputs)
         )
 
     def scaled_as(self, earlier: TargetEncoder | None) -> "ScaledTarget":
@@ -95,26 +101,28 @@ class ScaledTarget(TargetEncoder):
             yield from each.doubts(column)
 
     def describe(self) -> str:
-        return (self.formats or [NumberFormat()])[0].describe()
+        number = (self.formats or [NumberFormat()])[0].describe()
+        return f"{number}, learned as log1p" if self.is_log else number
 
     def encode(self, rows: Rows, columns: list[str]) -> np.ndarray:
-        values = self._read(rows, columns, self.formats)
+        values = self._read(rows, columns)
         if values.shape[1] != self.outputs:
             raise UserError(
                 f"{rows.source.name} has {values.shape[1]} targets a row, but the training data "
                 f"has {self.outputs}. Give it the same ones."
             )
-        return ((values - self.mean) / self.std).astype(np.float32)
+        return self.standardised(values).astype(np.float32)
 
     @property
     def output_names(self) -> list[str]:
         """For a saved head, which undoes the scaling and nothing else."""
-        if len(self.columns) == self.outputs:
-            return self.columns
-        return [f"{self.columns[0]}_{index}" for index in range(self.outputs)]
+        names = self.columns
+        if len(names) != self.outputs:
+            names = [f"{names[0]}_{index}" for index in range(self.outputs)]
+        return [f"log1p({name})" for name in names] if self.is_log else names
 
     def standardised(self, values: np.ndarray) -> np.ndarray:
-        return (self.transformed(values) - self.mean) / self.std
+        return ((np.log1p(values) if self.is_log else values) - self.mean) / self.std
 
     def in_units(self, standardised: np.ndarray) -> np.ndarray:
         return self.restored(standardised.astype(np.float64) * self.std + self.mean)
@@ -131,61 +139,28 @@ class ScaledTarget(TargetEncoder):
             unsettled &= ~is_same
         return values
 
-    @staticmethod
-    def transformed(values: np.ndarray) -> np.ndarray:
-        """What the model learns, before it is scaled."""
-        return values
+    def restored(self, learned: Any, library: ModuleType = np) -> Any:
+        return library.expm1(learned) if self.is_log else learned
 
-    @staticmethod
-    def restored(learned: Any, library: ModuleType = np) -> Any:
-        return learned
-
-    @classmethod
-    def _read(cls, rows: Rows, columns: list[str], formats: list[NumberFormat] | None) -> Any:
-        are_cells = rows.source.columns[columns[0]] in ("number", "text")
+    def _read(self, rows: Rows, columns: list[str]) -> np.ndarray:
+        formats, are_cells = self.formats, rows.source.columns[columns[0]] in ("number", "text")
         if formats and are_cells and len(formats) == len(columns):
             values = np.stack([f.read(rows, c) for f, c in zip(formats, columns, strict=True)], 1)
         else:
             values = cells(rows, columns).astype(np.float64).reshape(len(rows), -1)
         finite_float32(values, rows, "the target")
-        return values
-
-
-class LogTarget(ScaledTarget):
-    """`data.target_transform: log1p`. The mean and the deviation are of the logarithms."""
-
-    kind: Literal["log1p"] = "log1p"  # type: ignore[assignment]
-
-    def describe(self) -> str:
-        return f"{super().describe()}, learned as log1p"
-
-    @property
-    def output_names(self) -> list[str]:
-        return [f"log1p({name})" for name in super().output_names]
-
-    @staticmethod
-    def columns_of(output_names: list[str]) -> list[str] | None:
-        """None unless these are the names of such a head."""
-        found = [re.fullmatch(r"log1p\((.+)\)", name) for name in output_names]
-        return [each[1] for each in found if each] if all(found) else None
-
-    @staticmethod
-    def transformed(values: np.ndarray) -> np.ndarray:
-        return np.log1p(values)
-
-    @staticmethod
-    def restored(learned: Any, library: ModuleType = np) -> Any:
-        return library.expm1(learned)
-
-    @classmethod
-    def _read(cls, rows: Rows, columns: list[str], formats: list[NumberFormat] | None) -> Any:
-        values = super()._read(rows, columns, formats)
-        if (wrong := (values <= -1).any(axis=1)).any():
+        if self.is_log and (wrong := (values <= -1).any(axis=1)).any():
             raise UserError(
                 f"{rows.locate(wrong.argmax())}: the target is {values[wrong.argmax()].min():g}, "
                 "and log1p needs one above -1. Correct the row, or remove data.target_transform."
             )
-        return cls.transformed(values)
+        return values
+
+
+def log1p_columns(output_names: list[str]) -> list[str] | None:
+    """None unless these are the outputs of a head that learned logarithms."""
+    found = [re.fullmatch(r"log1p\((.+)\)", name) for name in output_names]
+    return [each[1] for each in found if each] if all(found) else None
 
 
 class RawTarget(TargetEncoder):
