@@ -291,7 +291,7 @@ def _encode(
     reading = config.data.model_dump(include=ReadOptions.model_fields.keys() - PLACES)
     rows = None if sample is None else hashlib.sha256(sample.tobytes()).hexdigest()
     key = [shared.model_dump_json(), needs.tokenizer_id, source.fingerprint, reading, rows]
-    each = math.prod(encoder.input_shape) * np.dtype(encoder.input_dtype).itemsize
+    each = math.prod(encoder.input_shape) * np.dtype(encoder.inputs.dtype).itemsize
     is_ragged = encoder.input_kind in ("tokens", "audio")
     events, arrays = keep(key, build, lambda: 0 if is_ragged else each * len(source))
     dataset = Dataset.of(columns_of("examples", arrays) | dict(scaled), source)

@@ -207,9 +207,10 @@ class MaskedLM(LanguageModelling):
         return LanguageInput(columns=columns, shape=(length,), tokens=tokens, causal=False)
 
     def masking(self) -> TokenMasking:
-        encoder, share = self.encoder, self.config.data.mask_probability
-        assert encoder.mask_id is not None
-        return TokenMasking(share, encoder.mask_id, encoder.vocabulary_size, encoder.special_ids)
+        tokens = cast(LanguageInput, self.encoder.inputs).tokens
+        assert tokens.mask_id is not None
+        share = self.config.data.mask_probability
+        return TokenMasking(share, tokens.mask_id, tokens.size, tokens.special_ids)
 
     def outputs_per_example(self, dataset: Dataset) -> float:
         return self.config.data.mask_probability * dataset.lengths().mean()

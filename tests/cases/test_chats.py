@@ -21,6 +21,7 @@ from tests.data.encoders.helpers import (
     byte_level,
     needs_of,
     prepared,
+    prompt_ids,
     rows_of,
     source,
     write_jsonl,
@@ -239,7 +240,7 @@ def test_a_prompt_and_its_completion_are_tokenised_together(name):
     assert ids == [*tokenizer(prompt + completion)["input_ids"], tokenizer.eos_token_id]
     assert data.report.examples[0]["scored"][0].endswith("yes</s>")
     if name == "boundary_space":
-        assert data.encoder.inputs.encode_prompt(prompt) == ids[:-2]
+        assert prompt_ids(data.encoder, prompt) == ids[:-2]
 
 
 @pytest.mark.parametrize("needs", ["pretrained", "learned"])
@@ -249,7 +250,7 @@ def test_a_model_with_no_template_gets_the_plain_layout(needs):
     [example, *_], prompt = data.report.examples, "Write the number in words.\n\n0"
     assert example["text"] == f"### User:\n{prompt}\n\n### Assistant:\n{example['scored'][0]}"
     assert example["scored"][0] in ("zero<|eos|>", "zero<|endoftext|>")
-    asked = data.encoder.inputs.encode_prompt(prompt)
+    asked = prompt_ids(data.encoder, prompt)
     assert rows_of(data.train)[0][: len(asked)] == asked
 
 

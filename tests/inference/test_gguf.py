@@ -11,6 +11,7 @@ import jaxtrain
 from jaxtrain.cli import main as cli
 from jaxtrain.errors import UserError
 from jaxtrain.hf.tensors import Tensor
+from tests.data.encoders.helpers import prompt_ids
 from tests.inference.llama_cpp import program, serving
 from tests.inference.models import (
     AWKWARD,
@@ -207,7 +208,7 @@ def test_llama_cpp_prompts_as_the_run_does(tmp_path, kind, template, rows):
     words = tokenizer(kind, shipped_template(template) if is_named else template)
     with serving(exported(tmp_path, words=words, rows=rows)) as server:
         encoder = jaxtrain.load(tmp_path / "model")._predictor.encoder
-        assert server.prompt(CHAT[:1]) == encoder.inputs.encode_prompt(CHAT[0]["content"])
+        assert server.prompt(CHAT[:1]) == prompt_ids(encoder, CHAT[0]["content"])
         if template:
             assert server.prompt(CHAT) == prompt_of(words, CHAT)
 

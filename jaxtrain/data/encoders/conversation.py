@@ -26,14 +26,7 @@ from jaxtrain.data.encoders.language import (
 )
 from jaxtrain.data.encoders.subwords import Subwords
 from jaxtrain.data.encoders.text import SPELLED_LISTS, spells_texts
-from jaxtrain.data.encoders.turns import (
-    Conversation,
-    Form,
-    Turn,
-    as_conversation,
-    assistant_places,
-    bad_verdict,
-)
+from jaxtrain.data.encoders.turns import Conversation, Form, Turn, assistant_places, bad_verdict
 from jaxtrain.data.source import Source
 from jaxtrain.data.splits import Rows, read
 from jaxtrain.errors import UserError
@@ -128,9 +121,6 @@ class ConversationInput(LanguageModelInput):
     def conversation_form(self) -> Form:
         return self.form
 
-    def encode_prompt(self, text: str) -> list[int]:
-        return self.encode_chat(as_conversation(text, None))[0]
-
     def encode_chat(self, chat: Conversation) -> tuple[list[int], str]:
         if self.layout == "joined" and self._is_bare_text(chat):
             return self._before_completion(chat.turns[0]["content"]), ""
@@ -154,7 +144,7 @@ class ConversationInput(LanguageModelInput):
         return self.layout == "joined" and len(turns) == 1 and turns[0]["content"].endswith(" ")
 
     def _before_completion(self, text: str) -> list[int]:
-        ids, backend = super().encode_prompt(text), self.tokens.backend
+        ids, backend = self._encode_text(text), self.tokens.backend
         if len(ids) > 1 and text.endswith(" ") and not backend.decode(ids[-1:]).strip():
             # Where words carry the space before them, it was the completion's in training.
             space = backend.id_to_token(ids[-1])

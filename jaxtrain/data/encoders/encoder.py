@@ -16,7 +16,7 @@ from jaxtrain.data.encoders.features import FeatureInput
 from jaxtrain.data.encoders.format_1 import TableInput
 from jaxtrain.data.encoders.labels import Label, lists, meaning
 from jaxtrain.data.encoders.language import LanguageInput
-from jaxtrain.data.encoders.subwords import Subwords, TokenInput
+from jaxtrain.data.encoders.subwords import Subwords
 from jaxtrain.data.encoders.written import WrittenTarget
 from jaxtrain.data.progress import with_progress
 from jaxtrain.data.source import Source
@@ -42,10 +42,6 @@ class Encoder(Fitted):
     def input_shape(self) -> tuple[int, ...]:
         """One example's shape; `(max_length,)` for tokens."""
         return self.inputs.shape
-
-    @property
-    def input_dtype(self) -> str:
-        return self.inputs.dtype
 
     @property
     def input_names(self) -> list[str]:
@@ -86,14 +82,6 @@ class Encoder(Fitted):
     @property
     def vocabulary_size(self) -> int:
         return self.outputs if self.written else getattr(self.inputs, "vocabulary_size", 0)
-
-    @property
-    def mask_id(self) -> int | None:
-        return self.inputs.tokens.mask_id if isinstance(self.inputs, TokenInput) else None
-
-    @property
-    def special_ids(self) -> list[int]:
-        return self.inputs.tokens.special_ids if isinstance(self.inputs, TokenInput) else []
 
     @property
     def end_ids(self) -> list[int]:

@@ -46,7 +46,7 @@ class ChatInput(LanguageModelInput):
     def conversation_form(self) -> Form:
         return Form(prompt=self.columns[:-1], answer=self.columns[-1])
 
-    def encode_prompt(self, text: str) -> list[int]:
+    def _encode_text(self, text: str) -> list[int]:
         return self.tokens.bare([self._render([{"role": "user", "content": text}], ask=True)])[0]
 
     def encode(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:

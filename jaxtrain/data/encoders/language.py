@@ -63,7 +63,7 @@ class LanguageModelInput(TokenInput):
             return ids
         return ids if set(ids[-1:]) & set(ends) else ids + self.tokens.end_ids
 
-    def encode_prompt(self, text: str) -> list[int]:
+    def _encode_text(self, text: str) -> list[int]:
         return self.started(self.tokens.bare([text])[0]) or [self.tokens.filler_id]
 
     def conversation_form(self) -> Form:
@@ -78,7 +78,7 @@ class LanguageModelInput(TokenInput):
     def encode_chat(self, chat: Conversation) -> tuple[list[int], str]:
         """The ids that ask for the next turn; and their text, if a template has rendered them."""
         if self._is_bare_text(chat):
-            return self.encode_prompt(chat.turns[0]["content"]), ""
+            return self._encode_text(chat.turns[0]["content"]), ""
         if not self.has_template:
             raise ValueError("it has no chat template and saw no chats, so it takes only a text")
         return self._through_template(chat)

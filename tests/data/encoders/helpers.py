@@ -7,6 +7,7 @@ from functools import cache
 from jaxtrain.config.reading import ReadOptions
 from jaxtrain.config.schema import Config
 from jaxtrain.data.encoders.encoder import ModelNeeds
+from jaxtrain.data.encoders.turns import as_conversation
 from jaxtrain.data.prepare import prepare
 from jaxtrain.data.sources import open_source
 from jaxtrain.tasks import TASKS
@@ -47,6 +48,10 @@ def write_jsonl(path, rows):
 def rows_of(dataset, column="inputs"):
     ragged = dataset.column(column)
     return [ragged.row(index).tolist() for index in range(len(ragged))]
+
+
+def prompt_ids(encoder, text):
+    return encoder.inputs.encode_chat(as_conversation(text, None))[0]
 
 
 def needs_of(tokenizer, **more):

@@ -11,6 +11,7 @@ from tests.data.encoders.helpers import (
     byte_level,
     needs_of,
     prepared,
+    prompt_ids,
     rows_of,
     wordpiece,
     write_jsonl,
@@ -65,7 +66,8 @@ def test_masked_blocks_have_special_tokens_and_no_targets(prose):
     data = prepared(needs_of(wordpiece()), prose, task="masked_lm", max_length=16)
     assert {(row[0], row[-1]) for row in rows_of(data.train)} == {(2, 3)}
     assert (list(data.train.columns), data.train.lengths().max()) == (["inputs"], 16)
-    assert (data.encoder.mask_id, data.encoder.special_ids) == (4, [0, 1, 2, 3, 4])
+    tokens = data.encoder.inputs.tokens
+    assert (tokens.mask_id, tokens.special_ids) == (4, [0, 1, 2, 3, 4])
     with pytest.raises(UserError, match="mask token"):
         prepared(needs_of(byte_level()), prose, task="masked_lm")
 
@@ -78,9 +80,7 @@ def test_a_learned_tokenizer_is_saved_and_loses_nothing(prose, tmp_path):
     assert encoder.vocabulary_size == encoder.outputs == 280
     assert encoder.inputs.tokens.backend.decode(data.train.column("inputs").values) == PROSE
     assert (
-        encoder.inputs.tokens.backend.decode(
-            encoder.inputs.encode_prompt("unseen 字") + encoder.end_ids
-        )
+        encoder.inputs.tokens.backend.decode(prompt_ids(encoder, "unseen 字") + encoder.end_ids)
         == "unseen 字"
     )
 
@@ -118,7 +118,7 @@ def test_only_the_assistant_is_scored(tmp_path, template, last):
     data.encoder.save(tmp_path)
     encoder = Encoder.load(tmp_path, lambda: tokenizer)
     asked = tokenizer.apply_chat_template(turns[:1], add_generation_prompt=True)["input_ids"]
-    assert encoder.inputs.encode_prompt("fox") == asked
+    assert prompt_ids(encoder, "fox") == asked
     assert tokenizer.convert_ids_to_tokens(encoder.end_ids) == ["<|eos|>", "<|end|>"]
 
 

@@ -29,7 +29,7 @@ def test_arrays_keep_their_values(reads, shape, dtype, expected):
     x = np.random.default_rng(0).integers(0, 255, (6, *shape)).astype(dtype)
     data = prepared(reads, (x, Y))
     encoder, inputs = data.encoder, data.train.column("inputs")
-    assert (encoder.input_kind, encoder.input_shape, encoder.input_dtype) == expected
+    assert (encoder.input_kind, encoder.input_shape, encoder.inputs.dtype) == expected
     assert (inputs.shape[1:], inputs.dtype) == expected[1:]
     assert np.array_equal(inputs.reshape(x.shape), x)
 
@@ -156,7 +156,7 @@ def test_pixel_columns_are_images(tmp_path):
     path = write_csv(tmp_path / "a.csv", id=range(6), label=Y, **pixels)
     data = prepared("images", path, shape=[2, 3])
     assert np.array_equal(data.train.column("inputs"), x.reshape(6, 2, 3, 1))
-    assert (data.encoder.input_dtype, list(data.encoder.inputs.std)) == ("uint8", [255])
+    assert (data.encoder.inputs.dtype, list(data.encoder.inputs.std)) == ("uint8", [255])
     with pytest.raises(UserError, match="needs 9 values"):
         prepared("images", path, shape=[3, 3])
     with pytest.raises(UserError, match=r"data\.shape"):
