@@ -19,19 +19,19 @@ from jaxtrain.data.encoders.base import Columns, Tally
 from jaxtrain.data.encoders.encoder import Encoder
 from jaxtrain.data.encoders.language import (
     CUT_OFF,
+    MARK,
     LanguageModelInput,
     causal_columns,
     models_template,
 )
 from jaxtrain.data.encoders.subwords import Subwords
 from jaxtrain.data.encoders.text import SPELLED_LISTS, spells_texts
-from jaxtrain.data.encoders.turns import Conversation, Form, Turn, as_conversation, bad_verdict
+from jaxtrain.data.encoders.turns import Conversation, Form, Turn, assistant_places, bad_verdict
 from jaxtrain.data.source import Source
 from jaxtrain.data.splits import Rows, read
 from jaxtrain.errors import UserError
 
 Span = tuple[int, int]
-_MARK = "\ue000\ue001"
 _NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _USUAL_ROLES = ("system", "user", "assistant", "tool")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -70,12 +70,13 @@ class ConversationInput(LanguageModelInput):
         is_rendered = is_pair and all(tokens.control_ids.intersection(ids) for ids in prompts)
         if earlier and getattr(earlier.inputs, "layout", None) == "plain":
             is_pair &= is_rendered or all("### User:" in e.turns[0]["content"] for e in sample)
-        layout: Any = (
-            "template" if has_template and not is_rendered else "joined" if is_pair else "plain"
-        )
+        layout: Any = "joined" if is_pair else "plain"
+        if has_template and not is_rendered:
+            layout = "template"
         fields = {"columns": form.columns, "shape": (length,), "tokens": tokens, "form": form}
         encoder = cls(**fields, layout=layout, today=date.today())
-        encoder.verdicts = (bad_verdict(train, form) or (None, None))[1]
+        if verdict := bad_verdict(train, form):
+            _, encoder.verdicts, _ = verdict
         encoder.spells_lists = any(spells_texts(train, name) for name in encoder.answer_columns)
         if has_template:
             encoder._find_closers()
@@ -88,14 +89,13 @@ class ConversationInput(LanguageModelInput):
         return [self.form.answer] if self.form.answer and self.form.prompt else []
 
     def _find_closers(self) -> None:
-        probe = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _MARK}]
-        for turns in (probe, [*probe, probe[0] | {"content": _MARK}]):
-            ending = [*self._render(turns).split(_MARK), ""][1]
+        probe = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": MARK}]
+        for turns in (probe, [*probe, probe[0] | {"content": MARK}]):
+            ending = [*self._render(turns).split(MARK), ""][1]
             encoding = self.tokens.backend.encode(ending, add_special_tokens=False)
             places = zip(encoding.ids, encoding.offsets, strict=True)
-            token, end = next(
-                ((t, end) for t, (_, end) in places if t in self.tokens.control_ids), (None, 0)
-            )
+            controls = ((t, end) for t, (_, end) in places if t in self.tokens.control_ids)
+            token, end = next(controls, (None, 0))
             if token is None and turns is probe:
                 self.closers.append(ending.rstrip() or ending)
             # Within a chat, the first such token may be the one that opens the user's turn.
@@ -114,16 +114,12 @@ class ConversationInput(LanguageModelInput):
 
     def column_types(self) -> dict[str, str]:
         form = self.form
-        types = dict.fromkeys(form.prompt, "prompt") | {
-            form.answer: "answer" if form.prompt else "chat"
-        }
+        types = dict.fromkeys(form.prompt, "prompt")
+        types[form.answer] = "answer" if form.prompt else "chat"
         return types | {name: role for role, name in form.beside.items()}
 
     def conversation_form(self) -> Form:
         return self.form
-
-    def encode_prompt(self, text: str) -> list[int]:
-        return self.encode_chat(as_conversation(text, None))[0]
 
     def encode_chat(self, chat: Conversation) -> tuple[list[int], str]:
         if self.layout == "joined" and self._is_bare_text(chat):
@@ -148,7 +144,7 @@ class ConversationInput(LanguageModelInput):
         return self.layout == "joined" and len(turns) == 1 and turns[0]["content"].endswith(" ")
 
     def _before_completion(self, text: str) -> list[int]:
-        ids, backend = super().encode_prompt(text), self.tokens.backend
+        ids, backend = self._encode_text(text), self.tokens.backend
         if len(ids) > 1 and text.endswith(" ") and not backend.decode(ids[-1:]).strip():
             # Where words carry the space before them, it was the completion's in training.
             space = backend.id_to_token(ids[-1])
@@ -216,7 +212,7 @@ class ConversationInput(LanguageModelInput):
     def _without_template(self, chat: Conversation) -> tuple[list[int], np.ndarray]:
         """Each answer is tokenised with the text before it, and followed by the end token."""
         _refuse_tools(chat)
-        answers = [place for place, turn in enumerate(chat.turns) if turn["role"] == "assistant"]
+        answers = assistant_places(chat.turns)
         is_joined = self.layout == "joined" and answers == [1] and len(chat.turns) == 2
         before = [chat.turns[0]["content"]] if is_joined else plain_pieces(chat.turns)
         ids, scored = list[int](), list[bool]()
@@ -241,7 +237,7 @@ class ConversationInput(LanguageModelInput):
             chat.turns, chat.tools, return_assistant_tokens_mask=True, return_dict=True
         )
         ids, scored = list(marked["input_ids"]), np.array(marked["assistant_masks"], bool)
-        answers = [place for place, turn in enumerate(chat.turns) if turn["role"] == "assistant"]
+        answers = assistant_places(chat.turns)
         stretches = np.flatnonzero(np.diff(scored, prepend=False, append=False)).reshape(-1, 2)
         if answers != chat.scored and len(stretches) == len(answers):
             for place, (start, end) in zip(answers, stretches, strict=True):
@@ -258,8 +254,8 @@ class ConversationInput(LanguageModelInput):
         # Some templates strip reasoning, as they would from a chat's history. It is to be learned.
         reasons = "</think>" in last["content"] and "tool_calls" not in last
         if reasons and len(chat.turns) - 1 in chat.scored and _reasoning(last) not in text:
-            marked = self._render([*chat.turns[:-1], last | {"content": _MARK}], chat.tools)
-            text = marked.replace(_MARK, last["content"])
+            marked = self._render_marked(chat.turns, len(chat.turns) - 1, chat.tools)
+            text = marked.replace(MARK, last["content"])
         spans = [self._span(chat, place, text) for place in chat.scored]
         for place, (start, end) in zip(chat.scored, spans, strict=True):
             turn = chat.turns[place]
@@ -272,7 +268,7 @@ class ConversationInput(LanguageModelInput):
     def _span(self, chat: Conversation, place: int, text: str) -> Span:
         """From where generation would start, through the token that ends the turn."""
         turns, turn = chat.turns, chat.turns[place]
-        before = self._render(turns[:place], chat.tools, ask=True) if place else _MARK
+        before = self._render(turns[:place], chat.tools, ask=True) if place else MARK
         is_prefix = text.startswith(before)
         # A closer's first appearance ends the turn, unless the turn's own words hold one.
         closers = self.closers if self.closer_ids else []
@@ -285,24 +281,16 @@ class ConversationInput(LanguageModelInput):
         if is_prefix and "tool_calls" not in turn and (end := closed(len(before))):
             return len(before), end
         # Otherwise, replace the turn with a marker and see which part of the text changes.
-        marked = [*turns[:place], {"role": "assistant", "content": _MARK}, *turns[place + 1 :]]
-        head, found, tail = self._render(marked, chat.tools).partition(_MARK)
+        marked = [*turns[:place], {"role": "assistant", "content": MARK}, *turns[place + 1 :]]
+        head, found, tail = self._render(marked, chat.tools).partition(MARK)
         if not found:
             raise ValueError("the assistant's words cannot be found in what it writes")
         start = len(before) if is_prefix else _shared(head, text)
         end = max(start, len(text) - _shared(tail[::-1], text[::-1]))
         end += max((len(c) for c in self.closers if text.startswith(c, end)), default=0)
         if place + 1 < len(turns):  # Some templates write a tool's answer inside this turn.
-            marked = [
-                *turns[: place + 1],
-                turns[place + 1] | {"content": _MARK},
-                *turns[place + 2 :],
-            ]
-            end = min(end, _shared(self._render(marked, chat.tools), text))
+            end = min(end, _shared(self._render_marked(turns, place + 1, chat.tools), text))
         return start, min(end, closed(start) or end)
-
-    def _render(self, turns: list[Turn], tools: Any = None, ask: bool = False) -> str:
-        return self._apply(turns, tools, tokenize=False, add_generation_prompt=ask)
 
     def _apply(self, turns: list[Turn], tools: Any, **options: Any) -> Any:
         tokenizer = self.tokens.pretrained

@@ -58,10 +58,8 @@ def fit_text(
         tokens = fit_subwords(config, needs, train, named)
         return FieldsInput(columns=named, shape=(length,), tokens=tokens, numeric=numeric)
     columns = named or obvious()
-    tokens, types = (
-        fit_subwords(config, needs, train, columns),
-        needs.token_types and len(columns) == 2,
-    )
+    tokens = fit_subwords(config, needs, train, columns)
+    types = needs.token_types and len(columns) == 2
     return TextInput(columns=columns, shape=(length,), tokens=tokens, token_types=types)
 
 
@@ -87,7 +85,7 @@ def fit_subwords(
     else:
         tokens = Subwords.learn(corpus or _all_texts(train, columns), needs.vocabulary or _SUBWORDS)
     if tokens.learned and needs.format_version > 1:
-        tokens = tokens.parting_pairs()
+        tokens = tokens.with_pair_separator()
     special = tokens.backend.num_special_tokens_to_add(len(columns) > 1)
     if max_length(config, needs) <= special:
         raise UserError(f"data.max_length leaves no room for text. Set it above {special}.")

@@ -1,7 +1,6 @@
 """Targets that are numbers: scaled for regression, or left alone for the user's own loss."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any, Literal, TypeGuard
@@ -9,9 +8,9 @@ from typing import Any, Literal, TypeGuard
 import numpy as np
 
 from jaxtrain.data.encoders.amounts import NumberFormat
-from jaxtrain.data.encoders.base import TargetEncoder, cells, finite_float32
+from jaxtrain.data.encoders.base import TargetEncoder, cells, exact_cast, finite_float32
 from jaxtrain.data.source import Source
-from jaxtrain.data.splits import Rows, read, spread
+from jaxtrain.data.splits import Rows, read
 from jaxtrain.errors import UserError
 
 _MOST_DECIMALS = 6
@@ -51,35 +50,39 @@ class Moments:
 
 
 class ScaledTarget(TargetEncoder):
-    kind: Literal["scaled"] = "scaled"
+    kind: Literal["scaled", "log1p"] = "scaled"
+    """With `data.target_transform: log1p`, the mean and the deviation are of the logarithms."""
     mean: list[float]
     std: list[float]
     formats: list[NumberFormat] | None = None
     """For a table's columns of numbers."""
 
     @classmethod
-    def fit(cls, train: Source, columns: list[str]) -> "ScaledTarget":
-        is_table = train.layout == "table" and train.columns[columns[0]] in ("number", "text")
-        moments, formats = (
-            None,
-            [number_format(train, name) for name in columns] if is_table else None,
-        )
+    def fit(cls, train: Source, columns: list[str], log1p: bool = False) -> "ScaledTarget":
+        target = cls(kind="log1p" if log1p else "scaled", columns=columns, mean=[], std=[])
+        if train.layout == "table" and train.columns[columns[0]] in ("number", "text"):
+            target.formats = [NumberFormat.of_column(train, name) for name in columns]
+        moments = None
         for rows in read(train, columns):
-            values = cls._read(rows, columns, formats)
+            values = target._read(rows, columns)
             moments = moments or Moments(values.shape[1])
-            moments.add(values)
+            moments.add(np.log1p(values) if log1p else values)
         assert moments is not None
-        return cls(
-            columns=columns, mean=moments.mean.tolist(), std=moments.std.tolist(), formats=formats
-        )
+        target.mean, target.std = moments.mean.tolist(), moments.std.tolist()
+        return target
+
+    @property
+    def is_log(self) -> bool:
+        return self.kind == "log1p"
 
     @property
     def outputs(self) -> int:
         return len(self.mean)
 
     def keeps_head_of(self, earlier: TargetEncoder | None) -> TypeGuard["ScaledTarget"]:
-        return type(earlier) is type(self) and (
-            (earlier.columns, earlier.outputs) == (self.columns, self.outputs)
+        return isinstance(earlier, ScaledTarget) and (
+            (earlier.kind, earlier.columns, earlier.outputs)
+            == (self.kind, self.columns, self.outputs)
         )
 
     def scaled_as(self, earlier: TargetEncoder | None) -> "ScaledTarget":
@@ -98,26 +101,28 @@ class ScaledTarget(TargetEncoder):
             yield from each.doubts(column)
 
     def describe(self) -> str:
-        return (self.formats or [NumberFormat()])[0].describe().replace("numbers", "number")
+        number = (self.formats or [NumberFormat()])[0].describe()
+        return f"{number}, learned as log1p" if self.is_log else number
 
     def encode(self, rows: Rows, columns: list[str]) -> np.ndarray:
-        values = self._read(rows, columns, self.formats)
+        values = self._read(rows, columns)
         if values.shape[1] != self.outputs:
             raise UserError(
                 f"{rows.source.name} has {values.shape[1]} targets a row, but the training data "
                 f"has {self.outputs}. Give it the same ones."
             )
-        return ((values - self.mean) / self.std).astype(np.float32)
+        return self.standardised(values).astype(np.float32)
 
     @property
     def output_names(self) -> list[str]:
         """For a saved head, which undoes the scaling and nothing else."""
-        if len(self.columns) == self.outputs:
-            return self.columns
-        return [f"{self.columns[0]}_{index}" for index in range(self.outputs)]
+        names = self.columns
+        if len(names) != self.outputs:
+            names = [f"{names[0]}_{index}" for index in range(self.outputs)]
+        return [f"log1p({name})" for name in names] if self.is_log else names
 
     def standardised(self, values: np.ndarray) -> np.ndarray:
-        return (self.transformed(values) - self.mean) / self.std
+        return ((np.log1p(values) if self.is_log else values) - self.mean) / self.std
 
     def in_units(self, standardised: np.ndarray) -> np.ndarray:
         return self.restored(standardised.astype(np.float64) * self.std + self.mean)
@@ -134,75 +139,28 @@ class ScaledTarget(TargetEncoder):
             unsettled &= ~is_same
         return values
 
-    @staticmethod
-    def transformed(values: np.ndarray) -> np.ndarray:
-        """What the model learns, before it is scaled."""
-        return values
+    def restored(self, learned: Any, library: ModuleType = np) -> Any:
+        return library.expm1(learned) if self.is_log else learned
 
-    @staticmethod
-    def restored(learned: Any, library: ModuleType = np) -> Any:
-        return learned
-
-    @classmethod
-    def _read(cls, rows: Rows, columns: list[str], formats: list[NumberFormat] | None) -> Any:
-        return _quantities(rows, columns, formats)
-
-
-class LogTarget(ScaledTarget):
-    """`data.target_transform: log1p`. The mean and the deviation are of the logarithms."""
-
-    kind: Literal["log1p"] = "log1p"  # type: ignore[assignment]
-
-    def describe(self) -> str:
-        return f"{super().describe()}, learned as log1p"
-
-    @property
-    def output_names(self) -> list[str]:
-        return [f"log1p({name})" for name in super().output_names]
-
-    @staticmethod
-    def columns_of(output_names: list[str]) -> list[str] | None:
-        """None unless these are the names of such a head."""
-        found = [re.fullmatch(r"log1p\((.+)\)", name) for name in output_names]
-        return [each[1] for each in found if each] if all(found) else None
-
-    @staticmethod
-    def transformed(values: np.ndarray) -> np.ndarray:
-        return np.log1p(values)
-
-    @staticmethod
-    def restored(learned: Any, library: ModuleType = np) -> Any:
-        return library.expm1(learned)
-
-    @classmethod
-    def _read(cls, rows: Rows, columns: list[str], formats: list[NumberFormat] | None) -> Any:
-        values = super()._read(rows, columns, formats)
-        if (wrong := (values <= -1).any(axis=1)).any():
+    def _read(self, rows: Rows, columns: list[str]) -> np.ndarray:
+        formats, are_cells = self.formats, rows.source.columns[columns[0]] in ("number", "text")
+        if formats and are_cells and len(formats) == len(columns):
+            values = np.stack([f.read(rows, c) for f, c in zip(formats, columns, strict=True)], 1)
+        else:
+            values = cells(rows, columns).astype(np.float64).reshape(len(rows), -1)
+        finite_float32(values, rows, "the target")
+        if self.is_log and (wrong := (values <= -1).any(axis=1)).any():
             raise UserError(
                 f"{rows.locate(wrong.argmax())}: the target is {values[wrong.argmax()].min():g}, "
                 "and log1p needs one above -1. Correct the row, or remove data.target_transform."
             )
-        return cls.transformed(values)
+        return values
 
 
-def number_format(source: Source, column: str) -> NumberFormat:
-    plain = NumberFormat(decimal=source.about(column).decimal)
-    if source.columns[column] != "text":
-        return plain
-    counts = Counter(
-        text for rows in read(spread(source, 20_000), [column]) for text in rows.texts(column)
-    )
-    return NumberFormat.of_amounts(counts, source.options.decimal) or plain
-
-
-def _quantities(rows: Rows, columns: list[str], formats: list[NumberFormat] | None) -> np.ndarray:
-    are_cells = rows.source.columns[columns[0]] in ("number", "text")
-    if formats and are_cells and len(formats) == len(columns):
-        values = np.stack([each.read(rows, c) for each, c in zip(formats, columns, strict=True)], 1)
-    else:
-        values = cells(rows, columns).astype(np.float64).reshape(len(rows), -1)
-    finite_float32(values, rows, "the target")
-    return values
+def log1p_columns(output_names: list[str]) -> list[str] | None:
+    """None unless these are the outputs of a head that learned logarithms."""
+    found = [re.fullmatch(r"log1p\((.+)\)", name) for name in output_names]
+    return [each[1] for each in found if each] if all(found) else None
 
 
 class RawTarget(TargetEncoder):
@@ -218,7 +176,7 @@ class RawTarget(TargetEncoder):
             values = _raw(rows, columns)
             shape = values.shape[1:]
             if source.columns[columns[0]] == "array":
-                whole = values.dtype.kind != "f"
+                whole &= values.dtype.kind != "f"
             else:
                 typed_float = isinstance(rows.values(columns[0])[0], float | np.floating)
                 whole &= not typed_float and bool((values == np.round(values)).all())
@@ -243,18 +201,3 @@ class RawTarget(TargetEncoder):
 def _raw(rows: Rows, columns: list[str]) -> np.ndarray:
     single = len(columns) == 1 and rows.source.columns[columns[0]] == "number"
     return rows.numbers(columns[0]) if single else cells(rows, columns)
-
-
-def exact_cast(values: np.ndarray, dtype: str, rows: Rows) -> np.ndarray:
-    """The values as integers of a type that must hold them all."""
-    if values.dtype == dtype:
-        return values
-    with np.errstate(invalid="ignore"):
-        cast = values.astype(dtype)
-    if (wrong := (cast != values).reshape(len(values), -1).any(axis=1)).any():
-        limits = np.iinfo(dtype)
-        raise UserError(
-            f"{rows.locate(wrong.argmax())}: expected whole numbers from {limits.min} to "
-            f"{limits.max}, as in the training data. Give the values unscaled, with none missing."
-        )
-    return cast
