@@ -145,17 +145,10 @@ def fetch_base(base: Pretrained) -> None:
         _text_files(base)
 
 
-def copy_base(base: Pretrained, folder: Path) -> Pretrained:
-    """Copies the files that a run needs, unless `folder` has them, and opens the copy."""
-    if not folder.exists():
-        unfinished = folder.with_name(folder.name + ".partial")
-        shutil.rmtree(unfinished, ignore_errors=True)
-        unfinished.mkdir(parents=True)
-        needed = base.files.weight_files() + base.files.fetch([files.CONFIG, files.WEIGHT_INDEX])
-        _copy(needed, unfinished)
-        write_preprocessor(base, unfinished)
-        unfinished.rename(folder)
-    return Pretrained.open(folder)
+def copy_base(base: Pretrained, folder: Path) -> None:
+    """Copies the files that a run needs."""
+    _copy(base.files.weight_files() + base.files.fetch([files.CONFIG, files.WEIGHT_INDEX]), folder)
+    write_preprocessor(base, folder)
 
 
 def _text_files(base: Pretrained) -> list[Path]:
@@ -166,5 +159,4 @@ def _text_files(base: Pretrained) -> list[Path]:
 
 def _copy(sources: Sequence[Path], folder: Path) -> None:
     for source in sources:
-        if source.parent.resolve() != folder.resolve():
-            shutil.copyfile(source, folder / source.name)
+        shutil.copyfile(source, folder / source.name)

@@ -78,7 +78,7 @@ def _read(file: Path, name: str) -> np.ndarray:
 
 
 def write_tensors(file: Path, tensors: Mapping[str, Tensor]) -> None:
-    """The library's own writer needs every tensor in memory at once, so this one stands in."""
+    """In place of the library's writer, which needs every tensor in memory. It is not atomic."""
     # With the widest types first, every tensor starts at a multiple of its item size.
     names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))
     header: dict[str, dict] = {"__metadata__": {"format": "pt"}}
@@ -90,15 +90,10 @@ def write_tensors(file: Path, tensors: Mapping[str, Tensor]) -> None:
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
 
-    unfinished = file.with_name(file.name + ".partial")
-    try:
-        with unfinished.open("wb") as stream:
-            stream.write(len(text).to_bytes(8, "little") + text)
-            for name in names:
-                _write(stream, tensors[name])
-        unfinished.replace(file)
-    finally:
-        unfinished.unlink(missing_ok=True)
+    with file.open("wb") as stream:
+        stream.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            _write(stream, tensors[name])
 
 
 def _write(stream: BinaryIO, tensor: Tensor) -> None:

@@ -183,7 +183,6 @@ class HuggingFaceModel(ModelSource):
     def keep_base(self, folder: Path) -> None:
         if self.base.is_local:
             with replacing_sealed(folder) as copy:
-                copy.rmdir()
                 copy_base(self.base, copy)
                 self._keep_sentence_files(copy)
             self.base = Pretrained.open(folder)
@@ -215,7 +214,6 @@ class AdaptedModel(HuggingFaceModel):
     def keep_base(self, folder: Path) -> None:
         with replacing_sealed(folder) as copy:
             if self.base.is_local:
-                copy.rmdir()
                 copy_base(self.base, copy)
             else:
                 fetch_base(self.base)

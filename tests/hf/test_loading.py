@@ -95,7 +95,9 @@ def test_shards_in_bfloat16_equal_the_single_file(tmp_path):
     expected = loaded(tmp_path / "single", "causal_lm")
     assert_equal_weights(loaded(tmp_path / "shards", "causal_lm"), expected)
 
-    copy = copy_base(Pretrained.open(tmp_path / "shards"), tmp_path / "run/base")
+    (tmp_path / "copy").mkdir()
+    copy_base(Pretrained.open(tmp_path / "shards"), tmp_path / "copy")
+    copy = Pretrained.open(tmp_path / "copy")
     shards[1].unlink()
     assert_equal_weights(loaded(copy.name, "causal_lm"), expected)
     with pytest.raises(UserError, match=shards[1].name):
