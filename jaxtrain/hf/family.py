@@ -1,8 +1,7 @@
 """What jaxtrain must know about a family of models."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+from abc import ABC, abstractmethod
+from typing import Any, Literal
 
 from flax import nnx
 
@@ -14,8 +13,9 @@ from jaxtrain.hf.weight_map import Row, within
 TOKEN_EMBEDDING = "backbone/stem/tokens/embedding"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Family:
+class Family(ABC):
+    """A subclass holds no state. Its methods take `s`, the `settings` of one config.json."""
+
     name: str
     """How the names of transformers' classes start, such as `Bert`."""
     library: Literal["transformers", "timm"] = "transformers"
@@ -28,27 +28,15 @@ class Family:
     attends: bool
     causal: bool
     """Whether a token sees only those before it."""
-    defaults: Settings
+    defaults: dict[str, Any]
     """What transformers assumes for the settings that a config.json leaves out.
 
     Its config classes would tell us, but importing them takes seconds.
     """
-    dropouts: tuple[str, ...]
+    dropouts: list[str]
     """The settings that are dropout rates, other than `attention_dropouts`."""
-    attention_dropouts: tuple[str, ...] = ()
+    attention_dropouts: list[str] = []
     """The settings for dropout on attention's probabilities."""
-    backbone: Callable[[Settings, nnx.Rngs], nnx.Module]
-    backbone_rows: Callable[[Settings], list[Row]]
-    heads: Callable[[Settings], dict[str, Head]]
-    """By the name that a task asks for."""
-    max_positions: Callable[[Settings], int | None] = lambda settings: None
-    """The most tokens that a text may have, if there is a limit."""
-    max_samples: Callable[[Settings], int] = lambda settings: 0
-    """The length of the waveforms that it takes."""
-    token_types: Callable[[Settings], int] = lambda settings: 0
-    """How many kinds of token have an embedding, such as the two halves of a pair."""
-    patch_grid: Callable[[Settings], tuple[int, int]] | None = None
-    """The rows and columns of patches, if transformers reads only pictures of `image_size`."""
     overrides_tokenizer: bool = False
     """Whether transformers may ignore a class that a model's files name."""
     placeholder: str | None = None
@@ -57,20 +45,52 @@ class Family:
     """The key of config.json that holds the settings, if the model is part of a larger one."""
     built_in_code: str | None = None
     """A module that `auto_map` may name, since transformers now runs its own copy of it."""
-    aliases: Mapping[str, str] = field(default_factory=dict)
+    aliases: dict[str, str] = {}
     """Second names for settings. In transformers they win over the family's own."""
-    fixed: Settings = field(default_factory=dict)
+    fixed: dict[str, Any] = {}
     """Settings that change the mathematics, each with the one value that is implemented."""
-    check: Callable[[Settings], object] = lambda settings: None
-    """Raises for any other setting that is not implemented."""
-    ignored: tuple[str, ...] = ()
+    ignored: list[str] = []
     """Patterns of stored tensors that no head of ours needs."""
-    carried: tuple[str, ...] = ()
+    carried: list[str] = []
     """Patterns of stored tensors that we do not need but transformers does."""
-    renamed: Mapping[str, str] = field(default_factory=dict)
+    renamed: dict[str, str] = {}
     """Replacements, in order, that turn a name in a file into the name of transformers' module."""
-    split: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    split: dict[str, tuple[str, ...]] = {}
     """Layers that are one tensor in a file, with the modules that transformers makes of each."""
+
+    @abstractmethod
+    def spec(self, s: Settings) -> object:
+        """The numbers that describe the backbone."""
+
+    @abstractmethod
+    def backbone(self, s: Settings, rngs: nnx.Rngs) -> nnx.Module: ...
+
+    @abstractmethod
+    def backbone_rows(self, s: Settings) -> list[Row]: ...
+
+    @abstractmethod
+    def heads(self, s: Settings) -> dict[str, Head]:
+        """By the name that a task asks for."""
+
+    def check(self, s: Settings) -> object:
+        """Raises for a setting that is not implemented, other than the `fixed` ones."""
+        return self.spec(s)
+
+    def max_positions(self, s: Settings) -> int | None:
+        """The most tokens that a text may have, if there is a limit."""
+        return None
+
+    def max_samples(self, s: Settings) -> int:
+        """The length of the waveforms that it takes."""
+        return 0
+
+    def token_types(self, s: Settings) -> int:
+        """How many kinds of token have an embedding, such as the two halves of a pair."""
+        return 0
+
+    def patch_grid(self, s: Settings) -> tuple[int, int] | None:
+        """The rows and columns of patches, if transformers reads only pictures of `image_size`."""
+        return None
 
     def settings(self, config: Settings) -> Settings:
         """Those of a config.json, with the defaults."""
@@ -80,8 +100,8 @@ class Family:
         renamed = {self.aliases[key]: value for key, value in config.items() if key in self.aliases}
         return {**self.defaults, **config, **renamed}
 
-    def head(self, settings: Settings, name: str) -> Head:
-        heads = self.heads(settings)
+    def head(self, s: Settings, name: str) -> Head:
+        heads = self.heads(s)
         if heads.keys() & {"masked_lm", "causal_lm"} and not self.text_config:
             # As in Gemma3TextModel, what precedes "For" in a head's class is in the backbone's.
             part = heads.get("classification", NO_HEAD).suffix.rpartition("For")[0]
@@ -93,7 +113,7 @@ class Family:
             )
         return heads[name]
 
-    def pooling_settings(self, settings: Settings, head: str, pooling: str | None) -> Settings:
+    def pooling_settings(self, s: Settings, head: str, pooling: str | None) -> Settings:
         """What a config.json must say for transformers to pool as `model.pooling` asks."""
         if pooling is None or head == EMBEDDING:  # That task records it in files of its own.
             return {}
@@ -102,7 +122,7 @@ class Family:
                 "model.pooling is for a task with one output for each text. Remove the setting."
             )
         own: dict[str, Settings] = {"last" if self.causal else "first": {}}
-        choices = self.head(settings, head).poolings or own
+        choices = self.head(s, head).poolings or own
         if pooling not in choices:
             raise UserError(
                 f"model.pooling: transformers could not load a {self.name} classifier that pools "
@@ -110,10 +130,10 @@ class Family:
             )
         return choices[pooling]
 
-    def rows(self, settings: Settings, head: str) -> list[Row]:
+    def rows(self, s: Settings, head: str) -> list[Row]:
         """The weight map of the backbone and one head."""
-        top = self.head(settings, head)
-        backbone = within("backbone", self.prefix, self.backbone_rows(settings))
+        top = self.head(s, head)
+        backbone = within("backbone", self.prefix, self.backbone_rows(s))
         if not top.prefixed:
             backbone = [
                 r._replace(theirs=r.theirs.removeprefix(f"{self.prefix}.")) for r in backbone

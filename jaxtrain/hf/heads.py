@@ -61,13 +61,9 @@ def image_classifier(width: int, name: str, **options: Any) -> Head:
     return _classifier("ForImageClassification", None, width, name, **options)
 
 
-def question_answering(
-    width: int, dropout: float = 0.0, name: str = "qa_outputs", **options: Any
-) -> Head:
+def question_answering(width: int, name: str = "qa_outputs", **options: Any) -> Head:
     """Two logits at every token: that the answer starts there, and that it ends there."""
-    head = _classifier(
-        "ForQuestionAnswering", "QUESTION_ANS", width, name, dropout=dropout, **options
-    )
+    head = _classifier("ForQuestionAnswering", "QUESTION_ANS", width, name, **options)
     return head._replace(attach=lambda backbone, _, rngs: head.attach(backbone, 2, rngs))
 
 

@@ -69,8 +69,6 @@ class Pretrained:
             for key, value in {**_FIXED_IN_EVERY_FAMILY, **model.family.fixed}.items():
                 if given.get(key) not in (None, value):
                     raise not_implemented(key, given[key], repr(value))
-            if model.family.library == "timm":
-                timm.check(config)
             model.family.check(model.settings)
         except UserError:  # It is a ValueError, and already says what is wrong.
             raise
@@ -98,7 +96,7 @@ class Pretrained:
         """A config.json of this model, for `resolution`."""
         if self.resolution and self.family.library == "timm":
             return timm.with_resolution(config, self.resolution)
-        if self.resolution and self.family.patch_grid:
+        if self.resolution and self.family.patch_grid(self.family.settings(config)):
             height, width = self.resolution
             return config | {"image_size": height if height == width else [height, width]}
         return config
@@ -194,8 +192,10 @@ class Pretrained:
         shards = [open_tensors(file) for file in self.files.weight_files()]
         tensors = {name: tensor for shard in shards for name, tensor in shard.items()}
         stored = StateDict(self.name, self.family, self.settings, tensors)
-        if self.resolution and (grid := self.family.patch_grid):
-            return stored.regridded(grid(self.family.settings(self.config)), grid(self.settings))
+        if self.resolution:
+            old = self.family.patch_grid(self.family.settings(self.config))
+            if old and (new := self.family.patch_grid(self.settings)):
+                return stored.regridded(old, new)
         return stored.grown() if self.is_grown else stored
 
     def tokenizer(self) -> Any:

@@ -3,8 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from jaxtrain.data.encoders.image_processor import TIMM as PROCESSOR
-from jaxtrain.data.encoders.image_processor import processor_settings
+from jaxtrain.data.encoders.image_processor import TIMM
 from jaxtrain.errors import UserError
 from jaxtrain.hf.settings import Settings, not_implemented
 
@@ -23,12 +22,6 @@ def architecture(config: Settings) -> str | None:
     """Such as `resnet18`. None if the config is not timm's."""
     is_timms = "model_type" not in config and isinstance(config.get("architecture"), str)
     return config["architecture"] if is_timms else None
-
-
-def check(config: Settings) -> None:
-    """Raises for a `pretrained_cfg`, or labels, that cannot be read."""
-    processor_settings(image_processor(config))
-    labels(config)
 
 
 def refusal(name: str, architecture: str, implemented: Collection[str]) -> UserError:
@@ -69,7 +62,7 @@ def image_processor(config: Settings) -> dict[str, Any]:
     }
     channels, *sides = given.get("input_size", (3, 224, 224))
     channels = dict(config.get("model_args") or {}).get("in_chans", channels)
-    return given | {"input_size": [channels, *sides], "image_processor_type": PROCESSOR}
+    return given | {"input_size": [channels, *sides], "image_processor_type": TIMM}
 
 
 def with_head(

@@ -20,8 +20,6 @@ class Codec(NamedTuple):
 SAME = Codec(lambda x: x, lambda x: x)
 TRANSPOSED = Codec(np.transpose, np.transpose)
 CONVOLUTION = Codec(lambda x: x.transpose(2, 3, 1, 0), lambda x: x.transpose(3, 2, 0, 1))
-UNDER_ONE_AXIS = Codec(lambda x: x[0], lambda x: x[None])
-UNDER_TWO_AXES = Codec(lambda x: x[0, 0], lambda x: x[None, None])
 
 
 class Row(NamedTuple):

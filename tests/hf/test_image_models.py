@@ -116,7 +116,7 @@ def test_real_weights_give_the_features_that_transformers_does(name, size):
     theirs = tiny.auto_class(base.config["model_type"], HEAD).from_pretrained(base.files.folder)
     theirs.classifier = torch.nn.Identity()
     images = np.random.default_rng(0).uniform(-1, 1, (1, *size, 3)).astype(np.float32)
-    options = {"interpolate_pos_encoding": True} if base.family.patch_grid else {}
+    options = {"interpolate_pos_encoding": True} if base.family.patch_grid(base.settings) else {}
     expected = theirs(torch.tensor(images.transpose(0, 3, 1, 2)), **options).logits
     difference = np.abs(tiny.forward(ours.backbone, images) - expected.detach().numpy()).max()
     print(f"\n{name} at {size}: largest difference {difference:.1e}")

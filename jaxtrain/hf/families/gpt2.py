@@ -11,65 +11,14 @@ from jaxtrain.models.stems import TextStem
 from jaxtrain.models.transformer import TextTransformer
 
 
-def spec(s: Settings) -> TransformerSpec:
-    return TransformerSpec(
-        width=s["n_embd"],
-        layers=s["n_layer"],
-        heads=s["n_head"],
-        key_heads=s["n_head"],
-        head_width=s["n_embd"] // s["n_head"],
-        mlp_width=s["n_inner"] or 4 * s["n_embd"],
-        activation=activation(s, "activation_function"),
-        epsilon=s["layer_norm_epsilon"],
-        causal=True,
-        stem_dropout=s["embd_pdrop"],
-        attention_dropout=s["attn_pdrop"],
-        attention_output_dropout=s["resid_pdrop"],
-        mlp_dropout=s["resid_pdrop"],
-    )
-
-
-def backbone(s: Settings, rngs: nnx.Rngs) -> TextTransformer:
-    stem = TextStem(spec(s), rngs, vocabulary=s["vocab_size"], positions=s["n_positions"])
-    return TextTransformer(spec(s), stem, rngs)
-
-
-def rows(s: Settings) -> list[Row]:
-    # GPT-2 stores its matrices inputs first, as Flax does, and three of them as one.
-    fused = ["attention/query", "attention/key", "attention/value"]
-    block = [
-        *layer_norm("attention_norm", "ln_1"),
-        *linear(fused, "attn.c_attn", codec=SAME),
-        *linear("attention/output", "attn.c_proj", codec=SAME),
-        *layer_norm("mlp_norm", "ln_2"),
-        *linear("mlp/up", "mlp.c_fc", codec=SAME),
-        *linear("mlp/down", "mlp.c_proj", codec=SAME),
-    ]
-    return [
-        *embedding("stem/tokens", "wte"),
-        *embedding("stem/positions", "wpe"),
-        *each_block(s["n_layer"], "h", block),
-        *layer_norm("norm", "ln_f"),
-    ]
-
-
-def heads(s: Settings) -> dict[str, Head]:
-    rate = first_set(s, "classifier_dropout", "hidden_dropout")
-    return {
-        "classification": text_classifier(s["n_embd"], "score", bias=False),
-        "token_classification": token_classifier(s["n_embd"], "classifier", dropout=rate),
-        "causal_lm": causal_lm("LMHeadModel", s),
-    }
-
-
-GPT2 = Family(
-    name="GPT2",
-    prefix="transformer",
-    modality="text",
-    processor="GPT2Tokenizer",
-    attends=True,
-    causal=True,
-    defaults={
+class GPT2(Family):
+    name = "GPT2"
+    prefix = "transformer"
+    modality = "text"
+    processor = "GPT2Tokenizer"
+    attends = True
+    causal = True
+    defaults = {
         "vocab_size": 50257,
         "n_positions": 1024,
         "n_embd": 768,
@@ -84,20 +33,68 @@ GPT2 = Family(
         "classifier_dropout": None,
         "hidden_dropout": 0.1,
         "tie_word_embeddings": True,
-    },
-    aliases={
+    }
+    aliases = {
         "hidden_size": "n_embd",
         "max_position_embeddings": "n_positions",
         "num_attention_heads": "n_head",
         "num_hidden_layers": "n_layer",
-    },
-    fixed={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "is_causal": True},
-    dropouts=("embd_pdrop", "resid_pdrop", "classifier_dropout", "hidden_dropout"),
-    attention_dropouts=("attn_pdrop",),
-    check=spec,
-    backbone=backbone,
-    backbone_rows=rows,
-    heads=heads,
-    max_positions=lambda s: s["n_positions"],
-    ignored=("*.attn.bias", "*.attn.masked_bias", "multiple_choice_head.*", "qa_outputs.*"),
-)
+    }
+    fixed = {
+        "scale_attn_weights": True,
+        "scale_attn_by_inverse_layer_idx": False,
+        "is_causal": True,
+    }
+    dropouts = ["embd_pdrop", "resid_pdrop", "classifier_dropout", "hidden_dropout"]
+    attention_dropouts = ["attn_pdrop"]
+    ignored = ["*.attn.bias", "*.attn.masked_bias", "multiple_choice_head.*", "qa_outputs.*"]
+
+    def spec(self, s: Settings) -> TransformerSpec:
+        return TransformerSpec(
+            width=s["n_embd"],
+            layers=s["n_layer"],
+            heads=s["n_head"],
+            key_heads=s["n_head"],
+            head_width=s["n_embd"] // s["n_head"],
+            mlp_width=s["n_inner"] or 4 * s["n_embd"],
+            activation=activation(s, "activation_function"),
+            epsilon=s["layer_norm_epsilon"],
+            causal=True,
+            stem_dropout=s["embd_pdrop"],
+            attention_dropout=s["attn_pdrop"],
+            attention_output_dropout=s["resid_pdrop"],
+            mlp_dropout=s["resid_pdrop"],
+        )
+
+    def max_positions(self, s: Settings) -> int:
+        return s["n_positions"]
+
+    def backbone(self, s: Settings, rngs: nnx.Rngs) -> TextTransformer:
+        stem = TextStem(self.spec(s), rngs, vocabulary=s["vocab_size"], positions=s["n_positions"])
+        return TextTransformer(self.spec(s), stem, rngs)
+
+    def backbone_rows(self, s: Settings) -> list[Row]:
+        # GPT-2 stores its matrices inputs first, as Flax does, and three of them as one.
+        fused = ["attention/query", "attention/key", "attention/value"]
+        block = [
+            *layer_norm("attention_norm", "ln_1"),
+            *linear(fused, "attn.c_attn", codec=SAME),
+            *linear("attention/output", "attn.c_proj", codec=SAME),
+            *layer_norm("mlp_norm", "ln_2"),
+            *linear("mlp/up", "mlp.c_fc", codec=SAME),
+            *linear("mlp/down", "mlp.c_proj", codec=SAME),
+        ]
+        return [
+            *embedding("stem/tokens", "wte"),
+            *embedding("stem/positions", "wpe"),
+            *each_block(s["n_layer"], "h", block),
+            *layer_norm("norm", "ln_f"),
+        ]
+
+    def heads(self, s: Settings) -> dict[str, Head]:
+        rate = first_set(s, "classifier_dropout", "hidden_dropout")
+        return {
+            "classification": text_classifier(s["n_embd"], "score", bias=False),
+            "token_classification": token_classifier(s["n_embd"], "classifier", dropout=rate),
+            "causal_lm": causal_lm("LMHeadModel", s),
+        }

@@ -1,6 +1,6 @@
 """Llama: causal pre-norm blocks with RMS norms, a gated MLP, grouped heads and rotary positions."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 
 from flax import nnx
@@ -17,51 +17,107 @@ from jaxtrain.models.transformer import TextTransformer
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
-DEFAULTS = {
-    "vocab_size": 32000,
-    "max_position_embeddings": 2048,
-    "hidden_size": 4096,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": None,
-    "head_dim": None,
-    "intermediate_size": 11008,
-    "hidden_act": "silu",
-    "rms_norm_eps": 1e-6,
-    "rope_theta": 10_000.0,
-    "attention_bias": False,
-    "mlp_bias": False,
-    "attention_dropout": 0.0,
-    "classifier_dropout": None,
-    "hidden_dropout": 0.1,
-    "token_classification_bias": True,
-    "tie_word_embeddings": False,
-}
 
+class Llama(Family):
+    name = "Llama"
+    prefix = "model"
+    modality = "text"
+    processor = "TokenizersBackend"
+    attends = True
+    causal = True
+    defaults = {
+        "vocab_size": 32000,
+        "max_position_embeddings": 2048,
+        "hidden_size": 4096,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": None,
+        "head_dim": None,
+        "intermediate_size": 11008,
+        "hidden_act": "silu",
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 10_000.0,
+        "attention_bias": False,
+        "mlp_bias": False,
+        "attention_dropout": 0.0,
+        "classifier_dropout": None,
+        "hidden_dropout": 0.1,
+        "token_classification_bias": True,
+        "tie_word_embeddings": False,
+    }
+    fixed = {"is_causal": True}
+    dropouts = ["classifier_dropout", "hidden_dropout"]
+    attention_dropouts = ["attention_dropout"]
+    ignored = ["*rotary_emb.inv_freq", "qa_outputs.*"]
+    block: type[Block] = PreNormBlock
+    partial_rotary = False
+    """Whether a config may leave part of each head unrotated."""
 
-def spec(s: Settings, partial_rotary: bool = False) -> TransformerSpec:
-    head_width = s["head_dim"] or s["hidden_size"] // s["num_attention_heads"]
-    return TransformerSpec(
-        width=s["hidden_size"],
-        layers=s["num_hidden_layers"],
-        heads=s["num_attention_heads"],
-        key_heads=first_set(s, "num_key_value_heads", "num_attention_heads"),
-        head_width=head_width,
-        mlp_width=s["intermediate_size"],
-        activation=activation(s, "hidden_act"),
-        epsilon=s["rms_norm_eps"],
-        norm="rms",
-        causal=True,
-        **rotary.rotation(s, head_width, partial_rotary),
-        query_key_value_bias=s["attention_bias"],
-        output_bias=s["attention_bias"],
-        mlp_bias=s["mlp_bias"],
-        attention_dropout=s["attention_dropout"] or 0.0,
-    )
+    def spec(self, s: Settings) -> TransformerSpec:
+        head_width = s["head_dim"] or s["hidden_size"] // s["num_attention_heads"]
+        return TransformerSpec(
+            width=s["hidden_size"],
+            layers=s["num_hidden_layers"],
+            heads=s["num_attention_heads"],
+            key_heads=first_set(s, "num_key_value_heads", "num_attention_heads"),
+            head_width=head_width,
+            mlp_width=s["intermediate_size"],
+            activation=activation(s, "hidden_act"),
+            epsilon=s["rms_norm_eps"],
+            norm="rms",
+            causal=True,
+            **rotary.rotation(s, head_width, self.partial_rotary),
+            query_key_value_bias=s["attention_bias"],
+            output_bias=s["attention_bias"],
+            mlp_bias=s["mlp_bias"],
+            attention_dropout=s["attention_dropout"] or 0.0,
+        )
 
+    def layers(self, s: Settings) -> list[TransformerSpec]:
+        """A spec for each block."""
+        return [self.spec(s)] * s["num_hidden_layers"]
 
-def layers(s: Settings) -> list[TransformerSpec]:
-    return [spec(s)] * s["num_hidden_layers"]
+    def check(self, s: Settings) -> object:
+        return self.layers(s)
+
+    def max_positions(self, s: Settings) -> int:
+        return rotary.max_positions(s)
+
+    def backbone(self, s: Settings, rngs: nnx.Rngs) -> TextTransformer:
+        layers = self.layers(s)
+        shared = replace(layers[0], window=None)
+        stem = TextStem(shared, rngs, vocabulary=s["vocab_size"], positions=self.max_positions(s))
+        return TextTransformer(shared, stem, rngs, self.block, GatedFeedForward, layers)
+
+    def block_rows(self, spec: TransformerSpec) -> list[Row]:
+        block = [
+            *rms_norm("attention_norm", "input_layernorm"),
+            *linear("attention/query", "self_attn.q_proj", spec.query_key_value_bias),
+            *linear("attention/key", "self_attn.k_proj", spec.query_key_value_bias),
+            *linear("attention/value", "self_attn.v_proj", spec.query_key_value_bias),
+            *linear("attention/output", "self_attn.o_proj", spec.output_bias),
+            *rms_norm("mlp_norm", "post_attention_layernorm"),
+            *linear("mlp/gate", "mlp.gate_proj", spec.mlp_bias),
+            *linear("mlp/up", "mlp.up_proj", spec.mlp_bias),
+            *linear("mlp/down", "mlp.down_proj", spec.mlp_bias),
+        ]
+        if spec.query_key_norm:
+            block += rms_norm("attention/query_norm", "self_attn.q_norm")
+            block += rms_norm("attention/key_norm", "self_attn.k_norm")
+        return block
+
+    def backbone_rows(self, s: Settings) -> list[Row]:
+        blocks = each_block(s["num_hidden_layers"], "layers", self.block_rows(self.spec(s)))
+        return embedding("stem/tokens", "embed_tokens") + blocks + rms_norm("norm", "norm")
+
+    def heads(self, s: Settings) -> dict[str, Head]:
+        width, rate = s["hidden_size"], first_set(s, "classifier_dropout", "hidden_dropout")
+        bias = s["token_classification_bias"]
+        return {
+            "classification": text_classifier(width, "score", bias=False),
+            "token_classification": token_classifier(width, "score", dropout=rate, bias=bias),
+            "causal_lm": causal_lm("ForCausalLM", s),
+        }
 
 
 def with_windows(
@@ -76,88 +132,3 @@ def with_windows(
     if SLIDING in kinds and not (window and window > 0):
         raise ValueError(f"layer_types has {SLIDING}, but no sliding_window is in use")
     return [replace(spec, window=window if kind == SLIDING else None) for kind in kinds]
-
-
-def backbone(
-    layers: list[TransformerSpec], block: type[Block], s: Settings, rngs: nnx.Rngs
-) -> TextTransformer:
-    shared = replace(layers[0], window=None)
-    stem = TextStem(shared, rngs, vocabulary=s["vocab_size"], positions=rotary.max_positions(s))
-    return TextTransformer(shared, stem, rngs, block, GatedFeedForward, layers)
-
-
-def block_rows(spec: TransformerSpec) -> list[Row]:
-    block = [
-        *rms_norm("attention_norm", "input_layernorm"),
-        *linear("attention/query", "self_attn.q_proj", spec.query_key_value_bias),
-        *linear("attention/key", "self_attn.k_proj", spec.query_key_value_bias),
-        *linear("attention/value", "self_attn.v_proj", spec.query_key_value_bias),
-        *linear("attention/output", "self_attn.o_proj", spec.output_bias),
-        *rms_norm("mlp_norm", "post_attention_layernorm"),
-        *linear("mlp/gate", "mlp.gate_proj", spec.mlp_bias),
-        *linear("mlp/up", "mlp.up_proj", spec.mlp_bias),
-        *linear("mlp/down", "mlp.down_proj", spec.mlp_bias),
-    ]
-    if spec.query_key_norm:
-        block += rms_norm("attention/query_norm", "self_attn.q_norm")
-        block += rms_norm("attention/key_norm", "self_attn.k_norm")
-    return block
-
-
-def rows(spec: TransformerSpec, block: list[Row]) -> list[Row]:
-    return [
-        *embedding("stem/tokens", "embed_tokens"),
-        *each_block(spec.layers, "layers", block),
-        *rms_norm("norm", "norm"),
-    ]
-
-
-def heads(s: Settings) -> dict[str, Head]:
-    width, rate = s["hidden_size"], first_set(s, "classifier_dropout", "hidden_dropout")
-    return {
-        "classification": text_classifier(width, "score", bias=False),
-        "token_classification": token_classifier(
-            width,
-            "score",
-            dropout=rate,
-            bias=s["token_classification_bias"],
-        ),
-        "causal_lm": causal_lm("ForCausalLM", s),
-    }
-
-
-def like_llama(
-    name: str,
-    tokenizer: str,
-    layers: Callable[[Settings], list[TransformerSpec]],
-    defaults: Settings,
-    block: type[Block] = PreNormBlock,
-    block_rows: Callable[[TransformerSpec], list[Row]] = block_rows,
-) -> Family:
-    """A family with Llama's outline and names. `layers` gives a spec for each of its blocks."""
-
-    def backbone_rows(s: Settings) -> list[Row]:
-        first = layers(s)[0]
-        return rows(first, block_rows(first))
-
-    return Family(
-        name=name,
-        prefix="model",
-        modality="text",
-        processor=tokenizer,
-        attends=True,
-        causal=True,
-        defaults={**DEFAULTS, **defaults},
-        fixed={"is_causal": True},
-        dropouts=("classifier_dropout", "hidden_dropout"),
-        attention_dropouts=("attention_dropout",),
-        check=layers,
-        backbone=lambda s, rngs: backbone(layers(s), block, s, rngs),
-        backbone_rows=backbone_rows,
-        heads=heads,
-        max_positions=rotary.max_positions,
-        ignored=("*rotary_emb.inv_freq", "qa_outputs.*"),
-    )
-
-
-LLAMA = like_llama("Llama", "TokenizersBackend", layers, {})

@@ -1,6 +1,5 @@
 """What to suggest in place of a model whose family jaxtrain does not have."""
 
-from jaxtrain.hf.families import FAMILIES
 from jaxtrain.hf.settings import Settings
 
 # A family of ours, a model of it, and the `model_type`s that it can stand in for.
@@ -49,7 +48,6 @@ def nearest(config: Settings) -> str:
         *(family for family in _STAND_INS if kind.startswith(family)),  # Such as qwen3_moe.
         *(family for ending, family in _BY_CLASS_ENDING.items() if head.endswith(ending)),
     ]
-    family = next((each for each in candidates if each in FAMILIES), None)
-    return (
-        f"The nearest that works is {family}, such as {_STAND_INS[family][0]}. " if family else ""
-    )
+    if not candidates:
+        return ""
+    return f"The nearest that works is {candidates[0]}, such as {_STAND_INS[candidates[0]][0]}. "

@@ -2,12 +2,13 @@
 
 from typing import Any
 
+from jaxtrain.data.encoders.image_processor import TIMM, processor_settings
 from jaxtrain.hf import timm
-from jaxtrain.hf.family import Family
+from jaxtrain.hf.families.resnet import ResNet, conv_and_norm
 from jaxtrain.hf.heads import Head, image_classifier
 from jaxtrain.hf.settings import Settings, not_implemented
-from jaxtrain.hf.weight_map import CONVOLUTION, Row, batch_norm, linear, within
-from jaxtrain.models.resnet import ResNet, ResNetSpec
+from jaxtrain.hf.weight_map import Row, within
+from jaxtrain.models.resnet import ResNetSpec
 
 _LAYERS = {
     10: (1, 1, 1, 1),
@@ -55,69 +56,61 @@ _ARGUMENTS = {
 }
 
 
+class TimmResNet(ResNet):
+    library = "timm"
+    prefix = ""
+    processor = TIMM
+    defaults = {}
+    fixed = {}
+    dropouts = [*timm.DROPOUTS]
+
+    def spec(self, s: Settings) -> ResNetSpec:
+        a = arguments(s)
+        width = a["stem_width"]
+        stems = {"": (), "deep": (width, width), "deep_tiered": (3 * (width // 4), width)}
+        if a["stem_type"] not in stems:
+            raise not_implemented("stem_type", a["stem_type"], "'', deep and deep_tiered")
+        return ResNetSpec(
+            channels=a["in_chans"],
+            deep_stem=stems[a["stem_type"]],
+            stem_width=2 * width if a["stem_type"] else 64,
+            widths=tuple(planes * (4 if a["bottleneck"] else 1) for planes in a["channels"]),
+            depths=tuple(a["layers"]),
+            bottleneck=a["bottleneck"],
+            groups=a["cardinality"],
+            group_width=a["base_width"],
+            pools_shortcut=a["avg_down"],
+            path_dropout=a["drop_path_rate"],
+        )
+
+    def check(self, s: Settings) -> object:
+        processor_settings(timm.image_processor(s))
+        timm.labels(s)
+        return self.backbone_rows(s)
+
+    def backbone_rows(self, s: Settings) -> list[Row]:
+        def step(ours: str, conv: str, norm: str) -> list[Row]:
+            return within(ours, "", conv_and_norm(conv, norm))
+
+        spec = self.spec(s)
+        table = step("stem", "conv1", "bn1")
+        if spec.deep_stem:
+            table = step("stem/steps/0", "conv1.0", "conv1.1")
+            table += step("stem/steps/1", "conv1.3", "conv1.4")
+            table += step("stem/steps/2", "conv1.6", "bn1")
+        first = int(spec.pools_shortcut)
+        shortcut = step("shortcut", f"downsample.{first}", f"downsample.{first + 1}")
+        for index, (stage, place, shape) in enumerate(spec.blocks()):
+            block = list(shortcut) if shape.changes else []
+            for n in range(len(spec.convolutions(shape))):
+                block += step(f"steps/{n}", f"conv{n + 1}", f"bn{n + 1}")
+            table += within(f"blocks/layers/{index}", f"layer{stage + 1}.{place}", block)
+        return table
+
+    def heads(self, s: Settings) -> dict[str, Head]:
+        width, rate = self.spec(s).widths[-1], arguments(s)["drop_rate"]
+        return {"classification": image_classifier(width, "fc", dropout=rate)}
+
+
 def arguments(s: Settings) -> dict[str, Any]:
     return _ARGUMENTS | ARCHITECTURES[s["architecture"]] | timm.model_arguments(s, _ARGUMENTS)
-
-
-def spec(s: Settings) -> ResNetSpec:
-    a = arguments(s)
-    width = a["stem_width"]
-    stems = {"": (), "deep": (width, width), "deep_tiered": (3 * (width // 4), width)}
-    if a["stem_type"] not in stems:
-        raise not_implemented("stem_type", a["stem_type"], "'', deep and deep_tiered")
-    return ResNetSpec(
-        channels=a["in_chans"],
-        deep_stem=stems[a["stem_type"]],
-        stem_width=2 * width if a["stem_type"] else 64,
-        widths=tuple(planes * (4 if a["bottleneck"] else 1) for planes in a["channels"]),
-        depths=tuple(a["layers"]),
-        bottleneck=a["bottleneck"],
-        groups=a["cardinality"],
-        group_width=a["base_width"],
-        pools_shortcut=a["avg_down"],
-        path_dropout=a["drop_path_rate"],
-    )
-
-
-def normalised(ours: str, conv: str, norm: str) -> list[Row]:
-    return linear(f"{ours}/conv", conv, False, CONVOLUTION) + batch_norm(f"{ours}/norm", norm)
-
-
-def rows(s: Settings) -> list[Row]:
-    net = spec(s)
-    table = normalised("stem", "conv1", "bn1")
-    if net.deep_stem:
-        table = normalised("stem/steps/0", "conv1.0", "conv1.1")
-        table += normalised("stem/steps/1", "conv1.3", "conv1.4")
-        table += normalised("stem/steps/2", "conv1.6", "bn1")
-    first = int(net.pools_shortcut)
-    shortcut = normalised("shortcut", f"downsample.{first}", f"downsample.{first + 1}")
-    for index, (stage, place, shape) in enumerate(net.blocks()):
-        block = list(shortcut) if shape.changes else []
-        for step in range(len(net.convolutions(shape))):
-            block += normalised(f"steps/{step}", f"conv{step + 1}", f"bn{step + 1}")
-        table += within(f"blocks/layers/{index}", f"layer{stage + 1}.{place}", block)
-    return table
-
-
-def heads(s: Settings) -> dict[str, Head]:
-    width, rate = spec(s).widths[-1], arguments(s)["drop_rate"]
-    return {"classification": image_classifier(width, "fc", dropout=rate)}
-
-
-RESNET = Family(
-    name="ResNet",
-    library="timm",
-    prefix="",
-    modality="image",
-    processor=timm.PROCESSOR,
-    attends=False,
-    causal=False,
-    defaults={},
-    dropouts=timm.DROPOUTS,
-    check=rows,
-    backbone=lambda s, rngs: ResNet(spec(s), rngs),
-    backbone_rows=rows,
-    heads=heads,
-    carried=("*.num_batches_tracked",),
-)

@@ -16,41 +16,10 @@ from jaxtrain.hf.weight_map import (
     linear,
     within,
 )
-from jaxtrain.models.audio import (
-    SAMPLES_PER_POSITION,
-    AudioClassifier,
-    AudioStem,
-    AudioTransformer,
-    ProjectedClassifier,
-)
+from jaxtrain.models import audio
 from jaxtrain.models.encoder_decoder import Decoder, EncoderDecoder
 from jaxtrain.models.heads import OUTPUT_LAYER, VocabularyHead
 from jaxtrain.models.layers import TransformerSpec
-
-
-def spec(s: Settings, side: str = "encoder") -> TransformerSpec:
-    heads = s[f"{side}_attention_heads"]
-    return TransformerSpec(
-        width=s["d_model"],
-        layers=s[f"{side}_layers"],
-        heads=heads,
-        key_heads=heads,
-        head_width=s["d_model"] // heads,
-        mlp_width=s[f"{side}_ffn_dim"],
-        activation=activation(s, "activation_function"),
-        epsilon=1e-5,
-        key_bias=False,
-        stem_dropout=s["dropout"],
-        attention_dropout=s["attention_dropout"],
-        attention_output_dropout=s["dropout"],
-        activation_dropout=s["activation_dropout"],
-        mlp_dropout=s["dropout"],
-    )
-
-
-def backbone(s: Settings, rngs: nnx.Rngs) -> AudioTransformer:
-    stem = AudioStem(spec(s), rngs, bands=s["num_mel_bins"], positions=s["max_source_positions"])
-    return AudioTransformer(spec(s), stem, rngs)
 
 
 def attention_rows(ours: str, theirs: str) -> list[Row]:
@@ -71,51 +40,14 @@ BLOCK = [
 ]
 
 
-def rows(s: Settings) -> list[Row]:
-    return [
-        *linear("stem/first", "encoder.conv1", codec=TRANSPOSED),
-        *linear("stem/second", "encoder.conv2", codec=TRANSPOSED),
-        *embedding("stem/positions", "encoder.embed_positions"),
-        *each_block(s["encoder_layers"], "encoder.layers", BLOCK),
-        *layer_norm("norm", "encoder.layer_norm"),
-    ]
-
-
-def classifier(s: Settings) -> Head:
-    def attach(backbone: nnx.Module, outputs: int, rngs: nnx.Rngs) -> AudioClassifier:
-        head = ProjectedClassifier(s["d_model"], s["classifier_proj_size"], outputs, rngs)
-        return AudioClassifier(backbone, head)
-
-    head_rows = linear("head/projector", "projector") + linear(OUTPUT_LAYER, "classifier")
-    return Head("ForAudioClassification", None, attach, head_rows, prefixed=False)
-
-
-def decoder(s: Settings) -> Head:
-    own = replace(spec(s, "decoder"), causal=True)
-
-    def attach(encoder: nnx.Module, _: int | None, rngs: nnx.Rngs) -> EncoderDecoder:
-        writer = Decoder(own, rngs, vocabulary=s["vocab_size"], positions=s["max_target_positions"])
-        return EncoderDecoder(encoder, writer, VocabularyHead(own, s["vocab_size"], rngs))
-
-    block = BLOCK + attention_rows("cross_attention", "encoder_attn")
-    own_rows = [
-        Row(("tokens/embedding",), "embed_tokens.weight", copies=("proj_out.weight",)),
-        *embedding("positions", "embed_positions"),
-        *each_block(s["decoder_layers"], "layers", block),
-        *layer_norm("norm", "layer_norm"),
-    ]
-    own_rows = within("decoder", "model.decoder", own_rows)
-    return Head("ForConditionalGeneration", None, attach, own_rows)
-
-
-WHISPER = Family(
-    name="Whisper",
-    prefix="model",
-    modality="audio",
-    processor="WhisperTokenizer",
-    attends=True,
-    causal=False,
-    defaults={
+class Whisper(Family):
+    name = "Whisper"
+    prefix = "model"
+    modality = "audio"
+    processor = "WhisperTokenizer"
+    attends = True
+    causal = False
+    defaults = {
         "d_model": 384,
         "encoder_layers": 4,
         "encoder_attention_heads": 6,
@@ -133,25 +65,83 @@ WHISPER = Family(
         "dropout": 0.0,
         "attention_dropout": 0.0,
         "activation_dropout": 0.0,
-    },
-    dropouts=("dropout", "activation_dropout"),
-    attention_dropouts=("attention_dropout",),
-    aliases={
+    }
+    dropouts = ["dropout", "activation_dropout"]
+    attention_dropouts = ["attention_dropout"]
+    aliases = {
         "num_key_value_heads": "encoder_attention_heads",
         "num_attention_heads": "encoder_attention_heads",
         "hidden_size": "d_model",
         "num_hidden_layers": "encoder_layers",
-    },
-    fixed={
+    }
+    fixed = {
         "apply_spec_augment": False,
         "encoder_layerdrop": 0.0,
         "decoder_layerdrop": 0.0,
         "use_weighted_layer_sum": False,
         "tie_word_embeddings": True,
-    },
-    check=spec,
-    backbone=backbone,
-    backbone_rows=rows,
-    heads=lambda s: {"classification": classifier(s), "seq2seq": decoder(s)},
-    max_samples=lambda s: s["max_source_positions"] * SAMPLES_PER_POSITION,
-)
+    }
+
+    def spec(self, s: Settings, side: str = "encoder") -> TransformerSpec:
+        heads = s[f"{side}_attention_heads"]
+        return TransformerSpec(
+            width=s["d_model"],
+            layers=s[f"{side}_layers"],
+            heads=heads,
+            key_heads=heads,
+            head_width=s["d_model"] // heads,
+            mlp_width=s[f"{side}_ffn_dim"],
+            activation=activation(s, "activation_function"),
+            epsilon=1e-5,
+            key_bias=False,
+            stem_dropout=s["dropout"],
+            attention_dropout=s["attention_dropout"],
+            attention_output_dropout=s["dropout"],
+            activation_dropout=s["activation_dropout"],
+            mlp_dropout=s["dropout"],
+        )
+
+    def max_samples(self, s: Settings) -> int:
+        return s["max_source_positions"] * audio.SAMPLES_PER_POSITION
+
+    def backbone(self, s: Settings, rngs: nnx.Rngs) -> audio.AudioTransformer:
+        spec, positions = self.spec(s), s["max_source_positions"]
+        stem = audio.AudioStem(spec, rngs, bands=s["num_mel_bins"], positions=positions)
+        return audio.AudioTransformer(spec, stem, rngs)
+
+    def backbone_rows(self, s: Settings) -> list[Row]:
+        return [
+            *linear("stem/first", "encoder.conv1", codec=TRANSPOSED),
+            *linear("stem/second", "encoder.conv2", codec=TRANSPOSED),
+            *embedding("stem/positions", "encoder.embed_positions"),
+            *each_block(s["encoder_layers"], "encoder.layers", BLOCK),
+            *layer_norm("norm", "encoder.layer_norm"),
+        ]
+
+    def heads(self, s: Settings) -> dict[str, Head]:
+        return {"classification": self._classifier(s), "seq2seq": self._decoder(s)}
+
+    def _classifier(self, s: Settings) -> Head:
+        def attach(backbone: nnx.Module, outputs: int, rngs: nnx.Rngs) -> audio.AudioClassifier:
+            head = audio.ProjectedClassifier(s["d_model"], s["classifier_proj_size"], outputs, rngs)
+            return audio.AudioClassifier(backbone, head)
+
+        rows = linear("head/projector", "projector") + linear(OUTPUT_LAYER, "classifier")
+        return Head("ForAudioClassification", None, attach, rows, prefixed=False)
+
+    def _decoder(self, s: Settings) -> Head:
+        spec, size = replace(self.spec(s, "decoder"), causal=True), s["vocab_size"]
+
+        def attach(encoder: nnx.Module, _: int | None, rngs: nnx.Rngs) -> EncoderDecoder:
+            decoder = Decoder(spec, rngs, vocabulary=size, positions=s["max_target_positions"])
+            return EncoderDecoder(encoder, decoder, VocabularyHead(spec, size, rngs))
+
+        block = BLOCK + attention_rows("cross_attention", "encoder_attn")
+        rows = [
+            Row(("tokens/embedding",), "embed_tokens.weight", copies=("proj_out.weight",)),
+            *embedding("positions", "embed_positions"),
+            *each_block(s["decoder_layers"], "layers", block),
+            *layer_norm("norm", "layer_norm"),
+        ]
+        rows = within("decoder", "model.decoder", rows)
+        return Head("ForConditionalGeneration", None, attach, rows)

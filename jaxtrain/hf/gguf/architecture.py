@@ -5,8 +5,8 @@ That code fixes much that a config.json may vary. What it would compute differen
 
 import logging
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import gguf
@@ -15,9 +15,8 @@ from gguf import MODEL_ARCH
 
 from jaxtrain.errors import UserError
 from jaxtrain.hf import rotary
-from jaxtrain.hf.families import gemma2, gemma3, llama, mistral, qwen, smollm3
+from jaxtrain.hf.families.llama import Llama
 from jaxtrain.hf.pretrained import Pretrained
-from jaxtrain.hf.settings import Settings
 from jaxtrain.hf.tensors import Tensor
 from jaxtrain.models.layers import TransformerSpec
 from jaxtrain.models.rotary import frequencies
@@ -30,7 +29,6 @@ class Architecture:
     """One of llama.cpp's, and what it assumes."""
 
     key: MODEL_ARCH
-    layers: Callable[[Settings], list[TransformerSpec]]
     activation: str = "silu"
     pairs_neighbours: bool = False
     """Whether it rotates neighbouring features together. transformers pairs a head's two halves."""
@@ -52,28 +50,21 @@ class Architecture:
 _QKV = ("attn_q", "attn_k", "attn_v")
 _LLAMA = Architecture(
     MODEL_ARCH.LLAMA,
-    llama.layers,
     pairs_neighbours=True,
     scalings=("linear", "yarn", "llama3"),
     biased=(*_QKV, "attn_output", "ffn_gate", "ffn_up", "ffn_down"),
 )
 _GEMMA: dict[str, Any] = {"activation": "gelu_tanh", "scalings": ("linear",)}
-_GEMMA3 = Architecture(
-    MODEL_ARCH.GEMMA3, gemma3.layers, **_GEMMA, window_period=6, largest_depth=62
-)
+_GEMMA3 = Architecture(MODEL_ARCH.GEMMA3, **_GEMMA, window_period=6, largest_depth=62)
 ARCHITECTURES = {
-    "gemma2": Architecture(
-        MODEL_ARCH.GEMMA2, gemma2.layers, **_GEMMA, window_period=2, largest_depth=46
-    ),
+    "gemma2": Architecture(MODEL_ARCH.GEMMA2, **_GEMMA, window_period=2, largest_depth=46),
     "gemma3": _GEMMA3,
     "gemma3_text": _GEMMA3,
     "llama": _LLAMA,
-    "mistral": replace(_LLAMA, layers=mistral.layers),
-    "qwen2": Architecture(MODEL_ARCH.QWEN2, qwen.qwen2_layers, biased=_QKV),
-    "qwen3": Architecture(MODEL_ARCH.QWEN3, qwen.qwen3_layers),
-    "smollm3": Architecture(
-        MODEL_ARCH.SMOLLM3, smollm3.layers, pairs_neighbours=True, rotary_period=4
-    ),
+    "mistral": _LLAMA,
+    "qwen2": Architecture(MODEL_ARCH.QWEN2, biased=_QKV),
+    "qwen3": Architecture(MODEL_ARCH.QWEN3),
+    "smollm3": Architecture(MODEL_ARCH.SMOLLM3, pairs_neighbours=True, rotary_period=4),
 }
 """By `model_type`."""
 
@@ -88,7 +79,8 @@ class Translation:
                 f"{kind}. Use --format hf, then llama.cpp's own converter if it has that type."
             )
         self.model, self.architecture = model, ARCHITECTURES[kind]
-        self._layers = self.architecture.layers(model.settings)
+        assert isinstance(model.family, Llama)
+        self._family, self._layers = model.family, model.family.layers(model.settings)
         self._spec = self._layers[0]
         self._check()
 
@@ -113,7 +105,7 @@ class Translation:
 
     def tensors(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """By llama.cpp's names, from those of transformers. None is read yet."""
-        family, rope = self.model.family, self._rope()
+        family, rope = self._family, self._rope()
         names = gguf.get_tensor_name_map(self.architecture.key, self._spec.layers)
         found = {}
         if rope["rope_type"] == "llama3":  # The file holds what each pair's speed is divided by.
@@ -214,7 +206,7 @@ class Translation:
     def _rope(self) -> dict[str, Any]:
         """The rotary settings. Gemma 3 has two, and these are its global layers'."""
         if self.architecture.key == MODEL_ARCH.GEMMA3:
-            return self._as_linear(gemma3.spec(self.model.settings, llama.FULL))
+            return self._as_linear(self._family.spec(self.model.settings))
         return rotary.parameters(self.model.settings)
 
     def _as_linear(self, spec: TransformerSpec) -> dict[str, Any]:
