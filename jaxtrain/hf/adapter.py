@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxtrain.config.model import Rounding
@@ -22,15 +21,14 @@ from jaxtrain.hf.pretrained import Pretrained
 from jaxtrain.hf.saving import head_config, write_model, write_preprocessor
 from jaxtrain.hf.sentence_files import copy_sentence_files
 from jaxtrain.hf.state_dict import some
-from jaxtrain.hf.tensors import Reader, Tensor, open_tensors, write_tensors
+from jaxtrain.hf.tensors import Tensor, narrowed, open_tensors, round_stochastically, write_tensors
 from jaxtrain.hf.weight_map import SAME, Row
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 MODEL_CONFIG = "model_config.json"
 """The adapted model's config. Named config.json, it would make the folder look like a model."""
 
-PREFIX = "base_model.model."
-_OLDER_HEAD_NAMES = {"regression": "classification"}
+_PREFIX = "base_model.model."
 
 
 def save_adapter(
@@ -54,12 +52,11 @@ def save_adapter(
     rank = given[f"{layers[0]}/lora_a"].shape[1]
 
     tensors, head_modules = _head_tensors(base, head, given)
-    counts = {}
-    for row, module, adapted in _adapted_rows(base, head, targets):
+    rows = list(_adapted_rows(base, head, targets))
+    for row, module, adapted in rows:
         a, b = _fuse(row, adapted, given)
         tensors[f"{module}.lora_A.weight"], tensors[f"{module}.lora_B.weight"] = a, b
-        counts[module] = len(adapted)
-    fused = {module.rpartition(".")[2]: count for module, count in counts.items() if count > 1}
+    fused = {m.rpartition(".")[2]: len(adapted) for _, m, adapted in rows if len(adapted) > 1}
     config = {
         "peft_type": "LORA",
         "task_type": base.family.head(base.settings, head).peft_task,
@@ -71,17 +68,21 @@ def save_adapter(
         "lora_dropout": dropout,
         "rank_pattern": {name: count * rank for name, count in fused.items()},
         "alpha_pattern": {name: count * alpha for name, count in fused.items()},
-        "fan_in_fan_out": next(_adapted_rows(base, head, targets))[0].codec is SAME,
-        "target_modules": _pattern(list(counts)),
+        "fan_in_fan_out": any(row.codec is SAME for row, _, _ in rows),
+        "target_modules": _pattern([module for _, module, _ in rows]),
         "modules_to_save": head_modules or None,
     }
     model_config = head_config(base, head, labels, problem_type)
     folder.mkdir(parents=True, exist_ok=True)
-    write_tensors(folder / ADAPTER_WEIGHTS, {PREFIX + n: t for n, t in tensors.items()})
+    write_tensors(folder / ADAPTER_WEIGHTS, {_PREFIX + n: t for n, t in tensors.items()})
     write_preprocessor(base, folder)
     ours = {"task": head, "lora_targets": targets, "base_weights": base_weights}
     files.write_json(folder / MODEL_CONFIG, {**model_config, "jaxtrain": ours})
     files.write_json(folder / files.ADAPTER_CONFIG, config)
+
+
+def open_adapter(file: Path) -> dict[str, Tensor]:
+    return {name.removeprefix(_PREFIX): tensor for name, tensor in open_tensors(file).items()}
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ class Adapter:
             folder=folder,
             base_name=peft["base_model_name_or_path"],
             base_revision=peft["revision"],
-            head=_OLDER_HEAD_NAMES.get(ours["task"], ours["task"]),
+            head="classification" if ours["task"] == "regression" else ours["task"],  # Format 1.
             rank=peft["r"],
             alpha=peft["lora_alpha"],
             targets=ours["lora_targets"],
@@ -121,13 +122,10 @@ class Adapter:
             base_weights=ours.get("base_weights"),
         )
 
-    def weights(self, base: Pretrained) -> dict[str, Reader]:
-        """Readers for the adapters and the saved head, to be laid over the base's."""
-        return {path: tensor.read for path, tensor in self.tensors(base).items()}
-
     def tensors(self, base: Pretrained) -> dict[str, Tensor]:
+        """The adapters and the saved head by our paths, to be laid over the base's."""
         file = self.folder / ADAPTER_WEIGHTS
-        stored = {name.removeprefix(PREFIX): t for name, t in open_tensors(file).items()}
+        stored = open_adapter(file)
         found: dict[str, Tensor] = {}
         for row in base.family.rows(base.settings, self.head):
             if row.ours[0].startswith("head/") and row.theirs in stored:
@@ -142,29 +140,6 @@ class Adapter:
         if stored:
             raise UserError(f"{file} holds {some(stored)}. Was it trained on {base.name}?")
         return found
-
-
-def round_stochastically(total: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Up or down, so as to be right on average. It overwrites `total`, and its draws are fixed.
-
-    Much of an adapter's change is under half a step of bfloat16, and to the nearest, a weight
-    would round back to what it was.
-    """
-    if dtype.itemsize == 2:
-        total = np.ascontiguousarray(total, np.float32)
-        dropped = np.uint16(2 ** (23 - jnp.finfo(dtype).nmant) - 1)
-        bits, draws = total.reshape(-1).view(np.uint32), np.random.PCG64(0)
-        for part in np.array_split(bits, bits.size // 2**22 + 1):  # A whole matrix may be a GB.
-            part += draws.random_raw(part.size // 4 + 1).view(np.uint16)[: part.size] & dropped
-            part &= ~np.uint32(dropped)
-    return total.astype(dtype, copy=False)
-
-
-def narrowed(trained: Tensor, dtype: np.dtype) -> Tensor:
-    """A weight that trained whole, at the base's precision."""
-    if trained.dtype.itemsize <= dtype.itemsize:
-        return trained.astype(dtype)
-    return Tensor(trained.shape, dtype, lambda: round_stochastically(trained.read().copy(), dtype))
 
 
 def merge_adapter(
@@ -244,16 +219,12 @@ def _fuse(
 
 def _unfuse(row: Row, adapted: Mapping[str, int], a: Tensor, b: Tensor) -> dict[str, Tensor]:
     rank, spans = a.shape[0] // len(adapted), row.spans(b.shape[0])
-
-    def factors(index: int, layer: str) -> dict[str, Tensor]:
+    factors = {}
+    for index, (layer, place) in enumerate(adapted.items()):
         ranks = slice(index * rank, (index + 1) * rank)
-        outputs = spans[adapted[layer]]
-        return {
-            f"{layer}/lora_a": a.rearranged(lambda x: x[ranks].T),
-            f"{layer}/lora_b": b.rearranged(lambda x: x[outputs, ranks].T),
-        }
-
-    return {p: t for index, layer in enumerate(adapted) for p, t in factors(index, layer).items()}
+        factors[f"{layer}/lora_a"] = a.sliced(ranks).rearranged(np.transpose)
+        factors[f"{layer}/lora_b"] = b.sliced(spans[place], ranks).rearranged(np.transpose)
+    return factors
 
 
 def _head_tensors(

@@ -143,6 +143,10 @@ class Family(ABC):
             for row in backbone + top.rows
         ]
 
+    def all_rows(self, s: Settings) -> list[Row]:
+        """The weight maps of all its heads, each row once."""
+        return list(dict.fromkeys(row for head in self.heads(s) for row in self.rows(s, head)))
+
     def saved_name(self, name: str, head: str) -> str:
         """With no head, transformers' class is the backbone itself."""
         return name.removeprefix(f"{self.prefix}.") if head == EMBEDDING else name

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from jaxtrain.errors import JaxtrainError, UserError, listing
-from jaxtrain.hf.conversion import converted_commit
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +41,10 @@ VOCABULARIES = [
     "sentencepiece.bpe.model",
     "spm.model",
 ]
+
+BOT, TITLE = "SFconvertbot", "Adding `safetensors` variant of this model"
+_SAFE = {WEIGHTS, WEIGHT_INDEX, "adapter_model.safetensors"}
+_PICKLED = {"pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin"}
 
 
 def read_json(file: Path) -> dict[str, Any]:
@@ -87,7 +90,7 @@ class ModelFiles:
                 config = Path(hf_hub_download(name, CONFIG, revision=revision))
             except errors.EntryNotFoundError:
                 config = Path(hf_hub_download(name, ADAPTER_CONFIG, revision=revision))
-            if commit := converted_commit(name, config.parent):
+            if commit := _converted_commit(name, config.parent):
                 config = Path(hf_hub_download(name, config.name, revision=commit))
         return cls(name, config.parent, config.parent.name)
 
@@ -123,7 +126,7 @@ class ModelFiles:
 
             with _explained(self.name, self.commit):
                 listed = set(names) & set(HfApi().list_repo_files(self.name, revision=self.commit))
-                if listed or converted_commit(self.name, self.folder):
+                if listed or _converted_commit(self.name, self.folder):
                     raise ConnectionError("the hub did not answer at first")
 
     def optional_json(self, name: str) -> dict[str, Any]:
@@ -155,6 +158,54 @@ class ModelFiles:
                 "Copy or download the model again."
             )
         return files
+
+
+def _converted_commit(name: str, snapshot: Path) -> str | None:
+    """For a cached `snapshot` with only pickled weights: the bot's pull request of safetensors.
+
+    That commit holds the model's other files too. So it takes the place of its parent, and whatever
+    records a revision, such as a run or an adapter, pins the converted weights.
+    """
+    from huggingface_hub import HfApi, constants, errors
+
+    if any((snapshot / file).is_file() for file in _SAFE):
+        return None
+    commit = snapshot.name
+    note = Path(constants.HF_ASSETS_CACHE, "jaxtrain", "conversions", commit)
+    try:
+        about = HfApi().model_info(name, revision=commit)
+    except (OSError, errors.HTTPError):  # Offline. Whatever needs the weights will say so.
+        return note.read_text() or None if note.is_file() else None
+    files = {sibling.rfilename for sibling in about.siblings or ()}
+    if files & _SAFE or not files & _PICKLED:
+        return None
+    if converted := _bots_commit(name, commit, bool(about.private)):
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(converted)
+    return converted
+
+
+def _bots_commit(name: str, commit: str, is_private: bool) -> str | None:
+    """Anyone can open a request on a public model. On a private one, only its members can."""
+    from huggingface_hub import HfApi, errors
+
+    api = HfApi()
+    try:
+        requests = list(
+            api.get_repo_discussions(name, discussion_type="pull_request", discussion_status="open")
+        )
+    except errors.HfHubHTTPError as error:
+        if error.response.status_code not in (403, 404):
+            raise
+        return None  # Its owner has turned discussions off, or this is a mirror that has none.
+    for request in requests:
+        if request.title == TITLE and (is_private or request.author == BOT):
+            history = api.list_repo_commits(name, revision=request.git_reference)
+            if [each.commit_id for each in history[1:2]] == [commit]:
+                message = "%s has pickled weights, so this reads their safetensors from %s."
+                logger.info(message, name, request.git_reference)
+                return history[0].commit_id
+    return None
 
 
 def _silent_bar() -> Any:

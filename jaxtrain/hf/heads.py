@@ -11,6 +11,7 @@ from jaxtrain.models.heads import OUTPUT_LAYER, ClassifierHead, LanguageModel, V
 from jaxtrain.models.parts import Network
 
 EMBEDDING = "embedding"
+OUTPUT_KERNEL, OUTPUT_BIAS = f"{OUTPUT_LAYER}/kernel", f"{OUTPUT_LAYER}/bias"
 
 
 class Head(NamedTuple):
@@ -29,6 +30,9 @@ class Head(NamedTuple):
     """Whether it reads the mean of a text's tokens."""
     prefixed: bool = True
     """False if transformers' class holds the backbone's parts itself, with no `Family.prefix`."""
+
+    def row(self, path: str) -> Row | None:
+        return next((row for row in self.rows if path in row.ours), None)
 
 
 def _unchanged(features: Any) -> Any:
@@ -91,7 +95,7 @@ def _classifier(
 
 
 def causal_lm(suffix: str, settings: Settings, output: str = "lm_head") -> Head:
-    return _language_head(suffix, "CAUSAL_LM", settings, output, [])
+    return _language_head(suffix, "CAUSAL_LM", settings, output)
 
 
 def masked_lm(
@@ -114,16 +118,12 @@ def masked_lm(
             names.reverse()
         rows.append(Row(("head/bias",), names[0], copies=tuple(names[1:])))
     options = {"activation": activation, "dense_bias": dense_bias, "bias": bool(bias)}
-    return _language_head("ForMaskedLM", None, settings, output, rows, **options)
+    head = _language_head("ForMaskedLM", None, settings, output, **options)
+    return head._replace(rows=rows + head.rows)
 
 
 def _language_head(
-    suffix: str,
-    peft_task: str | None,
-    settings: Settings,
-    output: str | None,
-    rows: list[Row],
-    **options: Any,
+    suffix: str, peft_task: str | None, settings: Settings, output: str | None, **options: Any
 ) -> Head:
     tied = settings["tie_word_embeddings"] or output is None
 
@@ -132,5 +132,5 @@ def _language_head(
         return LanguageModel(backbone, head)
 
     if tied:
-        return Head(suffix, peft_task, attach, rows, tied=(f"{output}.weight",) if output else ())
-    return Head(suffix, peft_task, attach, rows + tensor("head/embedding", f"{output}.weight"))
+        return Head(suffix, peft_task, attach, [], tied=(f"{output}.weight",) if output else ())
+    return Head(suffix, peft_task, attach, tensor("head/embedding", f"{output}.weight"))

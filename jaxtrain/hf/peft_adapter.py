@@ -14,23 +14,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxtrain.errors import UserError
-from jaxtrain.hf.adapter import (
-    ADAPTER_WEIGHTS,
-    MODEL_CONFIG,
-    PREFIX,
-    narrowed,
-    round_stochastically,
-)
+from jaxtrain.hf.adapter import ADAPTER_WEIGHTS, MODEL_CONFIG, open_adapter
 from jaxtrain.hf.family import TOKEN_EMBEDDING
 from jaxtrain.hf.files import ADAPTER_CONFIG, CONFIG, ModelFiles, read_json, write_json
-from jaxtrain.hf.heads import NO_HEAD
+from jaxtrain.hf.heads import NO_HEAD, OUTPUT_KERNEL
 from jaxtrain.hf.pretrained import Pretrained
 from jaxtrain.hf.saving import head_config, write_model
 from jaxtrain.hf.sentence_files import copy_sentence_files, sentence_holder
 from jaxtrain.hf.state_dict import some
-from jaxtrain.hf.tensors import Tensor, open_tensors
+from jaxtrain.hf.tensors import Tensor, narrowed, round_stochastically
 from jaxtrain.hf.weight_map import SAME, Row
-from jaxtrain.models.heads import OUTPUT_LAYER
 
 KEPT_CONFIG, _KEPT_WEIGHTS = "starting_adapter.json", "starting_adapter.safetensors"
 """In a run's `base/`. Under peft's names, transformers would apply them to the base."""
@@ -187,14 +180,10 @@ class PeftAdapter:
 
     def _with_head(self, model: Pretrained) -> dict[str, Any]:
         """peft stores no labels, so a classifier's are 0, 1, 2... unless a config names them."""
-        heads, whole = model.family.heads(model.settings), self._contents[1]
-        for name, head in heads.items():
-            row = next((r for r in head.rows if r.ours == (f"{OUTPUT_LAYER}/kernel",)), None)
-            if (
-                row
-                and row.theirs in whole
-                and self.config.get("task_type") in (head.peft_task, None)
-            ):
+        whole, task = self._contents[1], self.config.get("task_type")
+        for name, head in model.family.heads(model.settings).items():
+            row = head.row(OUTPUT_KERNEL)
+            if row and row.theirs in whole and task in (head.peft_task, None):
                 count = whole[row.theirs].shape[0]
                 configs = [*map(self.files.optional_json, (MODEL_CONFIG, CONFIG)), model.config]
                 named = ((replace(model, config=c).labels or (), c) for c in configs)
@@ -206,18 +195,15 @@ class PeftAdapter:
     @cached_property
     def _rows(self) -> list[Row]:
         """Those of every head. Of two with one name, the one that knows its tied copies."""
-        family, settings = self.base.family, self.base.settings
-        rows = (row for head in family.heads(settings) for row in family.rows(settings, head))
+        rows = self.base.family.all_rows(self.base.settings)
         by_name = {row.theirs: row for row in sorted(rows, key=lambda row: len(row.copies))}
         return list(by_name.values())
 
     @cached_property
     def _contents(self) -> tuple[dict[str, _Change], dict[str, Tensor]]:
         """By the weight map's names: LoRA's changes, and the tensors that are replaced whole."""
-        stored = {
-            name.removeprefix(PREFIX).replace(".base_layer.", "."): tensor
-            for name, tensor in open_tensors(self.weight_file).items()
-        }
+        tensors = open_adapter(self.weight_file)
+        stored = {name.replace(".base_layer.", "."): tensor for name, tensor in tensors.items()}
         changes, whole = {}, {}
         for row, name, spelling in self._names():
             if spelling in stored:

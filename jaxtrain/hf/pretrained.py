@@ -9,6 +9,7 @@ from typing import Any
 
 from flax import nnx
 
+from jaxtrain.data.dataset import SAMPLE_RATE
 from jaxtrain.data.encoders.image_processor import processor_settings, resized
 from jaxtrain.errors import JaxtrainError, UserError, did_you_mean
 from jaxtrain.hf import timm
@@ -24,10 +25,12 @@ from jaxtrain.hf.files import (
     ModelFiles,
     read_json,
 )
+from jaxtrain.hf.heads import OUTPUT_KERNEL
 from jaxtrain.hf.settings import Settings, not_implemented
 from jaxtrain.hf.state_dict import StateDict, some
 from jaxtrain.hf.tensors import Reader, open_tensors
 from jaxtrain.hf.tokenizer import load_tokenizer
+from jaxtrain.kernels.spectrogram import HOP, WINDOW
 from jaxtrain.models.heads import OUTPUT_LAYER
 from jaxtrain.models.parts import Network
 
@@ -138,10 +141,6 @@ class Pretrained:
         return self.family.max_positions(self.settings)
 
     @property
-    def uses_token_types(self) -> bool:
-        return self.family.token_types(self.settings) > 1
-
-    @property
     def labels(self) -> list[str] | None:
         """The labels of the stored head, in the order of its outputs, if it has any."""
         if self.family.library == "timm":
@@ -171,6 +170,31 @@ class Pretrained:
             "FeatureExtractor", "ImageProcessor"
         )
         return stored | {"image_processor_type": name}
+
+    def feature_extractor(self) -> dict[str, Any]:
+        """An audio model's preprocessor_config.json. The model computes it, so no other will do."""
+        ours = {
+            "feature_extractor_type": "WhisperFeatureExtractor",
+            "feature_size": self.settings["num_mel_bins"],
+            "chunk_length": self.family.max_samples(self.settings) // SAMPLE_RATE,
+            "sampling_rate": SAMPLE_RATE,
+            "n_fft": WINDOW,
+            "hop_length": HOP,
+            "dither": 0.0,
+            "padding_side": "right",
+            "padding_value": 0.0,
+        }
+        # transformers 5 saves a whole processor's parts in one file.
+        nested = self.files.optional_json("processor_config.json").get("feature_extractor")
+        stored = nested or self.files.optional_json(IMAGE_PROCESSOR)
+        for key in (key for key in ours if stored.get(key) not in (None, ours[key])):
+            raise UserError(
+                f"model.pretrained: the feature extractor of {self.name} has {key}: {stored[key]}, "
+                f"and jaxtrain runs this model only with {ours[key]}. Choose another model, or a "
+                "local copy with that setting."
+            )
+        # Older files hold the filters, which transformers computes again.
+        return {key: stored[key] for key in stored if key != "mel_filters"} | ours
 
     @cached_property
     def end_ids(self) -> list[int]:
@@ -209,34 +233,23 @@ class Pretrained:
             )
         return load_tokenizer(self.tokenizer_source, self.family)
 
-    def head_has_bias(self, head: str) -> bool:
-        """Whether the layer at `OUTPUT_LAYER` has one. A decoder's, for whole texts, has none."""
-        rows = self.family.head(self.settings, head).rows
-        return any(row.ours == (f"{OUTPUT_LAYER}/bias",) for row in rows)
-
     def lora_targets(self, names: Sequence[str] | None) -> list[str] | None:
         """Our names for layers that are named our way or transformers' way, such as `q_proj`."""
         if not names or list(names) == ["all-linear"]:
             return None
-        ours: dict[str, set[str]] = {}
-        theirs: dict[str, set[str]] = {}
-        heads, modules = self.family.heads(self.settings), dict[str, set[str]]()
-        rows = {row for head in heads for row in self.family.rows(self.settings, head)}
-        for row in self.family.by_module(list(rows)):
+        kernels: dict[str, set[str]] = {}  # Our paths in the first block, by transformers' names.
+        for row in self.family.by_module(self.family.all_rows(self.settings)):
             if "/blocks/layers/0/" in row.ours[0] and row.ours[0].endswith("/kernel"):
-                layers = {path.split("/")[-2] for path in row.ours}
-                ours |= {layer: {layer} for layer in layers}
                 for name in (row.theirs, self.family.module_name(row.theirs)):
                     parts = name.partition(".0.")[2].split(".")[:-1]
                     for start in range(len(parts)):  # peft matches any ending of a name.
-                        theirs.setdefault(".".join(parts[start:]), set()).update(layers)
-                        modules.setdefault(".".join(parts[start:]), set()).update(row.ours)
-        named = {path for name in names for path in modules.get(name, ())}
-        for name in modules.keys() & names - ours.keys():
-            alike = {
-                p for paths in modules.values() for p in paths if p.split("/")[-2] in theirs[name]
-            }
-            if alike - named:
+                        kernels.setdefault(".".join(parts[start:]), set()).update(row.ours)
+        layer_of = {path: path.split("/")[-2] for paths in kernels.values() for path in paths}
+        theirs = {name: {layer_of[path] for path in paths} for name, paths in kernels.items()}
+        ours = {layer: {layer} for layer in layer_of.values()}
+        named = {path for name in names for path in kernels.get(name, ())}
+        for name in theirs.keys() & names - ours.keys():
+            if any(layer_of[path] in theirs[name] for path in layer_of.keys() - named):
                 raise UserError(
                     f"model.lora.targets: {name!r} is only some of the layers of its kind, and "
                     f"jaxtrain adapts all or none. Write {name.rpartition('.')[2]!r}."
@@ -278,7 +291,11 @@ class Pretrained:
         labels are the run's. A pooler is kept either way.
         """
         stored = self.state_dict.load(head)
-        if not (keep_head and self._output_layer_fits(head, shapes)):
+        # A classifier of tokens and one of texts may share their names and their shapes.
+        suffix, kernel = self.family.head(self.settings, head).suffix, stored.get(OUTPUT_KERNEL)
+        fits = kernel is not None and kernel.shape == tuple(shapes.get(OUTPUT_KERNEL, ()))
+        classes = self.config.get("architectures") or [suffix]
+        if not (keep_head and fits and classes[0].endswith(suffix)):
             stored = {p: t for p, t in stored.items() if not p.startswith(f"{OUTPUT_LAYER}/")}
         for path, tensor in stored.items():
             if path in shapes and tensor.shape != tuple(shapes[path]):
@@ -293,10 +310,6 @@ class Pretrained:
             logger.info("%s has %s: keeping its backbone and starting a new head.", self.name, had)
         return {path: tensor.read for path, tensor in stored.items() if path in shapes}
 
-    def architecture(self, head: str) -> str:
-        """The name of transformers' class for a head."""
-        return self.family.name + self.family.head(self.settings, head).suffix
-
     @cached_property
     def _ends_in_placeholder(self) -> bool:
         if self.family.placeholder is None:
@@ -304,14 +317,6 @@ class Pretrained:
         added = self.tokenizer_source.optional_json(TOKENIZER).get("added_tokens") or []
         wanted = self.settings["vocab_size"], self.family.placeholder
         return any((token["id"], token["content"]) == wanted for token in added)
-
-    def _output_layer_fits(self, head: str, shapes: Mapping[str, Sequence[int]]) -> bool:
-        # A classifier of tokens and one of texts may share their names and their shapes.
-        suffix = self.family.head(self.settings, head).suffix
-        same_head = (self.config.get("architectures") or [suffix])[0].endswith(suffix)
-        path = f"{OUTPUT_LAYER}/kernel"
-        kernel = self.state_dict.load(head).get(path)
-        return same_head and kernel is not None and kernel.shape == tuple(shapes.get(path, ()))
 
 
 def _has_vocabulary(files: ModelFiles) -> bool:

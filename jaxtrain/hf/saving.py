@@ -12,7 +12,6 @@ from jaxtrain.data.encoders.language import layout_template
 from jaxtrain.data.encoders.subwords import TokenInput
 from jaxtrain.data.encoders.text import FieldsInput, SentenceInput, TextInput
 from jaxtrain.hf import files, timm
-from jaxtrain.hf.feature_extractor import feature_extractor
 from jaxtrain.hf.pretrained import Pretrained
 from jaxtrain.hf.tensors import Tensor, write_tensors
 from jaxtrain.hf.tokenizer import is_mislabelled
@@ -65,7 +64,7 @@ def head_config(
         return timm.with_head(base.config, labels, problem_type)
     stale = _OF_THE_OLD_HEAD | _OF_THE_OLD_FILES
     config = {key: value for key, value in base.config.items() if key not in stale}
-    config["architectures"] = [base.architecture(head)]
+    config["architectures"] = [base.family.name + base.family.head(base.settings, head).suffix]
     if labels is not None:
         config["id2label"] = {str(index): str(label) for index, label in enumerate(labels)}
         config["label2id"] = {str(label): index for index, label in enumerate(labels)}
@@ -83,7 +82,7 @@ def write_preprocessor(base: Pretrained, folder: Path) -> None:
         return
     _copy(_text_files(base), folder)
     if base.family.modality == "audio":
-        files.write_json(folder / files.IMAGE_PROCESSOR, feature_extractor(base))
+        files.write_json(folder / files.IMAGE_PROCESSOR, base.feature_extractor())
         if not base.tokenizer_source.tokenizer_files():  # A classifier may have none.
             return
     # An adapter's folder has no config.json for AutoTokenizer to tell the class from.
@@ -129,9 +128,8 @@ def tokenise_as_trained(folder: Path, inputs: TokenInput) -> None:
 def transcribe_in(folder: Path, language: str) -> None:
     """Makes transformers open each transcript as training did, and not guess its language."""
     stored = files.read_json(folder / files.GENERATION_CONFIG)
-    stored = {
-        key: stored[key] for key in stored.keys() - {"forced_decoder_ids", "_from_model_config"}
-    }
+    for key in ("forced_decoder_ids", "_from_model_config"):
+        stored.pop(key, None)
     named = {"language": language, "task": stored.get("task") or "transcribe"}
     files.write_json(folder / files.GENERATION_CONFIG, dict(sorted((stored | named).items())))
 

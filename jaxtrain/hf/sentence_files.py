@@ -160,16 +160,12 @@ def _modules(files: ModelFiles) -> list[dict[str, Any]]:
     raise UserError(f"{file} names a folder that is not the model's own. Save the model again.")
 
 
-def fetch_sentence_files(files: ModelFiles) -> list[Path]:
+def copy_sentence_files(files: ModelFiles, folder: Path) -> None:
     """All that `sentence_settings` reads of them."""
     if not files.fetch([MODULES]):
-        return []
+        return
     own = [f"{module['path']}/{CONFIG}" for module in _modules(files) if module["path"]]
-    return files.fetch([MODULES, _MODEL, *_TRANSFORMERS, *own])
-
-
-def copy_sentence_files(files: ModelFiles, folder: Path) -> None:
-    for file in fetch_sentence_files(files):
+    for file in files.fetch([MODULES, _MODEL, *_TRANSFORMERS, *own]):
         copy = folder / file.relative_to(files.folder)
         copy.parent.mkdir(exist_ok=True)
         shutil.copyfile(file, copy)

@@ -93,9 +93,7 @@ class StateDict:
         """With each tensor that has a row for each token padded to `vocab_size`."""
         by_token = {(TOKEN_EMBEDDING,), ("decoder/tokens/embedding",)}
         by_token |= {("head/embedding",), ("head/bias",)}
-        size = self.settings["vocab_size"]
-        heads = self.family.heads(self.settings)
-        rows = (row for head in heads for row in self.family.rows(self.settings, head))
+        size, rows = self.settings["vocab_size"], self.family.all_rows(self.settings)
         names = {name for row in rows if row.ours in by_token for name in self._spellings(row)}
         padded = {name: _padded(self.tensors[name], size) for name in names & self.tensors.keys()}
         return replace(self, tensors={**self.tensors, **padded})
@@ -128,9 +126,7 @@ class StateDict:
 
     def _unknown(self) -> list[str]:
         """Tensors that are in no head's weight map, and are not ignored by name."""
-        heads = self.family.heads(self.settings)
-        rows = {row for head in heads for row in self.family.rows(self.settings, head)}
-        known = {name for row in rows for name in self._spellings(row)}
+        known = {n for row in self.family.all_rows(self.settings) for n in self._spellings(row)}
         patterns = self.family.ignored + self.family.carried
         return [name for name in self.tensors.keys() - known if not _matches(name, patterns)]
 

@@ -1,4 +1,4 @@
-"""Safetensors files, read and written one tensor at a time."""
+"""Tensors that are read when they are needed, and safetensors files of them."""
 
 import json
 import math
@@ -48,8 +48,34 @@ class Tensor(NamedTuple):
         hollow = np.broadcast_to(np.zeros((), self.dtype), self.shape)  # Takes no memory.
         return Tensor(view(hollow).shape, self.dtype, lambda: view(self.read()))
 
+    def sliced(self, *index: Any) -> "Tensor":
+        return self.rearranged(lambda array: array[index])
+
     def astype(self, dtype: np.dtype) -> "Tensor":
         return Tensor(self.shape, dtype, lambda: self.read().astype(dtype, copy=False))
+
+
+def round_stochastically(total: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Up or down, so as to be right on average. It overwrites `total`, and its draws are fixed.
+
+    Much of an adapter's change is under half a step of bfloat16, and to the nearest, a weight
+    would round back to what it was.
+    """
+    if dtype.itemsize == 2:
+        total = np.ascontiguousarray(total, np.float32)
+        dropped = np.uint16(2 ** (23 - jnp.finfo(dtype).nmant) - 1)
+        bits, draws = total.reshape(-1).view(np.uint32), np.random.PCG64(0)
+        for part in np.array_split(bits, bits.size // 2**22 + 1):  # A whole matrix may be a GB.
+            part += draws.random_raw(part.size // 4 + 1).view(np.uint16)[: part.size] & dropped
+            part &= ~np.uint32(dropped)
+    return total.astype(dtype, copy=False)
+
+
+def narrowed(trained: Tensor, dtype: np.dtype) -> Tensor:
+    """A weight that trained whole, at the base's precision."""
+    if trained.dtype.itemsize <= dtype.itemsize:
+        return trained.astype(dtype)
+    return Tensor(trained.shape, dtype, lambda: round_stochastically(trained.read().copy(), dtype))
 
 
 def open_tensors(file: Path) -> dict[str, Tensor]:

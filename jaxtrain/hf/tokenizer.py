@@ -33,17 +33,13 @@ def load_tokenizer(files: ModelFiles, family: Family) -> Any:
             "Save it again with save_pretrained, so that it has a tokenizer.json."
         ) from error
     if type(tokenizer).__name__ == "DebertaV2Tokenizer" and not tokenizer("").input_ids:
-        _wrap_texts(tokenizer)
+        # transformers 5.0 builds DeBERTa's tokenizer with no [CLS], where a classifier reads.
+        from tokenizers.processors import BertProcessing
+
+        end = tokenizer.sep_token, tokenizer.sep_token_id
+        start = tokenizer.cls_token, tokenizer.cls_token_id
+        tokenizer.backend_tokenizer.post_processor = BertProcessing(end, start)
     return tokenizer
-
-
-def _wrap_texts(tokenizer: Any) -> None:
-    """transformers 5.0 builds DeBERTa's tokenizer with no [CLS], where a classifier reads."""
-    from tokenizers.processors import BertProcessing
-
-    tokenizer.backend_tokenizer.post_processor = BertProcessing(
-        (tokenizer.sep_token, tokenizer.sep_token_id), (tokenizer.cls_token, tokenizer.cls_token_id)
-    )
 
 
 def _tokenizer_class(files: ModelFiles, family: Family) -> Any:

@@ -4,11 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from jaxtrain.errors import UserError
-from jaxtrain.hf.heads import Head
+from jaxtrain.hf.heads import OUTPUT_KERNEL, Head
 from jaxtrain.hf.pretrained import Pretrained
-from jaxtrain.models.heads import OUTPUT_LAYER
-
-_KERNEL = f"{OUTPUT_LAYER}/kernel"
 
 
 @dataclass(frozen=True)
@@ -43,9 +40,9 @@ class TrainedHead:
         """One for each output of a classifier. transformers saves none that it made up."""
         if labels := self.model.labels:
             return labels
-        if self.name is None or not _has_output_layer(self._heads[self.name]):
+        if self.name is None or not self._heads[self.name].row(OUTPUT_KERNEL):
             return []
-        kernel = self.model.state_dict.load(self.name).get(_KERNEL)
+        kernel = self.model.state_dict.load(self.name).get(OUTPUT_KERNEL)
         return [f"LABEL_{index}" for index in range(kernel.shape[-1] if kernel else 0)]
 
     def serves_as(self, name: str) -> bool:
@@ -55,7 +52,7 @@ class TrainedHead:
         except UserError:
             return False
         # A classifier of tokens and one of texts may share their names and their shapes.
-        return (name == self.name or not _has_output_layer(head)) and self._stores(name)
+        return (name == self.name or not head.row(OUTPUT_KERNEL)) and self._stores(name)
 
     def _stores(self, name: str) -> bool:
         rows = self.model.family.head(self.model.settings, name).rows
@@ -64,7 +61,3 @@ class TrainedHead:
     @cached_property
     def _heads(self) -> dict[str, Head]:
         return self.model.family.heads(self.model.settings)
-
-
-def _has_output_layer(head: Head) -> bool:
-    return any(_KERNEL in row.ours for row in head.rows)

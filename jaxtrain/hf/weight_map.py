@@ -41,11 +41,8 @@ class Row(NamedTuple):
 
     def load(self, stored: Tensor) -> dict[str, Tensor]:
         whole = stored.rearranged(self.codec.load)
-
-        def part(span: slice) -> Tensor:
-            return whole.rearranged(lambda x: x[..., span])
-
-        return dict(zip(self.ours, map(part, self.spans(whole.shape[-1])), strict=True))
+        parts = (whole.sliced(..., span) for span in self.spans(whole.shape[-1]))
+        return dict(zip(self.ours, parts, strict=True))
 
     def save(self, parts: Sequence[Tensor]) -> Tensor:
         if len(parts) == 1:

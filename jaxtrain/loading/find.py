@@ -65,8 +65,7 @@ def find_source(
         raise UserError(
             f"model.lora needs a Hugging Face model, and {location} is not one. Remove it."
         )
-    if card.model.factory and factory is None:
-        raise _needs_factory(card)
+    own = _factory_for(card, factory)
     changes: dict[str, object] = {"freeze": settings.freeze}
     if settings.dropout is not None and card.model.option("dropout") is not None:
         changes["dropout"] = settings.dropout
@@ -77,7 +76,6 @@ def find_source(
                 "Remove the setting."
             )
         changes["attention_dropout"] = settings.attention_dropout
-    own = factory if card.model.factory else None
     return NativeModel(task, card.model.model_copy(update=changes), own, earlier, card.task)
 
 
@@ -102,11 +100,8 @@ def may_be_own_run(pretrained: object, output: object) -> bool:
 def saved_source(folder: Path, factory: Build | None) -> ModelSource:
     """The source whose stored weights are those of a `model/` folder."""
     card = ModelCard.read(folder)
-    task = TASKS[card.task]
-    if card.model.factory and factory is None:
-        raise _needs_factory(card)
+    task, own = TASKS[card.task], _factory_for(card, factory)
     if not card.model.pretrained:
-        own = factory if card.model.factory else None
         return NativeModel(task, card.model, own, folder, card.task)
     if not card.model.lora:
         return HuggingFaceModel(task, card.model, Pretrained.open(folder))
@@ -165,11 +160,13 @@ def import_factory(name: str) -> Build:
     return found
 
 
-def _needs_factory(card: ModelCard) -> UserError:
-    return UserError(
-        f"This model was built by {card.model.factory}, and a run folder never chooses what is "
-        "imported. Pass the function: model=build in Python, or --factory MODULE:FUNCTION."
-    )
+def _factory_for(card: ModelCard, given: Build | None) -> Build | None:
+    if card.model.factory and given is None:
+        raise UserError(
+            f"This model was built by {card.model.factory}, and a run folder never chooses what is "
+            "imported. Pass the function: model=build in Python, or --factory MODULE:FUNCTION."
+        )
+    return given if card.model.factory else None
 
 
 def _saved_model(location: str | Path) -> Path | None:

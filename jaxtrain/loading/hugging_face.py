@@ -18,21 +18,12 @@ from jaxtrain.data.encoders.quantities import ScaledTarget
 from jaxtrain.data.encoders.sentences import EmbeddingInput
 from jaxtrain.data.encoders.subwords import TokenInput
 from jaxtrain.data.order import seeded
+from jaxtrain.hf import saving
 from jaxtrain.hf.adapter import MODEL_CONFIG, Adapter, save_adapter
-from jaxtrain.hf.feature_extractor import feature_extractor
 from jaxtrain.hf.files import CONFIG
-from jaxtrain.hf.heads import EMBEDDING
+from jaxtrain.hf.heads import EMBEDDING, OUTPUT_BIAS, OUTPUT_KERNEL
 from jaxtrain.hf.peft_adapter import PeftAdapter
 from jaxtrain.hf.pretrained import Pretrained
-from jaxtrain.hf.saving import (
-    copy_base,
-    fetch_base,
-    save_model,
-    stop_at,
-    tokenise_as_trained,
-    transcribe_in,
-    write_preprocessor,
-)
 from jaxtrain.hf.sentence_files import (
     copy_sentence_files,
     sentence_holder,
@@ -41,15 +32,12 @@ from jaxtrain.hf.sentence_files import (
 )
 from jaxtrain.hf.tensors import Reader, Tensor
 from jaxtrain.loading.source import ModelSource, hash_files
-from jaxtrain.models.heads import OUTPUT_LAYER
 from jaxtrain.models.layers import WEIGHT_STD
 from jaxtrain.models.lora import adapter_std, add_lora
 from jaxtrain.models.pure_model import Shapes
 from jaxtrain.tasks.task import ModelTraits, Task
 
 logger = logging.getLogger(__name__)
-
-_KERNEL, _BIAS = f"{OUTPUT_LAYER}/kernel", f"{OUTPUT_LAYER}/bias"
 
 
 class HuggingFaceModel(ModelSource):
@@ -75,11 +63,12 @@ class HuggingFaceModel(ModelSource):
         self.task, self.settings, self.base, self._adapter = task, settings, base, adapter
         self.revision, self.fresh_weight, family = base.revision, _fresh_weight, base.family
         self._pooling = family.pooling_settings(base.settings, task.head, settings.pooling)
+        head = family.head({**base.settings, **self._pooling}, task.head)  # Or it refuses.
         self.traits = ModelTraits(
             reads_at=None if family.modality != "text" else "last" if family.causal else "first",
             attends=family.attends,
-            head_has_bias=base.head_has_bias(task.head),  # Also refuses a head the family lacks.
-            pools_all=family.head({**base.settings, **self._pooling}, task.head).averages,
+            head_has_bias=head.row(OUTPUT_BIAS) is not None,
+            pools_all=head.averages,
         )
 
     def needs(self) -> ModelNeeds:
@@ -91,13 +80,13 @@ class HuggingFaceModel(ModelSource):
         if base.family.modality == "image":
             return ModelNeeds("images", image_processor=base.image_processor, labels=base.labels)
         if hears := base.family.modality == "audio":
-            feature_extractor(base)  # Refuses one that is not implemented, before any work.
+            base.feature_extractor()  # Refuses one that is not implemented, before any work.
         return ModelNeeds(
             "audio" if hears else "tokenizer",
             tokenizer=lambda: self.base.tokenizer(),
             tokenizer_id=tokenizer.commit or hash_files(tokenizer.tokenizer_files()),
             max_positions=base.max_positions,
-            token_types=base.uses_token_types,
+            token_types=base.family.token_types(base.settings) > 1,
             generation=base.generation if self.task.has_encoder else None,
             max_samples=base.family.max_samples(base.settings),
             labels=base.labels,
@@ -118,13 +107,12 @@ class HuggingFaceModel(ModelSource):
 
     def stored_weights(self, encoder: Encoder, shapes: Shapes) -> dict[str, Reader]:
         base, matched = self._base_for(encoder), getattr(encoder.target, "matched", None)
-        adapted = self._adapter.weights(base) if self._adapter else {}
+        adapted = self._adapter.tensors(base) if self._adapter else {}
         wanted = {path: like.shape for path, like in shapes.items() if path not in adapted}
-        same_labels = (base.labels or []) in (
-            [str(n) for n in _output_names(encoder) or ()],
-            matched,
-        )
-        stored = base.weights(self.task.head, wanted, same_labels or self.keeps_head) | adapted
+        names = [str(name) for name in _output_names(encoder) or ()]
+        keep_head = self.keeps_head or (base.labels or []) in (names, matched)
+        stored = base.weights(self.task.head, wanted, keep_head)
+        stored |= {path: tensor.read for path, tensor in adapted.items()}
         if base.is_grown and not self._adapter:
             frozen = self.settings.lora or self.settings.freeze == "backbone"
             logger.log(
@@ -133,17 +121,17 @@ class HuggingFaceModel(ModelSource):
                 encoder.vocabulary_size - self.base.settings["vocab_size"],
                 " It is frozen, so the model cannot learn to tell those apart." if frozen else "",
             )
-        if isinstance(encoder.target, ScaledTarget) and _KERNEL in stored:
-            kernel, bias, std = stored[_KERNEL], stored.get(_BIAS), encoder.target_std
-            stored[_KERNEL] = lambda: kernel() / std
+        if isinstance(encoder.target, ScaledTarget) and OUTPUT_KERNEL in stored:
+            kernel, bias, std = stored[OUTPUT_KERNEL], stored.get(OUTPUT_BIAS), encoder.target_std
+            stored[OUTPUT_KERNEL] = lambda: kernel() / std
             if bias:
-                stored[_BIAS] = lambda: (bias() - encoder.target_mean) / std
+                stored[OUTPUT_BIAS] = lambda: (bias() - encoder.target_mean) / std
         return stored
 
     def save(self, folder: Path, weights: Mapping[str, Tensor], encoder: Encoder) -> None:
         weights = dict(weights)
         if isinstance(encoder.target, ScaledTarget):
-            for path, shift in ((_KERNEL, 0), (_BIAS, encoder.target_mean)):
+            for path, shift in ((OUTPUT_KERNEL, 0), (OUTPUT_BIAS, encoder.target_mean)):
                 if path in weights:
                     scaled = weights[path].read() * encoder.target_std + shift
                     weights[path] = Tensor.of(scaled.astype(np.float32))
@@ -160,13 +148,13 @@ class HuggingFaceModel(ModelSource):
                 base_weights=sealed_weights(base.files.folder),
             )
         else:
-            save_model(base, folder, weights, *head)
+            saving.save_model(base, folder, weights, *head)
         if isinstance(encoder.inputs, TokenInput):
-            tokenise_as_trained(folder, encoder.inputs)
+            saving.tokenise_as_trained(folder, encoder.inputs)
         if self.task.generates:
-            stop_at(base, folder, encoder.end_ids)
+            saving.stop_at(base, folder, encoder.end_ids)
         if encoder.written and encoder.written.language:
-            transcribe_in(folder, encoder.written.language)
+            saving.transcribe_in(folder, encoder.written.language)
         if isinstance(encoder.inputs, EmbeddingInput):
             write_sentence_files(folder, encoder.inputs.settings)
 
@@ -183,11 +171,11 @@ class HuggingFaceModel(ModelSource):
     def keep_base(self, folder: Path) -> None:
         if self.base.is_local:
             with replacing_sealed(folder) as copy:
-                copy_base(self.base, copy)
+                saving.copy_base(self.base, copy)
                 self._keep_sentence_files(copy)
             self.base = Pretrained.open(folder)
         else:
-            fetch_base(self.base)
+            saving.fetch_base(self.base)
 
     def _keep_sentence_files(self, folder: Path) -> None:
         if self.task.head == EMBEDDING:
@@ -214,10 +202,10 @@ class AdaptedModel(HuggingFaceModel):
     def keep_base(self, folder: Path) -> None:
         with replacing_sealed(folder) as copy:
             if self.base.is_local:
-                copy_base(self.base, copy)
+                saving.copy_base(self.base, copy)
             else:
-                fetch_base(self.base)
-                write_preprocessor(self.base, copy)
+                saving.fetch_base(self.base)
+                saving.write_preprocessor(self.base, copy)
             self._keep_sentence_files(copy)
             self._start.keep(copy)
         self._start = PeftAdapter.kept_in(folder)

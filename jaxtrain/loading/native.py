@@ -126,16 +126,14 @@ class NativeModel(ModelSource):
     def _has_new_head(self, encoder: Encoder) -> bool:
         if self._earlier is None:
             return False
-        is_matched = getattr(encoder.target, "matched", None) and type(encoder.target) is type(
-            self._earlier.target
-        )
+        is_same_kind = type(encoder.target) is type(self._earlier.target)
+        is_matched = is_same_kind and getattr(encoder.target, "matched", None)
         return not is_matched and _outputs(self._earlier) != _outputs(encoder)
 
     def _stored(self, encoder: Encoder) -> dict[str, Tensor]:
         stored = open_tensors(self._start / WEIGHTS) if self._start else {}
         if self.settings.name == "gpt" and _POSITIONS in stored:  # Its texts may now be shorter.
-            length = encoder.input_shape[0]
-            stored[_POSITIONS] = stored[_POSITIONS].rearranged(lambda rows: rows[:length])
+            stored[_POSITIONS] = stored[_POSITIONS].sliced(slice(encoder.input_shape[0]))
         if self._has_new_head(encoder):
             return {path: t for path, t in stored.items() if not path.startswith("head/")}
         return stored
@@ -153,15 +151,15 @@ def _built_in(settings: ModelConfig, spec: Spec, task: type[Task], rngs: nnx.Rng
     match settings.name:
         case "mlp":
             return mlp(shape, outputs, hidden, dropout, rngs)
-        case "cnn" | "vgg16":
-            stages = (
-                [[width] for width in option("channels")]
-                if settings.name == "cnn"
-                else VGG16_STAGES
-            )
+        case "cnn":
+            stages = [[width] for width in option("channels")]
             return cnn(shape, outputs, stages, hidden, dropout, option("batch_norm"), rngs)
-        case "resnet18" | "resnet50":
-            return (resnet18 if settings.name == "resnet18" else resnet50)(shape, outputs, rngs)
+        case "vgg16":
+            return cnn(shape, outputs, VGG16_STAGES, hidden, dropout, option("batch_norm"), rngs)
+        case "resnet18":
+            return resnet18(shape, outputs, rngs)
+        case "resnet50":
+            return resnet50(shape, outputs, rngs)
         case "lstm" if not spec.vocabulary:
             return sequence_lstm(shape[1], outputs, hidden, dropout, rngs)
         case "lstm":

@@ -12,7 +12,7 @@ from huggingface_hub import constants
 from safetensors.numpy import save
 
 from jaxtrain.errors import JaxtrainError, UserError
-from jaxtrain.hf.conversion import BOT, TITLE
+from jaxtrain.hf.files import BOT, TITLE
 from jaxtrain.hf.pretrained import Pretrained
 from tests.hf.test_peft_adapter import edit_config, peft_adapter
 from tests.hf.tiny import tiny_folder, tiny_tokenizer

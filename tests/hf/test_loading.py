@@ -232,7 +232,7 @@ def test_incomplete_folders_are_refused_with_the_fix(tmp_path):
     with pytest.raises(UserError, match=r"no tokenizer\.json"):
         base.tokenizer()
     with pytest.raises(UserError, match=r"no causal_lm head.*question_answering, masked_lm"):
-        base.architecture("causal_lm")
+        base.family.head(base.settings, "causal_lm")
     (tmp_path / "pytorch_model.bin").write_bytes(b"never read")
     with pytest.raises(UserError, match=r"Pickled.*convert.*save_pretrained"):
         base.weights("masked_lm", {})

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from jaxtrain.hf.adapter import round_stochastically
+from jaxtrain.hf.tensors import round_stochastically
 from jaxtrain.loading.find import find_source
 from jaxtrain.run_dir.formats import RunRecord
 from jaxtrain.training import job, same_run

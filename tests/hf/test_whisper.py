@@ -11,7 +11,6 @@ from jax import export
 import jaxtrain
 from jaxtrain.errors import UserError
 from jaxtrain.hardware.sharding import active_platform
-from jaxtrain.hf.feature_extractor import feature_extractor
 from jaxtrain.hf.pretrained import Pretrained
 from jaxtrain.kernels.spectrogram import log_mel
 from jaxtrain.training.job import new_job
@@ -195,7 +194,7 @@ def test_settings_that_are_not_implemented_are_refused(tmp_path, setting):
 def test_another_feature_extractor_is_refused(tmp_path, setting):
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(setting))
     with pytest.raises(UserError, match=next(iter(setting))):
-        feature_extractor(tiny.configured(tmp_path, "whisper"))
+        tiny.configured(tmp_path, "whisper").feature_extractor()
 
 
 @pytest.mark.hub
