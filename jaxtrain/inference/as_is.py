@@ -26,8 +26,8 @@ from jaxtrain.hardware.devices import start_backend
 from jaxtrain.hf.files import ModelFiles
 from jaxtrain.hf.trained_head import TrainedHead
 from jaxtrain.inference.predictor import Predictor
-from jaxtrain.loading.as_is import Backbone, WholeModel
 from jaxtrain.loading.find import whole_model
+from jaxtrain.loading.hugging_face import Backbone, WholeModel
 from jaxtrain.loading.model import Model
 from jaxtrain.loading.source import ModelSource
 from jaxtrain.tasks import TASKS

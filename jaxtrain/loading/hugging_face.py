@@ -185,6 +185,21 @@ class HuggingFaceModel(ModelSource):
         return self.base.end_ids
 
 
+class WholeModel(HuggingFaceModel):
+    """Used as it is, with no run. Its head is the stored one, whatever the outputs are called."""
+
+    keeps_head = True
+
+
+class Backbone(HuggingFaceModel):
+    """Used as it is, with no run. It has no head at all, and so gives only features."""
+
+    def build(self, encoder: Encoder, rngs: nnx.Rngs) -> nnx.Module:
+        model = super().build(encoder, rngs)
+        delattr(model, "head")
+        return model
+
+
 class AdaptedModel(HuggingFaceModel):
     """Its LoRA starts as an adapter that peft made, so the result is for that adapter's base."""
 
