@@ -20,8 +20,6 @@ class Codec(NamedTuple):
 SAME = Codec(lambda x: x, lambda x: x)
 TRANSPOSED = Codec(np.transpose, np.transpose)
 CONVOLUTION = Codec(lambda x: x.transpose(2, 3, 1, 0), lambda x: x.transpose(3, 2, 0, 1))
-UNDER_ONE_AXIS = Codec(lambda x: x[0], lambda x: x[None])
-UNDER_TWO_AXES = Codec(lambda x: x[0, 0], lambda x: x[None, None])
 
 
 class Row(NamedTuple):
@@ -43,11 +41,8 @@ class Row(NamedTuple):
 
     def load(self, stored: Tensor) -> dict[str, Tensor]:
         whole = stored.rearranged(self.codec.load)
-
-        def part(span: slice) -> Tensor:
-            return whole.rearranged(lambda x: x[..., span])
-
-        return dict(zip(self.ours, map(part, self.spans(whole.shape[-1])), strict=True))
+        parts = (whole.sliced(..., span) for span in self.spans(whole.shape[-1]))
+        return dict(zip(self.ours, parts, strict=True))
 
     def save(self, parts: Sequence[Tensor]) -> Tensor:
         if len(parts) == 1:

@@ -95,7 +95,9 @@ def test_shards_in_bfloat16_equal_the_single_file(tmp_path):
     expected = loaded(tmp_path / "single", "causal_lm")
     assert_equal_weights(loaded(tmp_path / "shards", "causal_lm"), expected)
 
-    copy = copy_base(Pretrained.open(tmp_path / "shards"), tmp_path / "run/base")
+    (tmp_path / "copy").mkdir()
+    copy_base(Pretrained.open(tmp_path / "shards"), tmp_path / "copy")
+    copy = Pretrained.open(tmp_path / "copy")
     shards[1].unlink()
     assert_equal_weights(loaded(copy.name, "causal_lm"), expected)
     with pytest.raises(UserError, match=shards[1].name):
@@ -230,7 +232,7 @@ def test_incomplete_folders_are_refused_with_the_fix(tmp_path):
     with pytest.raises(UserError, match=r"no tokenizer\.json"):
         base.tokenizer()
     with pytest.raises(UserError, match=r"no causal_lm head.*question_answering, masked_lm"):
-        base.architecture("causal_lm")
+        base.family.head(base.settings, "causal_lm")
     (tmp_path / "pytorch_model.bin").write_bytes(b"never read")
     with pytest.raises(UserError, match=r"Pickled.*convert.*save_pretrained"):
         base.weights("masked_lm", {})
