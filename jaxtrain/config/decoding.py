@@ -1,45 +1,46 @@
 """Which encoding a config or a data file was saved in."""
 
+import codecs
 import logging
-import math
 import re
-
-from charset_normalizer import CharsetMatch, from_bytes
 
 log = logging.getLogger(__name__)
 
-MARKED = ("utf_8_sig", "utf_16", "utf_32")
-"""The answers that come from a byte-order mark, and so are certain."""
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+"""Left to choose from all that it knows, the library takes Western text for cp1250."""
 
 
-def detect_encoding(sample: bytes) -> str | None:
+def detect_encoding(data: bytes) -> str | None:
     """The name of the codec for these bytes, which end with a whole character, if one fits."""
-    # Left to choose from all that it knows, the library takes Western text for cp1250.
-    known = ["utf_8", "utf_16", "utf_32", "cp1252"]
-    if b"\0" in sample:  # almost any bytes are valid UTF-16
-        known += ["utf_16_le", "utf_16_be"]
-    matches = from_bytes(
-        sample,
-        cp_isolation=known,
-        threshold=math.inf,  # its score is for prose, and rejects a column of `£5`
-        preemptive_behaviour=False,  # `encoding: cp1252` in the text is not about this file
-    )
-    # That score also puts cp1252 above UTF-8 for `€3`, so `best()` will not do.
-    match = min(matches, key=_oddness, default=None)
-    if match is None:
-        return None
-    return "utf_8_sig" if match.bom and match.encoding == "utf_8" else match.encoding
+    # The library scores text as prose. It takes the UTF-8 of `the €3 was good` for cp1252, and
+    # that of a column of `£5` for UTF-16, even after a byte-order mark.
+    if data.startswith(codecs.BOM_UTF8):
+        return "utf_8_sig"
+    if is_utf8(data) and not _may_be_utf16(data):
+        return "utf_8"
+    from charset_normalizer import from_bytes
+
+    match = from_bytes(data, cp_isolation=_ENCODINGS, threshold=0.5).best()
+    return match.encoding if match else None
 
 
-def _oddness(match: CharsetMatch) -> tuple[bool, int, bool]:
-    """A wrong reading has rarer characters, which are longer in UTF-8, or is full of NULs."""
-    text = str(match)
-    return not match.bom, len(text.encode()) + 3 * text.count("\0"), match.encoding != "utf_8"
+def is_utf8(data: bytes) -> bool:
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return False
+    return True
 
 
-def warn_of_cp1252(name: object, sample: bytes, fix: str) -> None:
+def _may_be_utf16(data: bytes) -> bool:
+    """That is often valid UTF-8 too, but it has many NULs, and one beside every line break."""
+    return data.count(0) > len(data) / 50 and not re.search(rb"(?<!\0)\n(?!\0)", data)
+
+
+def warn_of_cp1252(name: object, data: bytes, fix: str) -> None:
     """Other 8-bit encodings fit it too, so show a word by which the user can tell."""
-    word = re.findall(rb"\w{0,20}[\x80-\xff]+\w{0,20}", sample)[0].decode("cp1252")
+    found = re.search(rb"\w{0,20}[\x80-\xff]+\w{0,20}", data)
+    word = (found[0] if found else data[:20]).decode("cp1252", "replace")
     log.warning(
         f"{name} is not UTF-8, so it is read as Windows-1252. If {word!r} looks wrong, {fix}."
     )

@@ -1,16 +1,15 @@
 """Seeded, stratified choices of rows, and views of a source that hold only those rows."""
 
-import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
-from PIL.Image import Image
 
 from jaxtrain.data.order import seeded
-from jaxtrain.data.source import Chunk, ColumnFacts, ColumnKind, Sound, Source
+from jaxtrain.data.sources.base import Chunk, ColumnFacts, Outline, Source
 from jaxtrain.errors import UserError
+
+Rows = Chunk
 
 
 def choose_rows(
@@ -111,64 +110,13 @@ def _sample(
     return mask
 
 
-class Rows(Chunk):
-    """Some rows of a chunk, which can say where each came from."""
-
-    def __init__(
-        self,
-        source: Source,
-        start: int,
-        chunk: Chunk,
-        picked: np.ndarray,
-        cells: dict[tuple[str | None, ...], Any],
-    ) -> None:
-        """`cells` remembers the chunk's columns, for all the views that share it."""
-        self.source, self.start = source, start
-        self._chunk, self._picked, self._cells = chunk, picked, cells
-
-    def __len__(self) -> int:
-        return len(self._picked)
-
-    def locate(self, index: int | np.integer) -> str:
-        return self.source.locate(self.start + int(index))
-
-    def texts(self, column: str) -> list[str]:
-        return self._pick("texts", column)
-
-    def numbers(self, column: str, decimal: str | None = None) -> np.ndarray:
-        return self._pick("numbers", column, decimal)
-
-    def arrays(self, column: str) -> np.ndarray:
-        return self._pick("arrays", column)
-
-    def values(self, column: str) -> list[Any]:
-        return self._pick("values", column)
-
-    def image(self, column: str, index: int) -> Image:
-        return self._chunk.image(column, int(self._picked[index]))
-
-    def images(self, column: str) -> Iterator[Image]:
-        return (self.image(column, index) for index in range(len(self)))
-
-    def sound(self, column: str, index: int, rate: int, most: float = math.inf) -> Sound:
-        return self._chunk.sound(column, int(self._picked[index]), rate, most)
-
-    def _pick(self, view: str, *arguments: str | None) -> Any:
-        if (key := (view, *arguments)) not in self._cells:
-            self._cells[key] = getattr(self._chunk, view)(*arguments)
-        cells = self._cells[key]
-        if isinstance(cells, np.ndarray):
-            return cells[self._picked]
-        return [cells[index] for index in self._picked.tolist()]
-
-
-def read(source: Source, columns: Sequence[str], at_once: int = 8192) -> Iterator[Rows]:
+def read(source: Source, columns: Sequence[str], at_once: int = 8192) -> Iterator[Chunk]:
     """Every row in order, at most `at_once` at a time."""
     for chunk in source.chunks(list(dict.fromkeys(columns))):
-        cells: dict[tuple[str | None, ...], Any] = {}
         for first in range(0, len(chunk), at_once):
-            picked = np.arange(first, min(first + at_once, len(chunk)))
-            yield Rows(source, chunk.start + first, chunk, picked, cells)
+            rows = chunk.take(np.arange(first, min(first + at_once, len(chunk))))
+            rows.start = chunk.start + first
+            yield rows
 
 
 class Subset(Source):
@@ -187,8 +135,9 @@ class Subset(Source):
         return self.source.fingerprint
 
     @property
-    def columns(self) -> Mapping[str, ColumnKind]:
-        return self.source.columns
+    def outline(self) -> Outline:
+        """That of the whole source, so a column has one kind in every split."""
+        return self.source.outline
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -199,11 +148,11 @@ class Subset(Source):
     def places(self, rows: Sequence[int]) -> list[str]:
         return self.source.places(self.rows[list(rows)].tolist())
 
-    def chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
-        for chunk in self.source.chunks(columns):
+    def blocks(self) -> Iterator[Chunk]:
+        for chunk in self.source.chunks([]):
             first, end = np.searchsorted(self.rows, [chunk.start, chunk.start + len(chunk)])
             if first < end:
-                yield Rows(self, int(first), chunk, self.rows[first:end] - chunk.start, {})
+                yield chunk.take(self.rows[first:end] - chunk.start)
             if end == len(self.rows):
                 return
 

@@ -4,11 +4,11 @@ import os
 
 from jaxtrain.config.reading import ReadOptions
 from jaxtrain.config.schema import DataConfig
-from jaxtrain.data.source import Source
-from jaxtrain.data.sources.digits import digits
+from jaxtrain.data.sources.array_files import open_digits
+from jaxtrain.data.sources.base import Source
+from jaxtrain.data.sources.frames import comes_from
 from jaxtrain.data.sources.local import open_local
 from jaxtrain.data.sources.objects import open_object
-from jaxtrain.data.sources.tensors import comes_from
 from jaxtrain.errors import UserError
 
 __all__ = ["open_source"]
@@ -41,7 +41,7 @@ def _open(source: object, options: ReadOptions, key: str) -> Source:
     scheme, colon, name = location.partition(":")
     match scheme + colon:
         case "sklearn:" if name == "digits":
-            return digits()
+            return open_digits()
         case "sklearn:":
             raise UserError(f"{key}: the only built-in data set is sklearn:digits.")
         case "tfds:":

@@ -1,4 +1,4 @@
-"""NumPy's `.npz` and `.npy`, and MNIST's idx files."""
+"""NumPy's `.npz` and `.npy`, MNIST's idx files, and the built-in digits."""
 
 import math
 import re
@@ -113,3 +113,15 @@ def _idx_array(file: File) -> StoredArray:
     return StoredArray(
         str(file), file.open, 4 + 4 * len(shape), shape, np.dtype(_IDX_TYPES[head[2]])
     )
+
+
+def open_digits() -> ArraySource:
+    """The 1,797 digits of scikit-learn's `load_digits`, as `[8, 8, 1]` in 0..1, and their labels.
+
+    They are the test set of Optical Recognition of Handwritten Digits, by E. Alpaydin and C. Kaynak
+    (UCI Machine Learning Repository, 1998). A copy lies beside this file, since importing
+    scikit-learn takes longer than training on them.
+    """
+    with np.load(Path(__file__).with_name("digits.npz")) as stored:
+        x, y = (stored["x"] / 16).astype(np.float32), stored["y"].astype(np.int64)
+    return ArraySource("sklearn:digits", x, y)

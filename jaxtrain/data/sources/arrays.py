@@ -1,9 +1,8 @@
 """Inputs and labels that are arrays already, in memory or in a file."""
 
-import copy
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,11 +10,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from jaxtrain.data.source import ColumnKind, Source
 from jaxtrain.data.sources import limits
-from jaxtrain.data.sources.column_chunk import ColumnChunk
-from jaxtrain.data.sources.streamed import Outline, StreamedSource
-from jaxtrain.data.sources.survey import require_rows
+from jaxtrain.data.sources.base import Chunk, Outline, Source, require_rows
+from jaxtrain.data.sources.survey import ColumnKind
 from jaxtrain.errors import UserError
 
 
@@ -33,9 +30,9 @@ class StoredArray:
 Array = np.ndarray | StoredArray
 
 
-class ArraySource(StreamedSource):
+class ArraySource(Source):
     layout = "arrays"
-    _rounds_labels = False
+    located_by_index = True
 
     def __init__(
         self,
@@ -81,28 +78,21 @@ class ArraySource(StreamedSource):
     def outline(self) -> Outline:
         first = next(self.blocks()).cells
         kinds = {name: _kind(cells) for name, cells in first.items()}
-        return Outline(self._arrays["inputs"].shape[0], kinds, {})
+        return Outline(self._arrays["inputs"].shape[0], kinds)
 
-    def blocks(self) -> Iterator[ColumnChunk]:
+    def blocks(self) -> Iterator[Chunk]:
         x = self._arrays["inputs"]
         rows = max(1, limits.CHUNK_BYTES // max(8, math.prod(x.shape[1:]) * x.dtype.itemsize))
         streams = {name: _pieces(array, rows) for name, array in self._arrays.items()}
         for start in range(0, x.shape[0], rows):
             cells = {name: _shaped(name, next(stream)) for name, stream in streams.items()}
-            if self._rounds_labels and _holds_long_ids(labels := cells.get("label", np.zeros(0))):
+            if self.is_format_1 and _holds_long_ids(labels := cells.get("label", np.zeros(0))):
                 cells["label"] = labels.astype(np.float64)
-            yield ColumnChunk(
-                cells, f"{self.name}, index", range(start, start + len(cells["inputs"]))
-            )
-
-    def places(self, rows: Sequence[int]) -> list[str]:
-        return [f"{self.name}, index {row}" for row in rows]
+            yield Chunk(cells, f"{self.name}, index", range(start, start + len(cells["inputs"])))
 
     def in_format_1(self) -> Source:
         """Its classes are named by the nearest float."""
-        earlier = copy.copy(self)
-        earlier._rounds_labels, earlier._fingerprint = True, lambda: self.fingerprint
-        return earlier
+        return self._changed(is_format_1=True, _fingerprint=lambda: self.fingerprint)
 
 
 class MaybeBatches(ArraySource):

@@ -7,14 +7,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import chain, islice
-from typing import Any, ClassVar
+from typing import Any
 
-from jaxtrain.config.reading import ReadOptions
 from jaxtrain.data.sources import limits
-from jaxtrain.data.sources.column_chunk import ColumnChunk, in_batches
-from jaxtrain.data.sources.files import File
-from jaxtrain.data.sources.header import SAMPLE_ROWS, Header, Record, find_header
-from jaxtrain.data.sources.text_file import TextFile, too_long
+from jaxtrain.data.sources.base import Chunk
+from jaxtrain.data.sources.column_chunk import in_batches
+from jaxtrain.data.sources.reader import SAMPLE_ROWS, Header, Reader, Record, find_header
+from jaxtrain.data.sources.text_file import too_long
 from jaxtrain.errors import UserError
 
 _SEPARATORS = ",\t;|"
@@ -24,12 +23,12 @@ _SAMPLE_CHARACTERS = 1_000_000
 _WORTH_ARROW = 100_000  # cells in a block
 
 
-class Delimited:
-    follows: ClassVar[tuple[str, ...]] = "separator", "quotes", "encoding", "header"
+class Delimited(Reader):
+    follows = "separator", "quotes", "encoding", "header"
 
-    def __init__(self, file: File, options: ReadOptions) -> None:
-        self.text, self.options = TextFile(file, options.encoding), options
-        self.where = f"{file}, line"
+    @property
+    def where(self) -> str:
+        return f"{self.file}, line"
 
     def _lines(self) -> Iterator[str]:
         """The lines, with Excel's `sep=` line and a pasted code fence made blank."""
@@ -58,7 +57,7 @@ class Delimited:
         hint = _EXCEL_HINT.fullmatch(next(self.text.lines(), ""))
         if self.options.separator or hint:
             return self.options.separator or (hint[1] if hint else "")
-        usual = "\t" if self.text.file.suffix in (".tsv", ".tab") else ","
+        usual = "\t" if self.file.suffix in (".tsv", ".tab") else ","
         scores = {separator: self._evenness(separator) for separator in _SEPARATORS}
         best = [s for s in _SEPARATORS if scores[s] == max(scores.values())]
         if not max(scores.values()):
@@ -147,7 +146,7 @@ class Delimited:
             raise UserError(f"{self.text} has no rows of data.")
         return find_header(top, self.options.header, self.where)
 
-    def blocks(self) -> Iterator[ColumnChunk]:
+    def blocks(self) -> Iterator[Chunk]:
         first = self.header.line or 1
         numbered = islice(enumerate(self._lines(), 1), first - 1, None)
         rest = (line for _, line in numbered)
@@ -164,7 +163,7 @@ class Delimited:
             if rows:
                 columns = zip(*(cells for _, cells in rows), strict=True)
                 cells = dict(zip(self.header.names, columns, strict=True))
-                yield ColumnChunk(cells, self.where, [line for line, _ in rows])
+                yield Chunk(cells, self.where, [line for line, _ in rows])
 
     def _fitted(self, cells: Any, line: int) -> list[str]:
         names, unnamed = self.header.names, self.header.unnamed
@@ -178,7 +177,7 @@ class Delimited:
             )
         return (cells + [""] * len(names))[: len(names)]
 
-    def _plain_block(self, lines: list[str], first: int, heading: Any) -> ColumnChunk | None:
+    def _plain_block(self, lines: list[str], first: int, heading: Any) -> Chunk | None:
         """Many cells with nothing unusual about them, such as pixels, split by Arrow in bulk."""
         names, separator = self.header.names, self.separator
         if len(lines) * len(names) < _WORTH_ARROW or self._padded or not separator.isascii():
@@ -205,6 +204,6 @@ class Delimited:
             column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
             for column in table.columns
         ]
-        return ColumnChunk(
+        return Chunk(
             dict(zip(names, columns, strict=True)), self.where, range(first, first + len(lines))
         )

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxtrain.data.sources.tensors import comes_from
+from jaxtrain.data.sources.frames import comes_from
 from jaxtrain.errors import UserError
 
 logger = logging.getLogger(__name__)

@@ -1,12 +1,40 @@
-"""The tables and columns of pandas, polars, Arrow, NumPy and `datasets`, as arrays and lists."""
+"""Other libraries' tables, columns and tensors, as NumPy's arrays and Python's lists.
 
+pandas, polars, Arrow, `datasets`, PyTorch and TensorFlow are recognised without importing them.
+"""
+
+import json
+import logging
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from jaxtrain.data.sources.arrow import PANDAS_INDEX, as_in_pandas
-from jaxtrain.data.sources.tensors import comes_from, untensored
+PANDAS_INDEX = "__index_level_"
+_warn_once = cache(logging.getLogger(__name__).warning)
+
+
+def comes_from(value: Any, library: str, name: str = "") -> bool:
+    """Whether its class, or one that it inherits from, is the library's, and has that name."""
+    return any(
+        kind.__module__.partition(".")[0] == library and name in ("", kind.__name__)
+        for kind in type(value).__mro__
+    )
+
+
+def untensored(value: Any) -> Any:
+    """A tensor as an array, wherever it is held. Anything else is left as it is."""
+    if hasattr(value, "detach") and hasattr(value, "numpy"):
+        value = value.detach().cpu()
+        return (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy()
+    if hasattr(value, "numpy") and comes_from(value, "tensorflow"):
+        return value.numpy()
+    return value
+
+
+def is_array(value: Any) -> bool:
+    return hasattr(value, "__array__") and not isinstance(value, np.generic)
 
 
 def is_frame(data: Any) -> bool:
@@ -98,3 +126,48 @@ def in_another_order(x: Any, y: Any) -> bool:
     if not (comes_from(x, "pandas") and hasattr(x, "iloc") and hasattr(y, "iloc")):
         return False
     return len(x) == len(y) and not x.index.equals(y.index) and bool(x.index.isin(y.index).all())
+
+
+def from_arrow(column: Any) -> Any:
+    """Numbers as a NumPy array, and anything else as a list."""
+    from pyarrow import types
+
+    if types.is_floating(column.type) or (types.is_integer(column.type) and not column.null_count):
+        return column.to_numpy(zero_copy_only=False)
+    return column.to_pylist()
+
+
+def as_in_pandas(column: Any, field: Any = None) -> Any:
+    """Like `from_arrow`, but a period is `2020Q1` and an interval `(1, 2]`, as in a CSV file.
+
+    They are stored as an ordinal, and as two ends. Until pandas has registered those types with
+    Arrow, only the column's `field` names them.
+    """
+    from pyarrow import types
+
+    kind = column.type.value_type if types.is_dictionary(column.type) else column.type
+    marks = getattr(field, "metadata", None) or {}
+    name = getattr(kind, "extension_name", None) or marks.get(b"ARROW:extension:name", b"").decode()
+    if name not in ("pandas.period", "pandas.interval"):
+        return from_arrow(column)
+    settings = json.loads(marks.get(b"ARROW:extension:metadata") or kind.__arrow_ext_serialize__())
+    cells = column.to_pylist()
+    try:
+        texts = map(str, _restored([cell for cell in cells if cell is not None], settings))
+    except (ImportError, ValueError) as error:
+        _warn_once(  # The column may not even be used.
+            f"The column {getattr(field, 'name', '')!r} is a {name}, which pandas cannot read here "
+            f"({str(error)[:60]}). It is read as it is stored, unlike in a DataFrame. If the model "
+            "uses it, install the pandas that wrote it, or save it as text."
+        )
+        return from_arrow(column)
+    return [None if cell is None else next(texts) for cell in cells]
+
+
+def _restored(cells: list[Any], settings: dict[str, str]) -> Any:
+    import pandas as pd
+
+    if "freq" in settings:
+        return pd.PeriodIndex.from_ordinals(cells, freq=settings["freq"])
+    ends = [(cell["left"], cell["right"]) for cell in cells]
+    return pd.IntervalIndex.from_tuples(ends, settings["closed"])

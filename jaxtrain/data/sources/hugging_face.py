@@ -3,28 +3,28 @@
 import hashlib
 import importlib.util
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from jaxtrain.data.source import ColumnFacts, Source
 from jaxtrain.data.sources import limits
-from jaxtrain.data.sources.arrow import PANDAS_INDEX, from_arrow
-from jaxtrain.data.sources.column_chunk import ColumnChunk, with_fields
+from jaxtrain.data.sources.base import Chunk, ColumnFacts, Source
+from jaxtrain.data.sources.column_chunk import with_fields
 from jaxtrain.data.sources.files import File
+from jaxtrain.data.sources.frames import PANDAS_INDEX, from_arrow
 from jaxtrain.data.sources.libraries import importing
-from jaxtrain.data.sources.streamed import StreamedSource
 from jaxtrain.errors import UserError
 from jaxtrain.helper import import_after_trial
 
 logger = logging.getLogger(__name__)
 
 
-class HuggingFaceSource(StreamedSource):
-    def __init__(self, name: str, dataset: Any, is_format_1: bool = False) -> None:
-        """Format 1 keeps the index that `from_pandas` stores, though it may give y away."""
-        self.name, self._dataset, self._is_format_1 = name, dataset, is_format_1
+class HuggingFaceSource(Source):
+    located_by_index = True
+
+    def __init__(self, name: str, dataset: Any) -> None:
+        self.name, self._dataset = name, dataset
 
     @classmethod
     def given(cls, name: str, dataset: Any) -> "HuggingFaceSource":
@@ -38,14 +38,13 @@ class HuggingFaceSource(StreamedSource):
         return cls(name, dataset)
 
     def in_format_1(self) -> Source:
-        earlier = HuggingFaceSource(self.name, self._dataset, is_format_1=True)
-        earlier.options = self.options
-        return earlier
+        """It keeps the index that `from_pandas` stores, though that may give y away."""
+        return self._changed(is_format_1=True)
 
     def _tables(self) -> Iterator[Any]:
         stored = self._dataset.data
-        rows = 1 + limits.CHUNK_BYTES * stored.num_rows // max(stored.nbytes, 1)
-        return self._dataset.with_format("arrow").iter(min(rows, limits.CHUNK_ROWS))
+        rows = limits.rows_per_chunk(stored.num_rows, stored.nbytes)
+        return self._dataset.with_format("arrow").iter(rows)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -55,23 +54,20 @@ class HuggingFaceSource(StreamedSource):
                 total.update(batch.serialize())
         return total.hexdigest()
 
-    def blocks(self) -> Iterator[ColumnChunk]:
+    def blocks(self) -> Iterator[Chunk]:
         start = 0
         for table in self._tables():
             cells = {
                 name.strip(): _decoded(from_arrow(table[name].combine_chunks()), feature)
                 for name, feature in self._dataset.features.items()
-                if self._is_format_1 or not name.startswith(PANDAS_INDEX)
+                if self.is_format_1 or not name.startswith(PANDAS_INDEX)
             }
-            cells = cells if self._is_format_1 else with_fields(cells)
-            yield ColumnChunk(cells, f"{self.name}, index", range(start, start + len(table)))
+            cells = cells if self.is_format_1 else with_fields(cells)
+            yield Chunk(cells, f"{self.name}, index", range(start, start + len(table)))
             start += len(table)
 
     def about(self, column: str) -> ColumnFacts:
         return super().about(column)._replace(is_padded=True)
-
-    def places(self, rows: Sequence[int]) -> list[str]:
-        return [f"{self.name}, index {row}" for row in rows]
 
 
 def _decoded(cells: Any, feature: Any) -> Any:

@@ -1,6 +1,5 @@
 """A table or an array that is held in memory, and either one read as the other."""
 
-import copy
 import hashlib
 import logging
 import textwrap
@@ -12,10 +11,9 @@ from typing import Any
 import numpy as np
 from PIL.Image import Image
 
-from jaxtrain.data.source import ColumnFacts, Source, column_key
 from jaxtrain.data.sources import limits
 from jaxtrain.data.sources.arrays import ArraySource
-from jaxtrain.data.sources.column_chunk import ColumnChunk
+from jaxtrain.data.sources.base import Chunk, ColumnFacts, Outline, Source, column_key, require_rows
 from jaxtrain.data.sources.files import hash_files
 from jaxtrain.data.sources.frames import plain_column
 from jaxtrain.data.sources.media import MEDIA, Medium
@@ -26,14 +24,12 @@ from jaxtrain.data.sources.media_names import (
 )
 from jaxtrain.data.sources.media_places import FileFinder
 from jaxtrain.data.sources.spool import Spool
-from jaxtrain.data.sources.streamed import Outline, StreamedSource
-from jaxtrain.data.sources.survey import require_rows
 from jaxtrain.errors import UserError, did_you_mean
 
 logger = logging.getLogger(__name__)
 
 
-class ColumnSource(StreamedSource):
+class ColumnSource(Source):
     """A table in memory."""
 
     _media: Sequence[Medium] = MEDIA
@@ -86,9 +82,9 @@ class ColumnSource(StreamedSource):
         for medium in self._media:
             is_asked = getattr(self.options, medium.option)  # Then numbers may be ids.
             if is_asked or not held:  # Beside arrays, a path only says where they came from.
-                block = ColumnChunk(top if is_asked else texts, "", ())
+                cells = top if is_asked else texts
                 finders |= file_columns_in_memory(
-                    medium, block, self.name, self.options, self.inputs
+                    medium, cells, self.name, self.options, self.inputs
                 )
         return finders
 
@@ -102,10 +98,7 @@ class ColumnSource(StreamedSource):
         return {finder.medium.option for finder in self._finders.values()}
 
     def in_format_1(self) -> Source:
-        given = self._as_given or self
-        earlier = given._with(given._columns)
-        earlier._media = ()
-        return earlier
+        return (self._as_given or self)._changed(_media=())
 
     def with_targets(self, names: Sequence[str]) -> Source:
         if self._as_given or not self.targets:
@@ -130,9 +123,8 @@ class ColumnSource(StreamedSource):
         moved = [n for n in self._columns if n not in (*kept, "label")]
         kept |= {f"{n}'": self._columns[n] for n in moved if self.is_of_list or n == self.weights}
         weights = f"{self.weights}'" if self.weights in moved else self.weights
-        named = self._with(kept | dict(zip(names, parts, strict=True)))
-        named._as_given, named.targets, named.weights = self, names, weights
-        return named
+        columns = kept | dict(zip(names, parts, strict=True))
+        return self._changed(_columns=columns, _as_given=self, targets=names, weights=weights)
 
     def with_index(self) -> Source:
         levels = {n: plain_column(level) for n, level in self.index.items() if not self.find(n)}
@@ -141,16 +133,7 @@ class ColumnSource(StreamedSource):
         }
         if not index:
             return self
-        indexed = self._with({**self._columns, **index})
-        indexed.index_columns = [*index]
-        return indexed
-
-    def _with(self, columns: Mapping[str, Any]) -> "ColumnSource":
-        other = copy.copy(self)
-        other._columns = columns
-        for learned in ("fingerprint", "_finders", "outline"):
-            vars(other).pop(learned, None)
-        return other
+        return self._changed(_columns={**self._columns, **index}, index_columns=[*index])
 
     def matched_to(self, columns: Sequence[str] | None) -> Source:
         if self._as_given and columns is None:
@@ -173,12 +156,14 @@ class ColumnSource(StreamedSource):
     def categorical(self) -> Collection[str]:
         return self.category_columns
 
-    def blocks(self) -> Iterator[ColumnChunk]:
+    def blocks(self) -> Iterator[Chunk]:
         for start in range(0, self._rows, self._at_once):
             stop = min(start + self._at_once, self._rows)
             cells = {name: column[start:stop] for name, column in self._columns.items()}
             where = f"{self.name}, {'position' if self.index else 'index'}"
-            yield ColumnChunk(cells, where, range(start, stop), finders=self._finders)
+            block = Chunk(cells, where, range(start, stop))
+            block.finders = self._finders
+            yield block
 
 
 class _OfTable(ArraySource):

@@ -14,11 +14,9 @@ from PIL.Image import Image
 from jaxtrain.config.cache import MOST_BYTES, cache_folder
 from jaxtrain.config.units import format_size
 from jaxtrain.data.sources import limits
-from jaxtrain.data.sources.batching import are_batches, could_be_batches
 from jaxtrain.data.sources.feeds import Feed, endless, feed_of, is_indexed, seeded
-from jaxtrain.data.sources.frames import is_frame
+from jaxtrain.data.sources.frames import comes_from, is_array, is_frame
 from jaxtrain.data.sources.spool import Spool, is_pixels
-from jaxtrain.data.sources.tensors import comes_from, is_array
 from jaxtrain.errors import JaxtrainError, UserError, writing
 
 logger = logging.getLogger(__name__)
@@ -145,8 +143,8 @@ def _shapes(spools: Mapping[Slot, Spool]) -> str:
 def _verdict(feed: Feed, spools: Mapping[Slot, Spool]) -> bool | None:
     columns = [*spools.values()]
     if feed.batched is None:
-        return are_batches(columns)
-    return feed.batched and could_be_batches(columns)
+        return _are_batches(columns)
+    return feed.batched and _could_be_batches(columns)
 
 
 def _spooled(feed: Feed, name: str) -> dict[Slot, Spool]:
@@ -266,3 +264,35 @@ class _Watch:
         if len(digests) >= limits.REPEATS * (distinct := len(np.unique(digests))):
             evidence = f"its first {len(digests):,} examples are the same {distinct:,} over again"
             raise endless(self._name, evidence, _IF_FINITE)
+
+
+def _could_be_batches(columns: Sequence[Spool]) -> bool:
+    """Whether the parts of each item have one length."""
+    first, *others = (column.lengths() for column in columns)
+    return bool(first.min() >= 0) and all(np.array_equal(first, other) for other in others)
+
+
+def _are_batches(columns: Sequence[Spool]) -> bool | None:
+    """For a data set that does not say which it yields. None if both readings make sense."""
+    if not _could_be_batches(columns):
+        return False
+    if any(form.sort == "list" for column in columns for form in column.forms):
+        return True  # One example is never a list of pictures, or of arrays.
+    forms, lengths = [column.forms[0] for column in columns], columns[0].lengths()
+    is_flat = all(len(form.shape) == 1 for form in forms)
+    is_even = len(set(lengths[:-1].tolist())) <= 1
+    is_last_short = is_even and lengths[-1] < lengths[0]
+    if len(columns) > 1 and is_last_short and (len(lengths) > 2 or not is_flat):
+        return True
+    if forms[0].sort == "json":  # Texts; or else one sentence's words, or one chat's turns.
+        cells = (cell for column in columns for cell in column[:1][0])
+        return any(isinstance(c, list) or (isinstance(c, str) and " " in c.strip()) for c in cells)
+    if len(columns) == 1:
+        if len({form.shape for form in columns[0].forms}) == 1:
+            return None
+        # Examples of several sizes are word ids or pictures.
+        return not is_flat and not all(map(is_pixels, columns[0].forms))
+    # Parts that share a second axis too may be a picture and its mask, or aligned sequences.
+    if lengths.max() == 1 or len({form.shape[1:2] for form in forms}) > 1:
+        return True
+    return False if is_flat and not is_even else None

@@ -4,14 +4,12 @@ import json
 import re
 from collections.abc import Iterator
 from itertools import chain, islice
-from typing import IO, Any, ClassVar, NamedTuple
+from typing import IO, Any, NamedTuple
 
-from jaxtrain.config.reading import ReadOptions
 from jaxtrain.data.sources import limits
-from jaxtrain.data.sources.column_chunk import ColumnChunk, in_batches
-from jaxtrain.data.sources.files import File
-from jaxtrain.data.sources.header import Header
-from jaxtrain.data.sources.text_file import TextFile
+from jaxtrain.data.sources.base import Chunk
+from jaxtrain.data.sources.column_chunk import in_batches
+from jaxtrain.data.sources.reader import Reader
 from jaxtrain.errors import UserError
 
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff]+|(?://|```)[^\n]*\n?)*")
@@ -26,30 +24,26 @@ class _Item(NamedTuple):
     in_list: bool = False
 
 
-class JsonRows:
-    follows: ClassVar[tuple[str, ...]] = ("encoding",)
-    header = Header(0, [])  # each record names its own columns
+class JsonRows(Reader):
+    follows = ("encoding",)
 
-    def __init__(self, file: File, options: ReadOptions) -> None:
-        self.text = TextFile(file, options.encoding)
-
-    def blocks(self) -> Iterator[ColumnChunk]:
+    def blocks(self) -> Iterator[Chunk]:
         with self.text.open(newline=None) as stream:
             items = _items(stream, str(self.text))
             top = list(islice(items, 2))
-            whole = len(top) == 1 and not top[0].in_list and self.text.file.suffix == ".json"
+            whole = len(top) == 1 and not top[0].in_list and self.file.suffix == ".json"
             if whole and (rows := _rows_inside(top[0].value, str(self.text))) is not None:
                 yield from self._blocks((_Item(*row) for row in enumerate(rows, 1)), "record")
             else:
                 yield from self._blocks(chain(top, items), "line")
 
-    def _blocks(self, items: Iterator[_Item], unit: str) -> Iterator[ColumnChunk]:
+    def _blocks(self, items: Iterator[_Item], unit: str) -> Iterator[Chunk]:
         where = f"{self.text}, {unit}"
         for batch in in_batches(items, lambda item: item.size):
             rows = [_record(item.value, f"{where} {item.place}") for item in batch]
             names = dict.fromkeys(name for row in rows for name in row)
             cells = {name: [row.get(name) for row in rows] for name in names}
-            yield ColumnChunk(cells, where, [item.place for item in batch])
+            yield Chunk(cells, where, [item.place for item in batch])
 
 
 def _record(value: Any, place: str) -> dict[str, Any]:

@@ -16,3 +16,8 @@ REPEATS, REPEATS_ITEMS, REPEATS_BYTES = 5, 500_000, 500_000_000
 
 CHUNK_ROWS = 8192
 CHUNK_BYTES = 4_000_000
+
+
+def rows_per_chunk(rows: int, size: int) -> int:
+    """For a table of that many rows and bytes."""
+    return min(CHUNK_ROWS, 1 + CHUNK_BYTES * rows // max(size, 1))

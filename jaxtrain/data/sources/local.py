@@ -8,15 +8,22 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from jaxtrain.config.reading import ReadOptions
-from jaxtrain.data.source import Source
 from jaxtrain.data.sources import array_files, sounds
 from jaxtrain.data.sources.array_files import IDX_IMAGES
-from jaxtrain.data.sources.fasttext import FastText, looks_like_fasttext
+from jaxtrain.data.sources.base import Source
 from jaxtrain.data.sources.files import File, files_in, matching_paths, splits_among
 from jaxtrain.data.sources.media import AUDIO, IMAGES, MEDIA, Medium
 from jaxtrain.data.sources.media_folder import MediaFolder
-from jaxtrain.data.sources.plain_text import CONLL_SUFFIXES, Conll, PlainText, tag_column
-from jaxtrain.data.sources.table import READERS, TableSource
+from jaxtrain.data.sources.plain_text import (
+    CONLL_SUFFIXES,
+    Conll,
+    FastText,
+    PlainText,
+    looks_like_fasttext,
+    tag_column,
+)
+from jaxtrain.data.sources.table import READERS, TableSource, is_named_table, is_tab_table
+from jaxtrain.data.sources.text_file import TextFile
 from jaxtrain.errors import UserError, did_you_mean
 
 _TEXT_SUFFIXES = (".txt", ".text", ".md", ".raw", ".tokens")
@@ -129,7 +136,8 @@ def _open_files(
     if media and (not tables or (in_classes and not _names_a_split(tables))):
         return MediaFolder(medium, name, files, key)
     parts = tables or by_form["conll"] or by_form["text"]
-    if not parts and chosen and (options.separator or all(map(_has_known_lines, files.values()))):
+    texts = (TextFile(file, options.encoding) for file in files.values())
+    if not parts and chosen and (options.separator or all(map(_has_known_lines, texts))):
         parts = dict(files)
     if not parts:
         raise _unknown_format(name, files, key)
@@ -158,30 +166,23 @@ def _names_a_split(files: Mapping[str, File]) -> bool:
 
 
 def _open_parts(name: str, files: list[File], options: ReadOptions) -> Source:
-    first = files[0]
+    first, text = files[0], TextFile(files[0], options.encoding)
     if first.suffix in CONLL_SUFFIXES:
         return Conll(name, files, options)
-    is_named_table = first.suffix in READERS or options.separator or options.header is not None
-    tags = (first.suffix == ".tsv" or first.suffix not in READERS) and tag_column(first)
+    is_named = is_named_table(first, options)
+    tags = (first.suffix == ".tsv" or first.suffix not in READERS) and tag_column(text)
     if tags and (not options.separator or (tags == -1 and first.suffix in (".txt", ".tsv"))):
         return Conll(name, files, options)
-    if not is_named_table and looks_like_fasttext(first):
+    if not is_named and looks_like_fasttext(text):
         return FastText(name, files, options)
-    if is_named_table or _is_tab_table(first):
+    if is_named or is_tab_table(text):
         return TableSource(name, files, options)
     return PlainText(name, files, options)
 
 
-def _has_known_lines(file: File) -> bool:
+def _has_known_lines(text: TextFile) -> bool:
     """Such files are often named for their split: `eng.testa`, `cooking.valid`."""
-    return file.suffix not in _ADVICE and bool(tag_column(file) or looks_like_fasttext(file))
-
-
-def _is_tab_table(file: File) -> bool:
-    """Excel saves tab-separated tables as `.txt`."""
-    lines = [line for line in file.head().replace(b"\0", b"").splitlines()[:-1] if line.strip()]
-    tabs = {line.lstrip(b"\t").count(b"\t") for line in lines[:50]}
-    return len(lines) > 1 and len(tabs) == 1 and tabs != {0}
+    return text.file.suffix not in _ADVICE and bool(tag_column(text) or looks_like_fasttext(text))
 
 
 def _unknown_format(name: str, files: Mapping[str, File], key: str) -> UserError:

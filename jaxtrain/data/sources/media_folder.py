@@ -10,12 +10,11 @@ from itertools import takewhile
 from pathlib import PurePosixPath
 from typing import Any
 
-from jaxtrain.data.source import Source
 from jaxtrain.data.sources import limits
-from jaxtrain.data.sources.column_chunk import ColumnChunk, as_text
+from jaxtrain.data.sources.base import Chunk, Outline, Source
+from jaxtrain.data.sources.column_chunk import as_text
 from jaxtrain.data.sources.files import File, hash_files, splits_among
 from jaxtrain.data.sources.media import Medium
-from jaxtrain.data.sources.streamed import Outline, StreamedSource
 from jaxtrain.errors import UserError, listing
 
 log = logging.getLogger(__name__)
@@ -24,7 +23,7 @@ _PREDICTED = "SOURCE", "data"
 """What `predict` calls its data, which needs no labels."""
 
 
-class MediaFolder(StreamedSource):
+class MediaFolder(Source):
     layout = "images"
 
     def __init__(
@@ -67,13 +66,13 @@ class MediaFolder(StreamedSource):
         kind = self._medium.kind
         return Outline(len(self.files), {kind: kind, **others, "path": "text"})
 
-    def blocks(self) -> Iterator[ColumnChunk]:
+    def blocks(self) -> Iterator[Chunk]:
         for start in range(0, len(self.files), limits.CHUNK_ROWS):
             rows = slice(start, start + limits.CHUNK_ROWS)
             paths = [str(file) for file in self.files[rows]]
             cells: dict[str, Any] = {name: column[rows] for name, column in self._cells.items()}
             cells |= {self._medium.kind: self.files[rows], "path": paths}
-            yield ColumnChunk(cells, "", paths)
+            yield Chunk(cells, "", paths)
 
     def followed_options(self) -> set[str]:
         return set() if self._table is None else self._table.followed_options()

@@ -4,10 +4,11 @@ import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from jaxtrain.config.reading import ReadOptions
-from jaxtrain.data.source import column_key
-from jaxtrain.data.sources.column_chunk import ColumnChunk, as_text
+from jaxtrain.data.sources.base import Chunk, column_key
+from jaxtrain.data.sources.column_chunk import as_text
 from jaxtrain.data.sources.files import File
 from jaxtrain.data.sources.media import Medium
 from jaxtrain.data.sources.media_places import (
@@ -17,6 +18,7 @@ from jaxtrain.data.sources.media_places import (
     sister_folders,
     table_finders,
 )
+from jaxtrain.data.sources.text_file import TextFile
 from jaxtrain.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -30,26 +32,27 @@ Inputs = Sequence[str] | None
 that names files, and finds a split's folder only by the table's whole name."""
 
 
-def named_files(blocks: Iterable[ColumnChunk], finders: Mapping[str, FileFinder]) -> Iterator[File]:
+def named_files(blocks: Iterable[Chunk], finders: Mapping[str, FileFinder]) -> Iterator[File]:
     """Those that exist. The others are refused when their rows are read."""
     for block in blocks if finders else ():
         for column, finder in finders.items():
             yield from filter(None, map(finder.look_up, block.texts(column)))
 
 
-def may_name(medium: Medium, table: File, options: ReadOptions) -> bool:
-    """A check of the raw bytes, so that most tables can be fingerprinted without parsing."""
-    if getattr(options, medium.option) or table.suffix in (".parquet", ".pq", ".xlsx", ".xlsm"):
+def may_name(medium: Medium, table: TextFile, options: ReadOptions) -> bool:
+    """A search of its first text, so that most tables can be fingerprinted without parsing."""
+    is_binary = table.file.suffix in (".parquet", ".pq", ".xlsx", ".xlsm")
+    if getattr(options, medium.option) or is_binary:
         return True
-    pattern = "|".join(map(re.escape, medium.suffixes)).encode()
-    return bool(re.search(pattern, table.head().replace(b"\0", b"").lower()))
+    head = table.head().lower()
+    return any(suffix in head for suffix in medium.suffixes)
 
 
 def file_columns(
-    medium: Medium, block: ColumnChunk, table: File, options: ReadOptions, inputs: Inputs
+    medium: Medium, cells: Mapping[str, Any], table: File, options: ReadOptions, inputs: Inputs
 ) -> dict[str, FileFinder]:
     """The columns that name files, judged by the first rows, and where to find each one's."""
-    given, samples = getattr(options, medium.option), _samples(block)
+    given, samples = getattr(options, medium.option), _samples(cells)
     finders = table_finders(medium, table, given, by_split=inputs is not None)
     if found := next(_matches(medium, samples, finders, given, inputs), None):
         return found
@@ -63,10 +66,10 @@ def file_columns(
 
 
 def file_columns_in_memory(
-    medium: Medium, block: ColumnChunk, key: str, options: ReadOptions, inputs: Inputs
+    medium: Medium, cells: Mapping[str, Any], key: str, options: ReadOptions, inputs: Inputs
 ) -> dict[str, FileFinder]:
     """The same for a DataFrame, which has no name to say if its files are train's or test's."""
-    samples = _samples(block)
+    samples = _samples(cells)
     if found := next(_matches(medium, samples, [FileFinder(medium, Path())], None, inputs), None):
         return found
     if not (given := getattr(options, medium.option)):
@@ -90,10 +93,10 @@ def file_columns_in_memory(
     return matches[0] if matches else {}
 
 
-def _samples(block: ColumnChunk) -> dict[str, list[str]]:
+def _samples(cells: Mapping[str, Any]) -> dict[str, list[str]]:
     return {
-        column: [text for cell in cells[:ROWS_JUDGED] if (text := as_text(cell).strip())]
-        for column, cells in block.cells.items()
+        name: [text for cell in column[:ROWS_JUDGED] if (text := as_text(cell).strip())]
+        for name, column in cells.items()
     }
 
 

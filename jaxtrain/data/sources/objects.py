@@ -9,26 +9,27 @@ from typing import Any
 import numpy as np
 from PIL.Image import Image
 
-from jaxtrain.data.source import Source
 from jaxtrain.data.sources import limits
 from jaxtrain.data.sources.arrays import MaybeBatches
+from jaxtrain.data.sources.base import Source
 from jaxtrain.data.sources.column_chunk import with_fields
 from jaxtrain.data.sources.frames import (
     categorical_columns,
     category_orders,
+    comes_from,
     frame_columns,
     in_another_order,
     index_levels,
     is_frame,
     named_parts,
     plain_column,
+    untensored,
 )
 from jaxtrain.data.sources.in_memory import ColumnSource, HeldArrays, holds_arrays, label_array
 from jaxtrain.data.sources.iterables import ReadOnce, read_once
 from jaxtrain.data.sources.media import MEDIA, Medium
 from jaxtrain.data.sources.media_names import ROWS_JUDGED, are_paths
 from jaxtrain.data.sources.spool import Spool
-from jaxtrain.data.sources.tensors import comes_from, untensored
 from jaxtrain.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -144,8 +145,7 @@ def _unused(column: str, taken: Mapping[str, Any]) -> str:
 
 def _at_once(columns: Mapping[str, Any]) -> int:
     size = sum(getattr(cells, "nbytes", 0) for cells in columns.values())
-    rows = len(next(iter(columns.values())))
-    return min(1 + limits.CHUNK_BYTES * rows // max(size, 1), limits.CHUNK_ROWS)
+    return limits.rows_per_chunk(len(next(iter(columns.values()))), size)
 
 
 def _weights(weights: Any, rows: int, name: str) -> np.ndarray | None:

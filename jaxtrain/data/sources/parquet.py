@@ -5,24 +5,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from io import BytesIO
-from typing import Any, ClassVar
+from typing import Any
 
-from jaxtrain.config.reading import ReadOptions
 from jaxtrain.data.sources import limits
-from jaxtrain.data.sources.arrow import PANDAS_INDEX, as_in_pandas, from_arrow
-from jaxtrain.data.sources.column_chunk import ColumnChunk, with_fields
-from jaxtrain.data.sources.files import File
-from jaxtrain.data.sources.header import Header, named_header
+from jaxtrain.data.sources.base import Chunk
+from jaxtrain.data.sources.column_chunk import with_fields
+from jaxtrain.data.sources.frames import PANDAS_INDEX, as_in_pandas, from_arrow
+from jaxtrain.data.sources.reader import Header, Reader, named_header
 from jaxtrain.errors import UserError
 
 
-class Parquet:
-    follows: ClassVar[tuple[str, ...]] = ()
-    as_stored = False
-    """Whether a period stays its ordinal, and an interval its two ends, as in format 1."""
-
-    def __init__(self, file: File, options: ReadOptions) -> None:
-        self.file = file
+class Parquet(Reader):
+    """In format 1, a period stays its ordinal, and an interval its two ends."""
 
     @contextmanager
     def _open(self) -> Iterator[Any]:
@@ -58,20 +52,20 @@ class Parquet:
         unordered = (c for c in columns if (c.get("metadata") or {}).get("ordered") is False)
         return {*self.label_names, *(str(column["name"]).strip() for column in unordered)}
 
-    def blocks(self) -> Iterator[ColumnChunk]:
+    def blocks(self) -> Iterator[Chunk]:
         with self._open() as table:
             about, first = table.metadata, 1
             size = sum(about.row_group(g).total_byte_size for g in range(about.num_row_groups))
-            rows = min(limits.CHUNK_ROWS, 1 + limits.CHUNK_BYTES * about.num_rows // max(size, 1))
+            rows = limits.rows_per_chunk(about.num_rows, size)
             for batch in table.iter_batches(rows, use_threads=False):
                 columns = [
-                    from_arrow(column) if self.as_stored else as_in_pandas(column, field)
+                    from_arrow(column) if self.is_format_1 else as_in_pandas(column, field)
                     for field, column in zip(batch.schema, batch.columns, strict=True)
                     if not field.name.startswith(PANDAS_INDEX)
                 ]
                 cells = dict(zip(self.header.names, columns, strict=True))
-                cells = cells if self.as_stored else with_fields(cells)
-                yield ColumnChunk(cells, f"{self.file}, row", range(first, first + len(batch)))
+                cells = cells if self.is_format_1 else with_fields(cells)
+                yield Chunk(cells, f"{self.file}, row", range(first, first + len(batch)))
                 first += len(batch)
 
 

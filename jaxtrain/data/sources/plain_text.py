@@ -1,4 +1,4 @@
-"""Running text, and CoNLL files of one word and its tag a line."""
+"""Text files that are not tables: running text, CoNLL's tagged words, and fastText's lines."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -6,47 +6,68 @@ from functools import cached_property
 from itertools import groupby, islice
 
 from jaxtrain.config.reading import ReadOptions
-from jaxtrain.data.source import ColumnKind, Source
-from jaxtrain.data.sources.column_chunk import ColumnChunk, in_batches
+from jaxtrain.data.sources.base import Chunk, Outline, Source, require_rows
+from jaxtrain.data.sources.column_chunk import in_batches
 from jaxtrain.data.sources.files import File, hash_files
-from jaxtrain.data.sources.streamed import Outline, StreamedSource
-from jaxtrain.data.sources.survey import require_rows
+from jaxtrain.data.sources.survey import ColumnKind
+from jaxtrain.data.sources.table import TableSource, is_named_table, is_tab_table
 from jaxtrain.data.sources.text_file import TextFile
 from jaxtrain.errors import UserError
 
 CONLL_SUFFIXES = (".conll", ".conllu", ".conll03", ".iob", ".iob2", ".bio")
 _PIECE = 65536  # characters
+_HEAD = 8192  # bytes
 _SENTENCES_JUDGED = 100
 _TAG_HEADING = re.compile(r"(ner_?)?(tags?|labels?)|ner", re.IGNORECASE)
 ENTITY_TAG = re.compile(r"O|[BIESLU]-\S+")
+_FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+?),?(?!\S)(?: ,(?= ))?\s*")
 
 
-class TextFiles(StreamedSource):
+class TextFiles(Source):
     def __init__(self, name: str, files: Sequence[File], options: ReadOptions) -> None:
         self.name, self.files, self.options = name, files, options
         self.paths = [file.path for file in files]
-        self._texts = [TextFile(file, options.encoding) for file in files]
+
+    @cached_property
+    def _texts(self) -> list[TextFile]:
+        return [TextFile(file, self.options.encoding, self.is_format_1) for file in self.files]
 
     @cached_property
     def fingerprint(self) -> str:
         return hash_files(self.files, self.layout, self.options.encoding)
 
+    @cached_property
+    def outline(self) -> Outline:
+        """Every cell is a text, or a list of texts, even if it looks like a number."""
+        rows = 0
+        kinds: dict[str, ColumnKind] = {}
+        for block in self.blocks():
+            rows += len(block)
+            for name, cells in block.cells.items():
+                kinds[name] = "list" if isinstance(cells[0], list) else "text"
+        return Outline(require_rows(rows, self.name), kinds)
+
     def followed_options(self) -> set[str]:
         return {"encoding"}
+
+    def in_format_1(self) -> Source:
+        """It knew neither fastText's lines, nor tags in any column but the last."""
+        first = TextFile(self.files[0], self.options.encoding, is_format_1=True)
+        is_conll = first.file.suffix in CONLL_SUFFIXES or tag_column(first) == -1
+        if not is_conll and (is_named_table(first.file, self.options) or is_tab_table(first)):
+            return TableSource(self.name, self.files, self.options).in_format_1()
+        kind = Conll if is_conll else PlainText
+        return kind(self.name, self.files, self.options)._changed(is_format_1=True)
 
 
 class PlainText(TextFiles):
     layout = "text"
 
-    @cached_property
-    def outline(self) -> Outline:
-        return Outline(require_rows(sum(map(len, self.blocks())), self.name), {"text": "text"})
-
-    def blocks(self) -> Iterator[ColumnChunk]:
+    def blocks(self) -> Iterator[Chunk]:
         for text in self._texts:
             for batch in in_batches(_pieces(text), lambda piece: 4 * len(piece[1])):
                 lines, pieces = zip(*batch, strict=True)
-                yield ColumnChunk({"text": pieces}, f"{text}, line", lines)
+                yield Chunk({"text": pieces}, f"{text}, line", lines)
 
 
 def _pieces(text: TextFile) -> Iterator[tuple[int, str]]:
@@ -64,45 +85,29 @@ def _pieces(text: TextFile) -> Iterator[tuple[int, str]]:
 
 
 class Conll(TextFiles):
+    """The label is a column of entity tags, wherever it is. In format 1 it is the last column."""
+
     layout = "conll"
-    finds_tags = True
-    """Whether the label is a column of entity tags, wherever it is; otherwise the last."""
 
-    def in_format_1(self) -> Source:
-        first = self.files[0]
-        if first.suffix not in CONLL_SUFFIXES and tag_column(first) != -1:
-            return PlainText(self.name, self.files, self.options)
-        earlier = Conll(self.name, self.files, self.options)
-        earlier.finds_tags = False
-        return earlier
-
-    @cached_property
-    def outline(self) -> Outline:
-        rows = 0
-        kinds: dict[str, ColumnKind] = {}
-        for block in self.blocks():
-            rows += len(block)
-            kinds |= dict.fromkeys(block.cells, "list")
-        return Outline(require_rows(rows, self.name), kinds)
-
-    def blocks(self) -> Iterator[ColumnChunk]:
-        tags = (self.finds_tags and tag_column(self.files[0])) or -1
+    def blocks(self) -> Iterator[Chunk]:
+        finds_tags = not self.is_format_1
+        tags = (finds_tags and tag_column(self._texts[0])) or -1
         for text in self._texts:
             sample = [words for _, words in islice(self._read(text, tags), _SENTENCES_JUDGED)]
-            names = _column_names(sample, tags, self.finds_tags) if sample else {}
-            if self.finds_tags and _has_tags_first(sample):
+            names = _column_names(sample, tags, finds_tags) if sample else {}
+            if finds_tags and _has_tags_first(sample):
                 names = {"tokens": 1, "label": 0}
             for batch in in_batches(self._read(text, tags), lambda item: 64 * len(item[1])):
                 cells = {
                     name: [[word[column] for word in words] for _, words in batch]
                     for name, column in names.items()
                 }
-                yield ColumnChunk(cells, f"{text}, line", [line for line, _ in batch])
+                yield Chunk(cells, f"{text}, line", [line for line, _ in batch])
 
     def _read(self, text: TextFile, tags: int) -> Iterator[tuple[int, list[list[str]]]]:
         """Without a first line that names the columns."""
         for line, words in _sentences(text):
-            is_header = self.finds_tags and line == 1 and len(words[0]) >= max(-tags, 2)
+            is_header = not self.is_format_1 and line == 1 and len(words[0]) >= max(-tags, 2)
             if not (is_header and _TAG_HEADING.fullmatch(words[0][tags])):
                 yield line, words
             elif words[1:]:
@@ -165,16 +170,42 @@ def _word(line: str) -> list[str]:
     return [] if is_comment or is_word_range or cells[0] == "-DOCSTART-" else cells
 
 
-def first_lines(file: File) -> list[str]:
+class FastText(TextFiles):
+    """A text on each line, with its labels as words such as `__label__good`."""
+
+    @cached_property
+    def _several(self) -> bool:
+        return any(
+            len(_FASTTEXT_LABEL.findall(line)) > 1 for text in self._texts for line in text.lines()
+        )
+
+    def blocks(self) -> Iterator[Chunk]:
+        for text in self._texts:
+            lines = (item for item in enumerate(text.lines(), 1) if item[1].strip())
+            for batch in in_batches(lines, lambda item: len(item[1])):
+                labels = [_FASTTEXT_LABEL.findall(line) for _, line in batch]
+                cells = {
+                    "text": [_FASTTEXT_LABEL.sub("", line).strip() for _, line in batch],
+                    "label": labels if self._several else ["".join(each) for each in labels],
+                }
+                yield Chunk(cells, f"{text}, line", [number for number, _ in batch])
+
+
+def _first_lines(text: TextFile) -> list[str]:
     """Enough to tell a format by. A line that may be cut short is left out."""
-    head = file.head(8192)
-    lines = head.decode(errors="replace").replace("\0", "").lstrip("\ufeff\ufffd").splitlines()
-    return lines[:-1] if len(head) == 8192 and len(lines) > 1 else lines
+    lines = text.head(_HEAD).splitlines()
+    is_cut = len(text.file.head(_HEAD)) == _HEAD
+    return lines[:-1] if is_cut and len(lines) > 1 else lines
 
 
-def tag_column(file: File) -> int | None:
+def looks_like_fasttext(text: TextFile) -> bool:
+    lines = [line for line in _first_lines(text) if line.strip()]
+    return sum(bool(_FASTTEXT_LABEL.search(line)) for line in lines) > len(lines) * 0.8
+
+
+def tag_column(text: TextFile) -> int | None:
     """Where a file of one word a line has its entity tags, counted back from the last, -1."""
-    lines = first_lines(file)
+    lines = _first_lines(text)
     words = [cells for _, cells in _words([(0, line) for line in lines[1:] if line.strip()])]
     if not words or all(line.strip() for line in lines):
         return None

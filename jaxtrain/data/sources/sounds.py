@@ -5,11 +5,10 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from jaxtrain.data.source import Sound
 from jaxtrain.data.sources import limits
 from jaxtrain.data.sources.files import File
 from jaxtrain.errors import UserError
@@ -25,6 +24,12 @@ _UNKNOWN_SIZE = 0x7FFF0000
 _UNKNOWN_FRAMES = 2**63 - 1
 _LONGEST_TRAILER = 2048
 """Bytes after the last frame that may be a tag, and in any case hold under a second of sound."""
+
+
+class Sound(NamedTuple):
+    samples: np.ndarray
+    """One channel of int16."""
+    original_rate: int
 
 
 class _PartialError(Exception):

@@ -13,8 +13,8 @@ import numpy as np
 from PIL import Image
 
 from jaxtrain.config.cache import cache_folder
+from jaxtrain.data.sources.frames import is_array, untensored
 from jaxtrain.data.sources.pictures import decode_picture
-from jaxtrain.data.sources.tensors import is_array, untensored
 
 
 class Form(NamedTuple):

@@ -4,21 +4,24 @@ import logging
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from jaxtrain.data.source import ColumnKind
-from jaxtrain.data.sources.column_chunk import NUMBER_TYPES, ColumnChunk, as_list, as_text
+from jaxtrain.data.sources.column_chunk import NUMBER_TYPES, as_list, as_text
 from jaxtrain.data.sources.numerals import parse_number, plain_numbers
 from jaxtrain.data.sources.pictures import is_picture
 from jaxtrain.data.sources.sounds import is_sound
-from jaxtrain.errors import UserError
 
 log = logging.getLogger(__name__)
+
+ColumnKind = Literal["number", "text", "image", "audio", "array", "list", "messages"]
+"""`number`: numbers or missing, except for a few stray cells, which `Chunk.numbers` reports.
+`image` and `audio`: a file or its bytes. `array`: an array of one shape. `list`: a list of strings
+or numbers. `messages`: a list of chat turns."""
 
 _CONTAINERS = frozenset((dict, list, tuple))
 _CODE = re.compile(r"0\d{3,}")  # Shorter ones are often months, hours or days of the year.
@@ -39,8 +42,8 @@ class ColumnSurvey:
     has_leading_zeros: bool = False
     shapes: set[tuple[int, ...] | None] = field(default_factory=set)
 
-    def add(self, block: ColumnChunk, column: str) -> None:
-        cells = block.cells[column]
+    def add(self, cells: Any, place: Callable[[int], str]) -> None:
+        """`place` says where a cell is, by its index."""
         if not (self.counts or isinstance(cells, np.ndarray)):
             texts = (cell for cell in as_list(cells[:_CELLS_SEARCHED]) if isinstance(cell, str))
             self.has_leading_zeros = any(map(_CODE.fullmatch, texts))
@@ -55,7 +58,7 @@ class ColumnSurvey:
                 sort = sort_text(cell) if isinstance(cell, str) else self._sort(cell)
                 self.counts[sort] += 1
                 if sort not in self.first:
-                    self.first[sort] = (block.locate(row), as_text(cell)[:60])
+                    self.first[sort] = (place(row), as_text(cell)[:60])
 
     def _all_numbers(self, cells: Any) -> bool:
         if isinstance(cells, np.ndarray) and cells.dtype.kind in "biuf":
@@ -153,16 +156,20 @@ def _numeric_shape(cell: Any) -> tuple[int, ...] | None:
     return array.shape if array.dtype.kind in "biuf" else None
 
 
-def decimal_marks(tallies: Mapping[str, ColumnSurvey], usual: str | None) -> dict[str, str | None]:
-    """Each column's decimal mark: by its own cells, or else by the table's other numbers.
+def decimal_marks(
+    surveys: Mapping[str, ColumnSurvey], given: str | None, usual: str | None
+) -> dict[str, str | None]:
+    """Each column's decimal mark: as `given`, or by its own cells, or by the table's other numbers.
 
     `usual` settles `1.234` when nothing else does. None leaves it open, to be refused when read.
     """
-    numeric = [t for t in tallies.values() if t.counts["number"] > t.words]
-    proven = {mark for tally in numeric for mark in ".," if tally.marks[mark]}
+    if given:
+        return dict.fromkeys(surveys, given)
+    numeric = [s for s in surveys.values() if s.counts["number"] > s.words]
+    proven = {mark for survey in numeric for mark in ".," if survey.marks[mark]}
     marks: dict[str, str | None] = {}
-    for name, tally in tallies.items():
-        seen = tally.marks
+    for name, survey in surveys.items():
+        seen = survey.marks
         if seen["."] or seen[","]:
             marks[name] = "." if seen["."] else ","
         elif not seen:
@@ -172,9 +179,3 @@ def decimal_marks(tallies: Mapping[str, ColumnSurvey], usual: str | None) -> dic
         else:
             marks[name] = None if seen["1,234"] or "," in proven else usual
     return marks
-
-
-def require_rows(count: int, name: str) -> int:
-    if not count:
-        raise UserError(f"{name} has no rows of data.")
-    return count

@@ -1,40 +1,29 @@
 """One or more table files, of any format, read as one source."""
 
+import io
 import logging
 import re
+import string
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
-from typing import ClassVar, Protocol
 
 from jaxtrain.config.reading import PLACES, ReadOptions
-from jaxtrain.data.source import ColumnFacts, ColumnKind, Source, column_key
-from jaxtrain.data.sources.column_chunk import ColumnChunk, as_text
+from jaxtrain.data.sources.base import Chunk, ColumnFacts, Outline, Source, column_key
+from jaxtrain.data.sources.column_chunk import as_text
 from jaxtrain.data.sources.delimited import Delimited
 from jaxtrain.data.sources.files import File, hash_files
-from jaxtrain.data.sources.header import Header
 from jaxtrain.data.sources.json_rows import JsonRows
 from jaxtrain.data.sources.media import IMAGES, MEDIA, Medium
 from jaxtrain.data.sources.media_names import file_columns, may_name, named_files
 from jaxtrain.data.sources.media_places import FileFinder, of_own_split
 from jaxtrain.data.sources.parquet import Parquet
-from jaxtrain.data.sources.streamed import Outline, StreamedSource
+from jaxtrain.data.sources.reader import Reader
+from jaxtrain.data.sources.survey import ColumnKind, decimal_marks
+from jaxtrain.data.sources.text_file import TextFile
 from jaxtrain.data.sources.workbook import Workbook
 from jaxtrain.errors import UserError
 
 log = logging.getLogger(__name__)
-
-
-class Reader(Protocol):
-    follows: ClassVar[tuple[str, ...]]
-    """The keys of `options` that it uses."""
-
-    def __init__(self, file: File, options: ReadOptions) -> None: ...
-
-    @property
-    def header(self) -> Header: ...
-
-    def blocks(self) -> Iterator[ColumnChunk]: ...
 
 
 READERS: dict[str, type[Reader]] = {
@@ -46,9 +35,7 @@ READERS: dict[str, type[Reader]] = {
 _TOTALS = re.compile(r"(grand |sub)?totals?:?|sum|summe|gesamt", re.IGNORECASE)
 
 
-class TableSource(StreamedSource):
-    _is_format_1 = False
-
+class TableSource(Source):
     def __init__(
         self,
         name: str,
@@ -59,9 +46,15 @@ class TableSource(StreamedSource):
         """`media` are the kinds of file that its columns may name."""
         self._media = media
         self.name, self.files, self.options = name, files, options
-        self._readers = [READERS.get(file.suffix, Delimited)(file, options) for file in files]
         self.paths = [file.path for file in files]
         self._last_row: tuple[str, str] = ("", "")
+
+    @cached_property
+    def _readers(self) -> list[Reader]:
+        return [
+            READERS.get(file.suffix, Delimited)(file, self.options, self.is_format_1)
+            for file in self.files
+        ]
 
     @cached_property
     def fingerprint(self) -> str:
@@ -72,22 +65,22 @@ class TableSource(StreamedSource):
     @cached_property
     def _finders(self) -> dict[str, FileFinder]:
         table, options = self.files[0], self.options
-        media = [each for each in self._media if may_name(each, table, options)]
+        media = [each for each in self._media if may_name(each, self._readers[0].text, options)]
         first = next(self._readers[0].blocks(), None) if media else None
         finders: dict[str, FileFinder] = {}
-        inputs = None if self._is_format_1 else self.inputs
+        inputs = None if self.is_format_1 else self.inputs
         for medium in media:
-            found = file_columns(medium, first, table, options, inputs) if first else {}
+            found = file_columns(medium, first.cells, table, options, inputs) if first else {}
             for column, finder in found.items():
                 blocks = (block for reader in self._readers for block in reader.blocks())
                 names = (
                     n for block in blocks if column in block.cells for n in block.texts(column)
                 )
-                is_named, may_change = bool(getattr(options, medium.option)), not self._is_format_1
+                is_named, may_change = bool(getattr(options, medium.option)), not self.is_format_1
                 finders[column] = of_own_split(finder, table, names, is_named, may_change)
         return finders
 
-    def blocks(self) -> Iterator[ColumnChunk]:
+    def blocks(self) -> Iterator[Chunk]:
         known: dict[str, str] = {}
         for file, reader in zip(self.files, self._readers, strict=True):
             seen: dict[str, str] = {}
@@ -100,8 +93,9 @@ class TableSource(StreamedSource):
                 )
                 seen |= {column_key(n): n for n in names if n not in reader.header.unnamed}
                 cells = dict(zip(names, block.cells.values(), strict=True))
-                yield replace(block, cells=cells, finders=self._finders)
-                self._last_row = (block.locate(-1), as_text(next(iter(cells.values()), [""])[-1]))
+                block.cells, block.finders = cells, self._finders
+                yield block
+                self._last_row = (block.place(-1), as_text(next(iter(cells.values()), [""])[-1]))
             if known and seen and seen.keys() != known.keys() and not isinstance(reader, JsonRows):
                 odd = ", ".join((seen | known)[key] for key in sorted(seen.keys() ^ known.keys()))
                 raise UserError(
@@ -112,7 +106,7 @@ class TableSource(StreamedSource):
 
     @cached_property
     def outline(self) -> Outline:
-        rows, tallies = self.survey()
+        rows, surveys = self.survey()
         place, first_cell = self._last_row
         if _TOTALS.fullmatch(first_cell.strip()):
             log.warning(
@@ -120,30 +114,26 @@ class TableSource(StreamedSource):
                 "If it is a row of totals, delete it."
             )
         unnamed = frozenset().union(*(reader.header.unnamed for reader in self._readers))
-        tallies = {n: t for n, t in tallies.items() if not (n in unnamed and t.is_empty)}
+        surveys = {n: t for n, t in surveys.items() if not (n in unnamed and t.is_empty)}
         kinds: dict[str, ColumnKind] = {
-            name: self._finders[name].medium.kind if name in self._finders else tally.kind(name)
-            for name, tally in tallies.items()
+            name: self._finders[name].medium.kind if name in self._finders else survey.kind(name)
+            for name, survey in surveys.items()
         }
         for name, kind in list(kinds.items()):
             leads = name == next(iter(kinds))
-            if name in unnamed and leads and kind == "number" and not tallies[name].marks:
+            if name in unnamed and leads and kind == "number" and not surveys[name].marks:
                 del kinds[name]  # the row numbers that pandas and R write
         # Where semicolons separate cells, 1.234 is as likely to mean 1234.
         european = getattr(self._readers[0], "separator", "") == ";"
-        return Outline(rows, kinds, self.decimals(tallies, None if european else "."), tallies)
+        decimals = decimal_marks(surveys, self.options.decimal, None if european else ".")
+        return Outline(rows, kinds, decimals, surveys)
 
     def followed_options(self) -> set[str]:
         places = {medium.option for medium in self._media}
         return {key for reader in self._readers for key in reader.follows} | places
 
     def in_format_1(self) -> Source:
-        earlier = TableSource(self.name, self.files, self.options, [IMAGES])
-        earlier._is_format_1 = True
-        for reader in earlier._readers:
-            if isinstance(reader, Parquet):
-                reader.as_stored = True
-        return earlier
+        return self._changed(is_format_1=True, _media=[IMAGES])
 
     def about(self, column: str) -> ColumnFacts:
         facts, first = super().about(column), self._readers[0]
@@ -154,3 +144,16 @@ class TableSource(StreamedSource):
     def categorical(self) -> Collection[str]:
         first = self._readers[0]
         return first.categorical() if isinstance(first, Parquet) else ()
+
+
+def is_named_table(file: File, options: ReadOptions) -> bool:
+    """Whether its extension, or the config, says that it is a table."""
+    return bool(file.suffix in READERS or options.separator or options.header is not None)
+
+
+def is_tab_table(text: TextFile) -> bool:
+    """Excel saves tab-separated tables as `.txt`."""
+    head = io.StringIO(text.head(), newline=None).readlines()
+    lines = [line for line in head[:-1] if line.strip(string.whitespace)]
+    tabs = {line.lstrip("\t").count("\t") for line in lines[:50]}
+    return len(lines) > 1 and len(tabs) == 1 and tabs != {0}

@@ -2,41 +2,56 @@
 
 import codecs
 import io
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
-from jaxtrain.config.decoding import MARKED, detect_encoding, warn_of_cp1252
+from jaxtrain.config.decoding import detect_encoding, is_utf8, warn_of_cp1252
 from jaxtrain.data.sources import limits
 from jaxtrain.data.sources.files import File
 from jaxtrain.errors import UserError
 
 _PIECE = 1 << 20  # bytes
 _OTHER_FORMATS = (b"PK\3\4", b"PAR1", b"\xd0\xcf\x11\xe0")  # .xlsx, .parquet, .xls
+_BYTE_ORDER_MARKS = {
+    "utf_8_sig": (codecs.BOM_UTF8,),
+    "utf_32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf_16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
 
 
 class TextFile:
-    def __init__(self, file: File, encoding: str | None) -> None:
+    def __init__(self, file: File, encoding: str | None, is_format_1: bool = False) -> None:
         self.file, self._given = file, encoding
+        self._detect = _encoding_in_format_1 if is_format_1 else detect_encoding
 
     def __str__(self) -> str:
         return str(self.file)
 
     @cached_property
     def encoding(self) -> str:
+        if self._given:
+            return _marked_encoding(self.file.head(4)) or self._given
         sample = self._sample()
-        found = detect_encoding(sample)
-        if self._given and found not in MARKED:
-            return self._given
-        text = sample.decode(found or "utf-8", "replace")
+        found = self._detect(sample)
+        text = sample.decode(found or "utf_8", "replace")
         if sample.startswith(_OTHER_FORMATS) or text.count("\0") > 8 + len(text) / 4:
-            raise UserError(f"{self} is not text. Give it the extension of its real format.")
-        if not found or (found == "cp1252" and not _is_western(sample)):
+            raise UserError(
+                f"{self} is not text. Give it the extension of its real format, or, if it is "
+                "text, set data.encoding."
+            )
+        if not found:
             raise self._undecodable("UTF-8")
         if found == "cp1252":
             warn_of_cp1252(self, sample, "set data.encoding")
         return found
+
+    def head(self, size: int = 65536) -> str:
+        """The text of the first `size` bytes, to tell a format by. No encoding is refused yet."""
+        head = self.file.head(size)
+        sample = _whole_characters(head) if len(head) == size else head
+        encoding = self.encoding if self._given else self._detect(sample)
+        return head.decode(encoding or "utf_8", "replace")
 
     @contextmanager
     def open(self, newline: str | None = "") -> Iterator[io.TextIOWrapper]:
@@ -65,7 +80,7 @@ class TextFile:
             if sample.isascii():
                 sample += next((piece for piece in pieces if not piece.isascii()), b"")
             rest = stream.read(256)
-        return sample + (rest[: _character_start(rest)] if len(rest) == 256 else rest)
+        return _whole_characters(sample + rest) if len(rest) == 256 else sample + rest
 
     def _undecodable(self, encoding: str) -> UserError:
         decoder, line = codecs.getincrementaldecoder(encoding)(), 1
@@ -81,27 +96,31 @@ class TextFile:
         )
 
 
-def _character_start(content: bytes) -> int:
-    """Where a cut splits no character, be it of UTF-8, UTF-16 or UTF-32."""
+def _marked_encoding(head: bytes) -> str | None:
+    return next((name for name, marks in _BYTE_ORDER_MARKS.items() if head.startswith(marks)), None)
+
+
+def _encoding_in_format_1(sample: bytes) -> str:
+    """Its runs may have trained on files that `detect_encoding` refuses, or reads another way."""
+    head = sample[:65536]
+    if marked := _marked_encoding(head):
+        return marked
+    even, odd = head[0::2].count(0), head[1::2].count(0)
+    if max(even, odd) > len(head) / 8 and min(even, odd) < max(even, odd) / 4:
+        return "utf_16_be" if even > odd else "utf_16_le"
+    return "utf_8" if is_utf8(sample) else "cp1252"
+
+
+def _whole_characters(content: bytes) -> bytes:
+    """Cut within its last 256 bytes, where that splits no character of UTF-8, 16 or 32."""
+    has_nuls = 0 in content[-256:]
 
     def risks(at: int) -> tuple[int, ...]:
         in_utf8 = 0x80 <= content[at] <= 0xBF
         in_pair = any(0xDC <= byte <= 0xDF for byte in content[at : at + 2])  # of surrogates
-        return in_utf8 and 0 not in content, at % 2, in_pair, at % 4, in_utf8
+        return in_utf8 and not has_nuls, at % 2, in_pair, at % 4, in_utf8
 
-    return min(range(len(content) - 1), key=risks)
-
-
-def _is_western(sample: bytes) -> bool:
-    """Whether bytes that fit cp1252 are neither another script nor damaged UTF-8."""
-    # Western accents stand alone or in pairs; other scripts make whole words of high bytes.
-    # So does a mangled quotation mark, but that stands within or against a word in ASCII.
-    runs = re.findall(rb"([A-Za-z0-9]?)([\x80-\xff]+)(?=([A-Za-z0-9]?))", sample)
-    as_utf8 = re.findall(r"[^\0-\x7f]", sample.decode(errors="replace"))
-    in_words = sum(
-        len(run) for before, run, after in runs if len(run) > (3 if before or after else 2)
-    )
-    return in_words < len(runs) / 4 and as_utf8.count("\ufffd") > len(as_utf8) / 2
+    return content[: min(range(len(content) - 256, len(content) - 1), key=risks)]
 
 
 def too_long(place: str) -> UserError:

@@ -2,7 +2,7 @@
 
 import logging
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrain.data.sources.column_chunk import ColumnChunk, in_batches
+from jaxtrain.data.sources.base import Chunk, Outline, Source, require_rows
+from jaxtrain.data.sources.column_chunk import in_batches
 from jaxtrain.data.sources.files import File, files_in, hash_files
 from jaxtrain.data.sources.libraries import import_tfds, importing
-from jaxtrain.data.sources.streamed import Outline, StreamedSource
-from jaxtrain.data.sources.survey import ColumnSurvey, require_rows
+from jaxtrain.data.sources.survey import ColumnSurvey
 from jaxtrain.data.sources.tfds_folder import is_path, prepared_folder
 from jaxtrain.errors import UserError
 from jaxtrain.helper import import_after_trial
@@ -30,7 +30,9 @@ def _name_and_split(spec: str) -> tuple[str, str]:
     return (name, split) if at and "/" not in split else (spec, "")
 
 
-class TfdsSource(StreamedSource):
+class TfdsSource(Source):
+    located_by_index = True
+
     def __init__(self, spec: str, key: str) -> None:
         self.name, self._key = f"tfds:{spec}", key
         name, split = _name_and_split(spec)
@@ -83,11 +85,11 @@ class TfdsSource(StreamedSource):
         # Features have one type throughout, so the first rows tell it.
         rows = require_rows(self._rows.num_examples, self.name)
         first, kinds = self._block(list(islice(self._records(), 64)), 0), {}
-        for name in first.cells:
-            tally = ColumnSurvey()
-            tally.add(first, name)
-            kinds[name] = tally.kind(name)
-        return Outline(rows, kinds, {})
+        for name, cells in first.cells.items():
+            survey = ColumnSurvey()
+            survey.add(cells, first.place)
+            kinds[name] = survey.kind(name)
+        return Outline(rows, kinds)
 
     def _records(self) -> Iterator[bytes]:
         if "array_record" in self._builder.info.file_format.value:
@@ -103,13 +105,13 @@ class TfdsSource(StreamedSource):
             stop = None if part.take < 0 else part.skip + part.take
             yield from islice(_tfrecords(File(Path(part.filename))), part.skip, stop)
 
-    def blocks(self) -> Iterator[ColumnChunk]:
+    def blocks(self) -> Iterator[Chunk]:
         start = 0
         for records in in_batches(self._records(), len):
             yield self._block(records, start)
             start += len(records)
 
-    def _block(self, records: list[bytes], start: int) -> ColumnChunk:
+    def _block(self, records: list[bytes], start: int) -> Chunk:
         tfds, features = self._tfds, self._builder.info.features
         # Pictures of varying size stay as bytes, to be decoded like any image file.
         decoders = {
@@ -125,10 +127,7 @@ class TfdsSource(StreamedSource):
                 cells[column] = values if name in decoders else np.stack(values)
             else:
                 cells |= _columns(column, values, features[name])
-        return ColumnChunk(cells, f"{self.name}, index", range(start, start + len(rows)))
-
-    def places(self, rows: Sequence[int]) -> list[str]:
-        return [f"{self.name}, index {row}" for row in rows]
+        return Chunk(cells, f"{self.name}, index", range(start, start + len(rows)))
 
 
 def _tfrecords(file: File) -> Iterator[bytes]:

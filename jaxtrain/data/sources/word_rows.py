@@ -4,10 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import filterfalse, groupby
 
-from jaxtrain.data.source import Source, column_key
-from jaxtrain.data.sources.column_chunk import ColumnChunk, in_batches
+from jaxtrain.data.sources.base import Chunk, Source, column_key
+from jaxtrain.data.sources.column_chunk import in_batches
 from jaxtrain.data.sources.numerals import is_missing
-from jaxtrain.data.sources.streamed import StreamedSource
 
 _SENTENCE = re.compile(r"sent(ence)?_?(#|id|idx|index|no\.?|num|number)")
 _WORD = re.compile("words?|tokens?")
@@ -34,7 +33,7 @@ def in_sentences(table: Source) -> Source:
     return Sentences(table, ids[0], scalars) if is_by_word else table
 
 
-class Sentences(StreamedSource):
+class Sentences(Source):
     """Each column but the sentence's id holds lists. A blank id goes on with the last sentence."""
 
     def __init__(self, table: Source, id_column: str, columns: Sequence[str]) -> None:
@@ -57,14 +56,14 @@ class Sentences(StreamedSource):
         named = self._table.with_targets(names)
         return self if named is self._table else in_sentences(named)
 
-    def blocks(self) -> Iterator[ColumnChunk]:
+    def blocks(self) -> Iterator[Chunk]:
         for batch in in_batches(self._sentences(), lambda item: 64 * len(item[1])):
             ids, sentences = zip(*batch, strict=True)
             cells = {
                 name: [[word[index] for word in words] for words in sentences]
                 for index, name in enumerate(self._listed)
             }
-            yield ColumnChunk({self._id: [*ids], **cells}, f"{self.name}, {self._id}", ids)
+            yield Chunk({self._id: [*ids], **cells}, f"{self.name}, {self._id}", ids)
 
     def _sentences(self) -> Iterator[tuple[str, list[list[str]]]]:
         current, words = "", list[list[str]]()

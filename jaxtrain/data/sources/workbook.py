@@ -9,22 +9,19 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import cached_property
 from itertools import islice
-from typing import Any, ClassVar
+from typing import Any
 
-from jaxtrain.config.reading import ReadOptions
-from jaxtrain.data.sources.column_chunk import ColumnChunk, as_text, in_batches
-from jaxtrain.data.sources.files import File, check_expansion
-from jaxtrain.data.sources.header import SAMPLE_ROWS, Header, Record, find_header
+from jaxtrain.data.sources.base import Chunk
+from jaxtrain.data.sources.column_chunk import as_text, in_batches
+from jaxtrain.data.sources.files import check_expansion
+from jaxtrain.data.sources.reader import SAMPLE_ROWS, Header, Reader, Record, find_header
 from jaxtrain.errors import UserError, did_you_mean
 
 log = logging.getLogger(__name__)
 
 
-class Workbook:
-    follows: ClassVar[tuple[str, ...]] = "sheet", "header"
-
-    def __init__(self, file: File, options: ReadOptions) -> None:
-        self.file, self.options = file, options
+class Workbook(Reader):
+    follows = "sheet", "header"
 
     @contextmanager
     def _open(self, *, formulas: bool = False) -> Iterator[Any]:
@@ -106,7 +103,7 @@ class Workbook:
                             "result. Open the workbook in a spreadsheet program and save it."
                         )
 
-    def blocks(self) -> Iterator[ColumnChunk]:
+    def blocks(self) -> Iterator[Chunk]:
         names = self.header.names
         with self._open() as book:
             records = (r for r in _records(book[self._sheet]) if r[0] > self.header.line)
@@ -121,7 +118,7 @@ class Workbook:
                     name: [row[column] if column < len(row) else None for _, row in batch]
                     for column, name in enumerate(names)
                 }
-                yield ColumnChunk(cells, self._where, [number for number, _ in batch])
+                yield Chunk(cells, self._where, [number for number, _ in batch])
 
 
 def _records(sheet: Any) -> Iterator[Record]:

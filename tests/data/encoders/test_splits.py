@@ -53,3 +53,21 @@ def test_a_subset_spans_chunks_and_knows_its_lines(tmp_path, monkeypatch):
     parts = list(read(subset, ["x"], at_once=2))
     assert np.concatenate([rows.numbers("x") for rows in parts]).tolist() == picked.tolist()
     assert parts[-1].locate(0).endswith("index 49")
+
+
+def test_a_subset_of_a_subset_takes_the_right_rows(monkeypatch):
+    monkeypatch.setattr(limits, "CHUNK_ROWS", 7)
+    odd = Subset(source({"x": np.arange(50)}), np.arange(1, 50, 2))
+    parts = list(read(Subset(odd, np.array([0, 1, 2, 9, 24])), ["x"], at_once=2))
+    assert [(rows.start, rows.texts("x")) for rows in parts] == [
+        (0, ["1", "3"]),
+        (2, ["5"]),
+        (3, ["19"]),
+        (4, ["49"]),
+    ]
+
+
+def test_a_sample_hides_no_bad_cell(tmp_path):
+    path = write_csv(tmp_path / "a.csv", x=[1, 2, "about 3", 4], label="abab")
+    with pytest.raises(UserError, match=r"line 4.*'about 3'"):
+        next(read(Subset(source(path), np.array([0])), ["x"])).numbers("x")

@@ -110,10 +110,10 @@ AMBIGUOUS = [
     ('a,b\n"x,1\ny,2\n', "line 2.*data.quotes", {"quotes": False}, {"a": ['"x', "y"]}),
     ("a,b|c\nx,y|z\n", "data.separator", {"separator": "|"}, {"c": ["z"]}),
     (
-        "a,b\nжизнь,1\n".encode("cp1251"),
+        ("a,b\n" + "жизнь прекрасна,1\n" * 30).encode("cp1251"),
         "line 2.*data.encoding",
         {"encoding": "cp1251"},
-        {"a": ["жизнь"]},
+        {"a": ["жизнь прекрасна"] * 30},
     ),
 ]
 

@@ -3,11 +3,13 @@ import pytest
 from jaxtrain.data.sources import text_file
 from jaxtrain.data.sources.files import File
 from jaxtrain.errors import UserError
-from tests.data.sources.reading import written
+from tests.data.sources.reading import column, opened, written
 
 pytestmark = pytest.mark.core
 
-UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+CERTAIN = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
+GUESSED = ["utf-16-le", "utf-16-be", "cp1252"]
+TINY = ["Müller", "½", "a,b\nm²,12\n", "the €3 was good\n" * 5, "£5,0\n" * 9, "ação,1\n" * 9]
 
 
 @pytest.fixture
@@ -20,16 +22,54 @@ def read(tmp_path, monkeypatch):
     return whole_text
 
 
-@pytest.mark.parametrize("encoding", [*UNICODE, "cp1252"])
+@pytest.mark.parametrize("encoding", CERTAIN)
 @pytest.mark.parametrize(
-    "text", ["Müller", "½", "a,b\nm²,12\n", "the €3 was good\n" * 5, "£5,0\n" * 9, "ação,1\n" * 9]
+    "text", [*TINY, "the €3 was good", "£5\n" * 9, "#,$\n?,!\n", "x" * 1023 + "é"]
 )
 def test_tiny_files(read, caplog, text, encoding):
+    assert read(text.encode(encoding)) == text
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("encoding", GUESSED)
+@pytest.mark.parametrize("text", ["name,city\nJosé,Málaga\nRenée,Köln\n", "a,b\nm²,12\n"])
+def test_western_text_needs_no_mark(read, caplog, text, encoding):
     assert read(text.encode(encoding)) == text
     assert ("Windows-1252" in caplog.text) == (encoding == "cp1252")
 
 
-@pytest.mark.parametrize("encoding", UNICODE)
+def test_utf_16_that_is_valid_utf_8_too(read):
+    text = "жизнь прекрасна и удивительна\n" * 9
+    assert read(text.encode("utf-16-le")) == text
+
+
+@pytest.mark.parametrize("encoding", [*CERTAIN, *GUESSED])
+@pytest.mark.parametrize("name", ["a.csv", "a.txt", "a.conll"])
+@pytest.mark.parametrize("cell", ["£5", "ação", "the€3"])
+def test_a_run_of_format_1_reads_its_files_as_it_did(tmp_path, name, cell, encoding):
+    text = "t\n" + f"{cell}\n" * 9
+    source = opened(written(tmp_path, name, text.encode(encoding))).in_format_1()
+    expected = {"a.csv": [cell] * 9, "a.txt": [text], "a.conll": [text.split()]}
+    assert column(source, next(iter(source.columns)), "values") == expected[name]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", *GUESSED])
+@pytest.mark.parametrize("cell", ["£5", "__label__a"])
+def test_a_run_of_format_1_finds_its_table_in_a_text_file(tmp_path, cell, encoding):
+    content = ("a\tb\n" + f"{cell}\t£5\n" * 9).encode(encoding)
+    assert column(opened(written(tmp_path, "a.txt", content)).in_format_1(), "a") == [cell] * 9
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["a,b\nжизнь,1\n".encode("cp1251"), "the café was good,1\n".encode() * 50 + b"\xff,2\n"],
+)
+def test_what_only_fits_windows_1252_is_not_read_in_silence(read, caplog, content):
+    read(content)
+    assert "looks wrong, set data.encoding" in caplog.text
+
+
+@pytest.mark.parametrize("encoding", CERTAIN)
 @pytest.mark.parametrize("word", ["жизнь", "हिन्दी", "日本語", "x\u200by", "\x1b[0m"])
 def test_other_scripts(read, word, encoding):
     text = f"{word},1\n" * 9
@@ -39,7 +79,8 @@ def test_other_scripts(read, word, encoding):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "cp1252"])
 @pytest.mark.parametrize("before", [1023, 1024, 5000])
 def test_the_first_accent_may_come_late(read, before, encoding):
-    text = "x" * before + "é and more\n" + "x" * 3000
+    words = "the film was good,1\n" * 300
+    text = words[:before] + "é and more\n" + words[:3000]
     assert read(text.encode(encoding)) == text
 
 
@@ -72,10 +113,13 @@ def test_the_given_encoding_yields_only_to_a_byte_order_mark(read, caplog):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("a\n日本語、です。".encode("shift_jis"), "line 2 is not UTF-8.*data.encoding"),
-        (b"a\n" * 3000 + "жизнь".encode("cp1251"), "line 3001 is not UTF-8"),
+        (
+            ("a\n" + "日本語、です。\n" * 9).encode("shift_jis"),
+            "line 2 is not UTF-8.*data.encoding",
+        ),
+        (("a\n" + "жизнь прекрасна,1\n" * 30).encode("cp1251"), "line 2 is not UTF-8"),
         ("é\n".encode() * 3000 + b"\xff", "line 3001 is not UTF-8"),
-        (bytes(5000), "is not text"),
+        (bytes(5000), "is not text.*data.encoding"),
     ],
     ids=range(4),
 )

@@ -1,13 +1,18 @@
-"""Finding a table's column names among the title rows above them and the data below."""
+"""What reads one table file, and how it finds the column names among titles and data."""
 
 import logging
 import re
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
+from jaxtrain.config.reading import ReadOptions
+from jaxtrain.data.sources.base import Chunk
+from jaxtrain.data.sources.files import File
 from jaxtrain.data.sources.numerals import is_number, parse_number
+from jaxtrain.data.sources.text_file import TextFile
 from jaxtrain.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -25,6 +30,25 @@ class Header:
     names: list[str]
     unnamed: frozenset[str] = frozenset()
     """The names made up for columns that have none."""
+
+
+class Reader(ABC):
+    """A table file of one format."""
+
+    follows: ClassVar[tuple[str, ...]] = ()
+    """The keys of `options` that it uses."""
+
+    def __init__(self, file: File, options: ReadOptions, is_format_1: bool = False) -> None:
+        self.file, self.options, self.is_format_1 = file, options, is_format_1
+        self.text = TextFile(file, options.encoding, is_format_1)
+
+    @property
+    def header(self) -> Header:
+        """Empty where each record names its own columns."""
+        return Header(0, [])
+
+    @abstractmethod
+    def blocks(self) -> Iterator[Chunk]: ...
 
 
 def find_header(top: Sequence[Record], given: int | Literal[False] | None, where: str) -> Header:
@@ -60,7 +84,6 @@ def named_header(line: int, cells: Sequence[str]) -> Header:
     names: dict[str, bool] = {}
     for column, cell in enumerate(cells, 1):
         name = cell.strip().lstrip("\ufeff")
-
         blank = re.fullmatch(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__", name)  # pandas' names
         name = f"column_{column}" if blank else name
         while name in names:
