@@ -10,7 +10,7 @@ import pytest
 
 from jaxtrain.data import cache, progress
 from jaxtrain.data.dataset import Ragged
-from jaxtrain.data.sources.streamed import StreamedSource
+from jaxtrain.data.source import Source
 from jaxtrain.errors import JaxtrainError
 from tests.data.encoders.helpers import needs_of, prepared, rows_of, wordpiece, write_csv
 
@@ -37,7 +37,7 @@ def test_the_second_start_parses_nothing_even_after_a_move(reviews, tmp_path, mo
     first = prepared(needs, reviews, validation=0.2)
     moved = str(shutil.move(reviews, tmp_path / "moved.csv"))
     for method in ("chunks", "survey", "__len__"):
-        monkeypatch.setattr(StreamedSource, method, never)
+        monkeypatch.setattr(Source, method, never)
     second = prepared(dataclasses.replace(needs, tokenizer=never), moved, validation=0.2)
     assert rows_of(second.validation) == rows_of(first.validation)
     assert (second.fingerprints, second.report) == (first.fingerprints, first.report)

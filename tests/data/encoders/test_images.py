@@ -6,7 +6,7 @@ from PIL import Image
 
 from jaxtrain.data.encoders.encoder import ModelNeeds
 from jaxtrain.data.encoders.image_processor import processor_settings
-from jaxtrain.data.sources.column_chunk import ColumnChunk
+from jaxtrain.data.source import Chunk
 from jaxtrain.errors import UserError
 from tests.data.encoders.helpers import prepared, source
 from tests.hf.tiny import pillow_processor
@@ -115,10 +115,8 @@ def test_the_number_of_threads_changes_nothing(tmp_path, monkeypatch):
 
 def test_limit_decodes_only_its_sample(tmp_path, monkeypatch):
     write_folder(tmp_path, [(6, 6, 3)] * 10)
-    decoded, decode = [], ColumnChunk.image
-    monkeypatch.setattr(
-        ColumnChunk, "image", lambda *args: decoded.append(args[2]) or decode(*args)
-    )
+    decoded, decode = [], Chunk.image
+    monkeypatch.setattr(Chunk, "image", lambda *args: decoded.append(args[2]) or decode(*args))
     assert len(prepared("images", str(tmp_path), shape=[4, 4, 3], limit=4).train) == 4
     assert len(decoded) == 4
 
