@@ -1,8 +1,9 @@
 """Which encoding a config or a data file was saved in."""
 
-import codecs
 import logging
 import re
+
+from charset_normalizer import from_bytes
 
 log = logging.getLogger(__name__)
 
@@ -12,16 +13,15 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 def detect_encoding(data: bytes) -> str | None:
     """The name of the codec for these bytes, which end with a whole character, if one fits."""
-    # The library scores text as prose. It takes the UTF-8 of `the €3 was good` for cp1252, and
-    # that of a column of `£5` for UTF-16, even after a byte-order mark.
-    if data.startswith(codecs.BOM_UTF8):
+    # The library scores text as prose. It takes the UTF-8 of `the €3 was good` for cp1252, and a
+    # column of `£5` for UTF-16, although that has a NUL beside every line break.
+    is_wide = b"\n\0" in data or b"\0\n" in data
+    if not is_wide and is_utf8(data):
         return "utf_8_sig"
-    if is_utf8(data) and not _may_be_utf16(data):
-        return "utf_8"
-    from charset_normalizer import from_bytes
-
     match = from_bytes(data, cp_isolation=_ENCODINGS, threshold=0.5).best()
-    return match.encoding if match else None
+    if match and (is_wide or match.bom or match.encoding == "cp1252"):
+        return "utf_8_sig" if match.encoding == "utf_8" else match.encoding
+    return None
 
 
 def is_utf8(data: bytes) -> bool:
@@ -30,11 +30,6 @@ def is_utf8(data: bytes) -> bool:
     except UnicodeDecodeError:
         return False
     return True
-
-
-def _may_be_utf16(data: bytes) -> bool:
-    """That is often valid UTF-8 too, but it has many NULs, and one beside every line break."""
-    return data.count(0) > len(data) / 50 and not re.search(rb"(?<!\0)\n(?!\0)", data)
 
 
 def warn_of_cp1252(name: object, data: bytes, fix: str) -> None:

@@ -38,6 +38,14 @@ def test_western_text_needs_no_mark(read, caplog, text, encoding):
     assert ("Windows-1252" in caplog.text) == (encoding == "cp1252")
 
 
+@pytest.mark.parametrize("text", TINY)
+def test_windows_1252_is_read_or_refused_but_never_taken_for_utf_16(read, text):
+    try:
+        assert read(text.encode("cp1252")) == text
+    except UserError as error:
+        assert "data.encoding" in str(error)
+
+
 def test_utf_16_that_is_valid_utf_8_too(read):
     text = "жизнь прекрасна и удивительна\n" * 9
     assert read(text.encode("utf-16-le")) == text
