@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 from jaxtrain.compiler import Compiler
 from jaxtrain.data.dataset import Dataset
 from jaxtrain.data.prompts import Prompt
+from jaxtrain.inference.forward import MustStop
 from jaxtrain.inference.generator import Generator
 from jaxtrain.inference.schedule import NotFiniteError
 from jaxtrain.inference.seq2seq import Seq2SeqGenerator
@@ -55,10 +56,7 @@ class Answerer:
         return self._as_texts(prompts, answers)
 
     def answer_all(
-        self,
-        weights: Weights,
-        prompts: Sequence[Prompt],
-        must_stop: Callable[[], object] = lambda: False,
+        self, weights: Weights, prompts: Sequence[Prompt], must_stop: MustStop = lambda: False
     ) -> list[str]:
         """Uses the config's settings. Warns of truncated answers, as they may go unread."""
         most, pieces = self._task.max_new_tokens, self.ids(prompts)
@@ -79,10 +77,7 @@ class Answerer:
         return self._as_texts(prompts, answers)
 
     def score(
-        self,
-        weights: Weights,
-        prompts: Sequence[Prompt],
-        must_stop: Callable[[], object] = lambda: False,
+        self, weights: Weights, prompts: Sequence[Prompt], must_stop: MustStop = lambda: False
     ) -> Scores:
         names = self._task.text_metrics
         try:

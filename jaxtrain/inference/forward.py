@@ -17,6 +17,8 @@ from jaxtrain.hardware.sharding import replicated, shard_rows, to_host
 from jaxtrain.models.pure_model import Mode, PureModel, Shapes, Weights
 from jaxtrain.tasks.task import OnBatch, Outputs
 
+MustStop = Callable[[], object]
+
 
 class CutShortError(Exception):
     """The run has to stop before the data set is done."""
@@ -65,7 +67,7 @@ class Forward:
         )[0]
 
     def __call__(
-        self, weights: Weights, batches: Batches, must_stop: Callable[[], object] = lambda: False
+        self, weights: Weights, batches: Batches, must_stop: MustStop = lambda: False
     ) -> Iterator[tuple[Any, np.ndarray]]:
         """Each batch's outputs on the host, with their indices.
 

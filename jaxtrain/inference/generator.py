@@ -1,6 +1,5 @@
 """`Generator`: continues many prompts at once, in as many rows as fit."""
 
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property, partial
 from operator import ge
@@ -26,8 +25,8 @@ from jaxtrain.hardware.sharding import (
     to_device,
     to_host,
 )
-from jaxtrain.inference.forward import CutShortError
-from jaxtrain.inference.schedule import Request, Schedule
+from jaxtrain.inference.forward import CutShortError, MustStop
+from jaxtrain.inference.schedule import Request, Schedule, draw_seeds
 from jaxtrain.models import generation
 from jaxtrain.models.cache import Arrivals, Ring, Rings, ring_shapes
 from jaxtrain.models.generation import Sampler, Texts
@@ -51,7 +50,49 @@ class Shape(NamedTuple):
     """Tokens of prompts that each device reads at once."""
 
 
-class Generator:
+class BaseGenerator:
+    """What `Generator` and `Seq2SeqGenerator` share: a model, and the devices that it runs on."""
+
+    def __init__(
+        self, module: Callable[[Any], Any], weights: Any, compiler: Compiler, idle_bytes: int
+    ) -> None:
+        """`module` makes the model from weights like `weights`. `idle_bytes` is what else each
+        device holds, such as the optimiser's state."""
+        self._module, self._like, self._compiler = module, weights, compiler
+        self._memory, self._devices = compiler.memory_limit - idle_bytes, compiler.mesh.shape[DATA]
+
+    @cached_property
+    def _outline(self) -> Any:
+        """The model, for its sizes. Its weights are not to be read."""
+        found: list[Any] = []
+        jax.eval_shape(lambda weights: found.append(self._module(weights)), self._like)
+        return found[0]
+
+    def _rows_that_fit(
+        self, most: int, programs: Callable[[int], Sequence[Program]], work: str, fixes: str
+    ) -> int:
+        """`programs` gives those for a number of rows. The texts are for when none fits."""
+        return choose_evaluation_rows(
+            rows=most,
+            data_devices=self._devices,
+            limit=self._memory,
+            measure=lambda rows: max(peak_bytes(program.compiled) for program in programs(rows)),
+            state_bytes=bytes_per_device(self._like),
+            refusal=f"{work} needs more than the {format_size(max(self._memory, 0))} that each "
+            f"device has for it. {fixes}, or use a device with more memory.",
+        )[0]
+
+    def _sharding(self, rank: int) -> NamedSharding:
+        return (batch_sharding if rank else replicated)(self._compiler.mesh)
+
+    def _abstract(self, tree: Any) -> Any:
+        return abstract(tree, jax.tree.map(lambda array: self._sharding(array.ndim), tree))
+
+    def _upload(self, tree: Any) -> Any:
+        return jax.tree.map(lambda array: to_device(array, self._sharding(array.ndim)), tree)
+
+
+class Generator(BaseGenerator):
     def __init__(
         self,
         module: Callable[[Any], LanguageModel],
@@ -60,11 +101,8 @@ class Generator:
         end_ids: Collection[int],
         idle_bytes: int = 0,
     ) -> None:
-        """`module` makes the model from weights like `weights`. `idle_bytes` is what else each
-        device holds, such as the optimiser's state."""
-        self._module, self._like, self._compiler = module, weights, compiler
-        self._end_ids, self._room = tuple(sorted(end_ids)), compiler.memory_limit - idle_bytes
-        self._devices = compiler.mesh.shape[DATA]
+        super().__init__(module, weights, compiler, idle_bytes)
+        self._end_ids = tuple(sorted(end_ids))
         self._shapes: list[Shape] = []
         self._programs: dict[object, Program] = {}
 
@@ -75,12 +113,11 @@ class Generator:
         max_new_tokens: int,
         sampler: Sampler = GREEDY,
         seed: int = 0,
-        must_stop: Callable[[], object] = lambda: False,
+        must_stop: MustStop = lambda: False,
     ) -> list[list[int]]:
         """The tokens that follow each prompt, up to but not including an end token, or until
         the model has no more positions."""
-        sampler.check()
-        requests = self._requests(prompts, max_new_tokens, seed)
+        requests = self._requests(prompts, max_new_tokens, sampler, seed)
         shaped = [(group, self._fitting(group, sampler)) for group in _groups(requests)]
         rounds = (
             (ended, None)
@@ -94,8 +131,7 @@ class Generator:
     def start_compiling(
         self, prompts: Sequence[Sequence[int]], max_new_tokens: int, sampler: Sampler = GREEDY
     ) -> None:
-        sampler.check()
-        for group in _groups(self._requests(prompts, max_new_tokens)):
+        for group in _groups(self._requests(prompts, max_new_tokens, sampler)):
             self._both(self._likeliest(group), sampler)
 
     def programs(self, prompts: Sequence[Sequence[int]], max_new_tokens: int) -> list[Program]:
@@ -111,7 +147,7 @@ class Generator:
     @property
     def positions(self) -> int:
         """The most tokens that the model takes, prompt and answer together."""
-        return self._outline[0]
+        return self._outline.backbone.stem.max_positions
 
     def room(self, prompt: Sequence[int]) -> int:
         """For the answer."""
@@ -125,15 +161,13 @@ class Generator:
             )
 
     def _requests(
-        self, prompts: Sequence[Sequence[int]], most: int, seed: int = 0
+        self, prompts: Sequence[Sequence[int]], most: int, sampler: Sampler = GREEDY, seed: int = 0
     ) -> list[Request]:
-        requests, seen = [], Counter[tuple[int, ...]]()
+        sampler.check()
         for prompt in prompts:
             self.check(prompt)
-            key = tuple(prompt)  # A repeated prompt gets a different sample.
-            requests.append(Request(prompt, min(most, self.room(prompt)), seed + seen[key]))
-            seen[key] += 1
-        return requests
+        seeded = zip(prompts, draw_seeds(prompts, sampler, seed), strict=True)
+        return [Request(prompt, min(most, self.room(prompt)), own) for prompt, own in seeded]
 
     def _answer(
         self,
@@ -141,7 +175,7 @@ class Generator:
         group: list[Request],
         shape: Shape,
         sampler: Sampler,
-        must_stop: Callable[[], object],
+        must_stop: MustStop,
     ) -> Iterator[int]:
         """Yields how many answers each round has ended."""
         (read, write), schedule = self._both(shape, sampler), Schedule(group, shape.rows)
@@ -182,7 +216,7 @@ class Generator:
         pack = power_of_two(max(*lengths, pack, 32))
         shape = Shape(self._devices, -(-places // grain) * grain, pack)
         # Compiling is slow, so no size is tried whose cache leaves the program too little.
-        spare = 0.8 * (self._room - bytes_per_device(self._like))
+        spare = 0.8 * (self._memory - bytes_per_device(self._like))
         rows = max(min(rows, int(spare / bytes_per_device(self._rings(shape)))), 1)
         shape = shape._replace(rows=rows * self._devices)
         # Idle rows cost the CPU their full arithmetic, and an accelerator little.
@@ -195,20 +229,11 @@ class Generator:
 
     def _fitting(self, group: list[Request], sampler: Sampler) -> Shape:
         shape = self._likeliest(group)
-
-        def measure(rows: int) -> int:
-            programs = self._both(shape._replace(rows=rows), sampler)
-            return max(peak_bytes(program.compiled) for program in programs)
-
-        rows, _ = choose_evaluation_rows(
-            rows=shape.rows,
-            data_devices=self._devices,
-            limit=self._room,
-            measure=measure,
-            state_bytes=bytes_per_device(self._like),
-            refusal=f"Generating a text of {max(r.places for r in group) + 1:,} tokens needs more "
-            f"than the {format_size(max(self._room, 0))} that each device has for it. Lower "
-            "generation.max_new_tokens, shorten the prompts, or use a device with more memory.",
+        rows = self._rows_that_fit(
+            shape.rows,
+            lambda rows: self._both(shape._replace(rows=rows), sampler),
+            f"Generating a text of {max(r.places for r in group) + 1:,} tokens",
+            "Lower generation.max_new_tokens, shorten the prompts",
         )
         return shape._replace(rows=rows)
 
@@ -216,19 +241,13 @@ class Generator:
         """For the last answers, since idle rows cost a CPU more than compiling these does."""
         both = bytes_per_device(self._like) + 2 * bytes_per_device(self._rings(shape))
         are_long = max(request.most for request in group) > 2 * generation.STEPS
-        if self._compiler.chip or self._devices > 1 or both > self._room or not are_long:
+        if self._compiler.chip or self._devices > 1 or both > self._memory or not are_long:
             return []
         return [shape._replace(rows=rows) for rows in _FEWER_ROWS_ON_CPU if 2 * rows <= shape.rows]
 
-    @cached_property
-    def _outline(self) -> tuple[int, list[Any]]:
-        """The model's positions, and its blocks, whose weights are not to be read."""
-        found: list[Any] = []
-        jax.eval_shape(lambda weights: found.append(self._module(weights)), self._like)
-        return found[0].backbone.stem.max_positions, found[0].backbone.blocks.layers
-
     def _rings(self, shape: Shape) -> list[Rings]:
-        mesh, rings = self._compiler.mesh, ring_shapes(self._outline[1], *shape[:2])
+        mesh = self._compiler.mesh
+        rings = ring_shapes(self._outline.backbone.blocks.layers, shape.rows, shape.capacity)
 
         def sharding(ring: Any) -> NamedSharding:
             heads = None if ring.shape[-3] % mesh.shape[MODEL] else MODEL
@@ -266,16 +285,8 @@ class Generator:
         return self._programs[name, sampler]
 
     def _compile(self, function: Any, name: str, outputs: Any, rings: Any, *rest: Any) -> Program:
-        rest = abstract(rest, jax.tree.map(lambda x: self._sharding(x.ndim), rest))
-        return self._compiler.compile(
-            function, self._like, rings, *rest, outputs=outputs, donate=(1,), name=name
-        )
-
-    def _sharding(self, rank: int) -> NamedSharding:
-        return (batch_sharding if rank else replicated)(self._compiler.mesh)
-
-    def _upload(self, tree: Any) -> Any:
-        return jax.tree.map(lambda array: to_device(array, self._sharding(array.ndim)), tree)
+        arguments = self._like, rings, *self._abstract(rest)
+        return self._compiler.compile(function, *arguments, outputs=outputs, donate=(1,), name=name)
 
 
 def _groups(requests: list[Request]) -> list[list[Request]]:

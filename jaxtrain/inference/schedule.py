@@ -4,6 +4,7 @@ Nothing here depends on time, so every host, and every repeat, makes the same ch
 """
 
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 from jaxtrain.data.streams import Tokens
 from jaxtrain.errors import JaxtrainError
 from jaxtrain.models.cache import Arrivals
-from jaxtrain.models.generation import NOT_FINITE, STEPS, Texts
+from jaxtrain.models.generation import NOT_FINITE, STEPS, Sampler, Texts
 
 
 class NotFiniteError(JaxtrainError):
@@ -36,6 +37,15 @@ class Request:
     def places(self) -> int:
         """In the cache, which the answer's last token never enters."""
         return len(self.prompt) + self.most - 1
+
+
+def draw_seeds(prompts: Sequence[Sequence[int]], sampler: Sampler, seed: int) -> Iterator[int]:
+    """One for each prompt. A repeated prompt gets a different sample."""
+    seen = Counter[tuple[int, ...]]()
+    for prompt in prompts:
+        key = tuple(prompt) if sampler.temperature else ()  # A greedy prompt may be a long sound.
+        yield (int(seed) + seen[key]) % 2**32
+        seen[key] += 1
 
 
 class Schedule:
@@ -85,7 +95,7 @@ class Schedule:
             if request:
                 start, newest = _unread(request), (request.answer or request.prompt)[-1]
                 position, stop = start + len(request.answer), start + request.most
-                parts[:, row] = newest, position, start, stop, request.seed % 2**32
+                parts[:, row] = newest, position, start, stop, request.seed
         return Texts._make([*parts[:4].astype(np.int32), parts[4].astype(np.uint32)])
 
     def note(self, written: np.ndarray) -> int:

@@ -1,23 +1,18 @@
 """`Seq2SeqGenerator`: an encoder-decoder's answers, in the largest useful batches that fit."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from jaxtrain.compiler import Compiler, Program, abstract
-from jaxtrain.config.units import format_size
+from jaxtrain.compiler import Compiler, Program
 from jaxtrain.data.packing import round_up
 from jaxtrain.data.progress import with_progress
 from jaxtrain.errors import UserError
-from jaxtrain.hardware.planner import choose_evaluation_rows, peak_bytes
-from jaxtrain.hardware.sharding import DATA, batch_sharding, bytes_per_device, to_device, to_host
-from jaxtrain.inference.forward import CutShortError
-from jaxtrain.inference.generator import GREEDY, power_of_two
-from jaxtrain.inference.schedule import NotFiniteError
+from jaxtrain.hardware.sharding import batch_sharding, to_host
+from jaxtrain.inference.forward import CutShortError, MustStop
+from jaxtrain.inference.generator import GREEDY, BaseGenerator, power_of_two
+from jaxtrain.inference.schedule import NotFiniteError, draw_seeds
 from jaxtrain.models import search
 from jaxtrain.models.encoder_decoder import EncoderDecoder
 from jaxtrain.models.generation import NOT_FINITE, Sampler
@@ -38,7 +33,7 @@ class Shape(NamedTuple):
     capacity: int
 
 
-class Seq2SeqGenerator:
+class Seq2SeqGenerator(BaseGenerator):
     """It is called as a `Generator` is."""
 
     def __init__(
@@ -49,9 +44,8 @@ class Seq2SeqGenerator:
         task: Seq2Seq,
         idle_bytes: int = 0,
     ) -> None:
-        self._module, self._like, self._compiler, self._task = module, weights, compiler, task
-        self._rules, self._beams = task.rules, task.config.generation.beams
-        self._room, self._devices = compiler.memory_limit - idle_bytes, compiler.mesh.shape[DATA]
+        super().__init__(module, weights, compiler, idle_bytes)
+        self._task, self._rules, self._beams = task, task.rules, task.config.generation.beams
         self._programs: dict[tuple[Shape, Sampler], Program] = {}
 
     def __call__(
@@ -61,15 +55,12 @@ class Seq2SeqGenerator:
         max_new_tokens: int,
         sampler: Sampler = GREEDY,
         seed: int = 0,
-        must_stop: Callable[[], object] = lambda: False,
+        must_stop: MustStop = lambda: False,
     ) -> list[list[int]]:
         """The tokens of each answer, up to but not including its end."""
         self._check(sampler)
         most, answers = min(max_new_tokens, self.room(())), [list[int]() for _ in prompts]
-        seeds, seen = np.full(len(prompts), seed % 2**32, np.uint32), Counter[int]()
-        for index, prompt in enumerate(prompts if sampler.temperature else ()):
-            key = hash(np.asarray(prompt).tobytes())  # A repeated input gets a different sample.
-            seeds[index], seen[key] = (seed + seen[key]) % 2**32, seen[key] + 1
+        seeds = np.fromiter(draw_seeds(prompts, sampler, seed), np.uint32)
 
         def batches() -> Iterator[tuple[int, None]]:
             for group, likeliest in self._groups(prompts, most, sampler):
@@ -78,8 +69,7 @@ class Seq2SeqGenerator:
                     if must_stop():
                         raise CutShortError
                     batch = self._batch([prompts[i] for i in some], seeds[some], most, shape)
-                    batch = jax.tree.map(lambda part: to_device(part, self._by_row), batch)
-                    written = to_host(self._program(shape, sampler)(weights, *batch))
+                    written = to_host(self._program(shape, sampler)(weights, *self._upload(batch)))
                     if (written == NOT_FINITE).any():
                         raise NotFiniteError
                     for index, tokens in zip(some, written, strict=False):
@@ -102,12 +92,10 @@ class Seq2SeqGenerator:
         shapes = [shape for _, shape in self._groups(prompts, max_new_tokens, GREEDY)]
         return [self._program(self._fitting(shape, GREEDY), GREEDY) for shape in shapes]
 
-    @cached_property
+    @property
     def positions(self) -> int:
         """The most tokens that the decoder takes."""
-        found: list[int | None] = []
-        jax.eval_shape(lambda w: found.append(self._module(w).decoder.max_positions), self._like)
-        return found[0] or 2**30
+        return self._outline.decoder.max_positions or 2**30
 
     def room(self, prompt: Sequence[int]) -> int:
         """For the answer."""
@@ -147,18 +135,11 @@ class Seq2SeqGenerator:
             yield group, min((s for s in known if s.rows <= spare * rows), default=shape)
 
     def _fitting(self, shape: Shape, sampler: Sampler) -> Shape:
-        def measure(rows: int) -> int:
-            return peak_bytes(self._program(shape._replace(rows=rows), sampler).compiled)
-
-        rows, _ = choose_evaluation_rows(
-            rows=shape.rows,
-            data_devices=self._devices,
-            limit=self._room,
-            measure=measure,
-            state_bytes=bytes_per_device(self._like),
-            refusal=f"Writing one answer needs more than the {format_size(max(self._room, 0))} "
-            "that each device has for it. Lower generation.beams or generation.max_new_tokens, or "
-            "use a device with more memory.",
+        rows = self._rows_that_fit(
+            shape.rows,
+            lambda rows: [self._program(shape._replace(rows=rows), sampler)],
+            "Writing one answer",
+            "Lower generation.beams or generation.max_new_tokens",
         )
         return shape._replace(rows=rows)
 
@@ -175,14 +156,9 @@ class Seq2SeqGenerator:
             )
 
         if (shape, sampler) not in self._programs:
-            batch = self._batch([], np.zeros(0, np.uint32), 0, shape)
-            like = abstract(batch, jax.tree.map(lambda _: self._by_row, batch))
+            batch = self._abstract(self._batch([], np.zeros(0, np.uint32), 0, shape))
             name = f"generate, {shape.rows}x{shape.length} into {self._beams}x{shape.capacity}"
             self._programs[shape, sampler] = self._compiler.compile(
-                write, self._like, *like, outputs=self._by_row, name=name
+                write, self._like, *batch, outputs=batch_sharding(self._compiler.mesh), name=name
             )
         return self._programs[shape, sampler]
-
-    @property
-    def _by_row(self) -> Any:
-        return batch_sharding(self._compiler.mesh)
