@@ -57,6 +57,9 @@ class LanguageModelling(Task):
     def outputs(self, model: Any, batch: Batch) -> WeightedAverage:
         return self.loss(model, batch)[1]["loss"]
 
+    def list_metrics(self, trace: Callable[[OnBatch], Any]) -> Mapping[str, Metric]:
+        return {**self.metrics, **{name: TEXT_METRICS[name] for name in self.text_metrics}}
+
     def collect(self, outputs: Outputs, dataset: Dataset) -> np.ndarray:
         return np.array([(loss.total, loss.count) for loss, _ in outputs], np.float64).sum(axis=0)
 
@@ -92,7 +95,7 @@ class CausalLM(LanguageModelling):
                 f"{names[0]} compares answers, and this model's data is running text with none. "
                 "Train on chats or prompts, or remove it from training.metrics and monitor."
             )
-        return {**self.metrics, **{name: TEXT_METRICS[name] for name in names}}
+        return super().list_metrics(trace)
 
     @classmethod
     def fit_inputs(cls, config: Config, needs: ModelNeeds, choice: InputChoice) -> InputEncoder:

@@ -1,7 +1,7 @@
 """Sequence to sequence: an encoder reads a text, and a decoder writes another, as in a summary."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any, ClassVar, cast
@@ -32,9 +32,7 @@ from jaxtrain.errors import UserError
 from jaxtrain.hf.trained_head import TrainedHead
 from jaxtrain.models.search import Rules
 from jaxtrain.tasks.language_modelling import LanguageModelling, check_metric_names
-from jaxtrain.tasks.metrics import Metric
-from jaxtrain.tasks.task import OnBatch
-from jaxtrain.tasks.text_metrics import TEXT_METRICS, is_latin
+from jaxtrain.tasks.text_metrics import is_latin
 
 logger = logging.getLogger(__name__)
 
@@ -143,9 +141,6 @@ class Seq2Seq(LanguageModelling):
     def text_metrics(self) -> list[str]:
         usual = "rouge_l" if self.target.is_latin else "bleu"
         return list(dict.fromkeys([usual, *self.config.text_metrics]))
-
-    def list_metrics(self, trace: Callable[[OnBatch], Any]) -> Mapping[str, Metric]:
-        return {**self.metrics, **{name: TEXT_METRICS[name] for name in self.text_metrics}}
 
     @property
     def max_new_tokens(self) -> int:

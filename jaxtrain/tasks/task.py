@@ -414,7 +414,7 @@ class Task(ABC):
     @property
     def text_metrics(self) -> list[str]:
         """Those of its metrics that score generated answers."""
-        return self.config.text_metrics
+        return self.config.text_metrics if self.generates else []
 
     @property
     def max_new_tokens(self) -> int:

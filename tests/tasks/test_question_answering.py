@@ -253,3 +253,12 @@ def test_the_report_marks_the_whole_answer(tmp_path):
         needs_of(wordpiece()), write_csv(tmp_path / "a.csv", **columns), "question_answering"
     )
     assert [example["scored"] for example in data.report.examples] == [["the fox dog"], ["[CLS]"]]
+
+
+def test_a_run_that_follows_exact_match_can_be_evaluated(tmp_path):
+    changes = {"training": {"steps": 1, "monitor": "exact_match"}, "data.validation": 0.5}
+    run = fit(tmp_path, "bert", questions(8), changes)
+    with runs.on_devices(1):
+        scores = run.evaluate()
+    assert scores["exact_match"] == run.summary["validation"]["exact_match"]
+    assert scores["loss"] == pytest.approx(run.summary["validation"]["loss"], rel=1e-4)
