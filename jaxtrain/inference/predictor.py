@@ -24,7 +24,7 @@ from jaxtrain.data.prepare import prepare
 from jaxtrain.data.prompts import Prompt
 from jaxtrain.data.report import SplitReport
 from jaxtrain.data.source import Source
-from jaxtrain.errors import UserError, did_you_mean
+from jaxtrain.errors import UserError
 from jaxtrain.hardware.devices import start_backend
 from jaxtrain.hardware.precision import native_precisions, wide_range
 from jaxtrain.hardware.program_cache import backed_by
@@ -39,6 +39,7 @@ from jaxtrain.models.pure_model import Mode, Shapes, Weights
 from jaxtrain.run_dir.folder import RunDir
 from jaxtrain.run_dir.formats import ModelCard, RunRecord
 from jaxtrain.tasks.metrics import Scores
+from jaxtrain.tasks.optional_metrics import check_names
 from jaxtrain.tasks.task import FirstPass, OnBatch, Outputs, Task, in_order
 
 logger = logging.getLogger(__name__)
@@ -104,10 +105,7 @@ class Predictor:
             self.check_metrics()
 
     def check_metrics(self) -> None:
-        metrics = self.task.list_metrics(lambda function: None)
-        for name in (name for name in self.config.training.metrics or () if name not in metrics):
-            hint = did_you_mean(name, metrics)
-            raise UserError(f"training.metrics: this task has no metric {name!r}. {hint}")
+        check_names(self.config, self.task.list_metrics(lambda function: None))
 
     def open(self, data: Any, key: str) -> Source:
         """It is read as the run's own data was, unless `configure` has changed that."""

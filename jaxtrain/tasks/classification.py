@@ -4,7 +4,6 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -81,8 +80,8 @@ class Classification(Task):
     )
     shows_mistakes = averages = predicts_from_outputs = True
     metrics: ClassVar = {"loss": RUNNING_LOW, "accuracy": RUNNING_HIGH, "macro_f1": HIGH}
-    on_request: ClassVar[tuple[str, ...]] = (
-        *("f1", "qwk", "mcc", "balanced_accuracy", "average_precision"),
+    on_request: ClassVar = dict.fromkeys(
+        ["f1", "qwk", "mcc", "balanced_accuracy", "average_precision"], HIGH
     )
 
     @classmethod
@@ -122,9 +121,6 @@ class Classification(Task):
     def labels(self) -> list[Any]:
         return self.encoder.labels or []
 
-    def with_metrics(self, metrics: Mapping[str, Callable[..., Any]]) -> Task:
-        return replace(self, user_metrics=own.own_metrics(metrics, self.metrics, has_classes=True))
-
     @classmethod
     def check_target(cls, config: Config, target: TargetEncoder | None) -> None:
         if (
@@ -140,8 +136,7 @@ class Classification(Task):
 
     def check_splits(self, splits: Mapping[str, Dataset]) -> None:
         super().check_splits(splits)
-        if self.user_metrics and (scored := own.scored_split(splits)):
-            own.try_out(self.user_metrics, self._made_up(np.asarray(scored.column("targets"))))
+        own.try_out(self.user_metrics, splits, self._made_up)
 
     def class_weights(self, train: Dataset) -> np.ndarray | None:
         wanted, names = self.config.training.class_weights, [str(label) for label in self.labels]
@@ -260,7 +255,8 @@ class Classification(Task):
 
     @property
     def _needs_probabilities(self) -> bool:
-        return "average_precision" in self._requested or own.needs_probabilities(self.user_metrics)
+        are_asked_for = any(metric.needs_probabilities for metric in self.user_metrics.values())
+        return are_asked_for or "average_precision" in self._requested
 
     @property
     def _ranks(self) -> Int[np.ndarray, " classes"]:
@@ -283,7 +279,10 @@ class Classification(Task):
     def _optional(self, name: str, outputs: Verdicts, scores: Scores) -> float | None:
         truth, guesses, classes = outputs.truth, outputs.guesses, len(self.labels)
         if name in ("mcc", "balanced_accuracy"):
-            return (optional.mcc if name == "mcc" else optional.balanced_accuracy)(truth, guesses)
+            from sklearn.metrics import balanced_accuracy_score, matthews_corrcoef
+
+            metric = matthews_corrcoef if name == "mcc" else balanced_accuracy_score
+            return float(metric(truth, guesses))
         if name == "qwk":
             return optional.qwk(self._ranks[truth], self._ranks[guesses], classes)
         scored = np.array([self._positive]) if classes == 2 else np.arange(classes)
@@ -302,7 +301,8 @@ class Classification(Task):
         labels = np.asarray(self.labels)
         return own.Results(labels[truth], labels[guesses], odds)
 
-    def _made_up(self, truth: np.ndarray) -> own.Results:
+    def _made_up(self, dataset: Dataset) -> own.Results:
+        truth = np.asarray(dataset.column("targets"))
         guesses, width = own.made_up_from(truth), len(self.labels) * self._needs_probabilities
         odds = 0.7 * (guesses[:, None] == np.arange(width)) + 0.3 / len(self.labels)
         return self._results(truth, guesses, odds)
@@ -330,7 +330,7 @@ class MultiLabelClassification(Classification):
 
     shows_mistakes = False
     metrics: ClassVar = Classification.metrics | {"roc_auc": HIGH}
-    on_request = "f1", "average_precision"
+    on_request: ClassVar = {"f1": HIGH, "average_precision": HIGH}
 
     def loss(self, model: Any, batch: Batch) -> tuple[Float[Array, ""], Averages]:
         assert batch.targets is not None
@@ -385,9 +385,10 @@ class MultiLabelClassification(Classification):
     def _results(self, truth: np.ndarray, guesses: np.ndarray, odds: np.ndarray) -> own.Results:
         return own.Results(self._listed(truth), self._listed(guesses), odds)
 
-    def _made_up(self, truth: np.ndarray) -> own.Results:
-        guesses = own.made_up_from(truth > 0.5)
-        return self._results(truth > 0.5, guesses, 0.2 + 0.6 * guesses)
+    def _made_up(self, dataset: Dataset) -> own.Results:
+        truth = np.asarray(dataset.column("targets")) > 0.5
+        guesses = own.made_up_from(truth)
+        return self._results(truth, guesses, 0.2 + 0.6 * guesses)
 
 
 class _FlagCounts:

@@ -1,7 +1,7 @@
 """Causal and masked language modelling. They differ in their examples, and share a loss."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, cast
 
 import numpy as np
@@ -23,11 +23,12 @@ from jaxtrain.data.recipe import InputChoice
 from jaxtrain.data.source import Source
 from jaxtrain.data.splits import read
 from jaxtrain.data.streams import Batch
-from jaxtrain.errors import UserError, did_you_mean
+from jaxtrain.errors import UserError
 from jaxtrain.hardware.precision import active_precision
 from jaxtrain.hardware.sharding import DATA, active_mesh
 from jaxtrain.tasks.chunked_loss import Vocabulary, chunked_cross_entropy
 from jaxtrain.tasks.metrics import LOW, RUNNING_LOW, Averages, Metric, Scores, WeightedAverage
+from jaxtrain.tasks.optional_metrics import check_names
 from jaxtrain.tasks.task import OnBatch, Outputs, Task
 from jaxtrain.tasks.text_metrics import TEXT_METRICS
 
@@ -35,6 +36,17 @@ from jaxtrain.tasks.text_metrics import TEXT_METRICS
 class LanguageModelling(Task):
     scores_vocabulary = True
     metrics: ClassVar = {"loss": RUNNING_LOW, "perplexity": LOW}
+
+    @classmethod
+    def check(cls, config: Config, user_loss: Callable[..., Any] | None) -> None:
+        super().check(config, user_loss)
+        if cls.generates:
+            check_names(config, [*cls.metrics, *TEXT_METRICS])
+        if config.generation.answer_pattern and "exact_match" not in config.text_metrics:
+            raise UserError(
+                "generation.answer_pattern is for exact_match. Add that to training.metrics, or "
+                "remove the pattern."
+            )
 
     @classmethod
     def target_columns(cls, config: Config, source: Source) -> list[str]:
@@ -79,7 +91,6 @@ class CausalLM(LanguageModelling):
     @classmethod
     def check(cls, config: Config, user_loss: Callable[..., Any] | None) -> None:
         super().check(config, user_loss)
-        check_metric_names(config, cls.metrics)
         if config.generation.beams > 1:
             raise UserError(
                 f"generation.beams: {config.task} has no beam search. Remove it, or set it to 1."
@@ -131,20 +142,6 @@ class CausalLM(LanguageModelling):
         ):
             raise no_examples(train, ["there is no assistant turn"])
         return form.columns
-
-
-def check_metric_names(config: Config, usual: Iterable[str]) -> None:
-    """For a task that writes text."""
-    known, training = [*usual, *TEXT_METRICS], config.training
-    for key, names in ("monitor", [training.monitor]), ("metrics", training.metrics or []):
-        for name in (name for name in names if name not in known):
-            hint = did_you_mean(name.removeprefix("val_"), known)
-            raise UserError(f"training.{key}: this task has no metric {name!r}. {hint}")
-    if config.generation.answer_pattern and "exact_match" not in config.text_metrics:
-        raise UserError(
-            "generation.answer_pattern is for exact_match. Add that to training.metrics, or "
-            "remove the pattern."
-        )
 
 
 def conversation_form(config: Config, train: Source, named: list[str]) -> Form | None:

@@ -7,19 +7,11 @@ from jaxtyping import Bool, Float, Int
 
 from jaxtrain.config.schema import Config
 from jaxtrain.errors import UserError, did_you_mean
-from jaxtrain.tasks.metrics import HIGH, LOW, Metric
+from jaxtrain.tasks.metrics import Metric
 
-OPTIONAL = {
-    "f1": HIGH,
-    "qwk": HIGH,
-    "mcc": HIGH,
-    "balanced_accuracy": HIGH,
-    "average_precision": HIGH,
-    "rmsle": LOW,
-}
 MOST_GRADES = 1000
 """Kappa needs a matrix of grades by grades."""
-_HOMES = {
+OPTIONAL = {
     "f1": "classification, named tags or question_answering",
     "qwk": "classification with one label a row, or regression",
     "mcc": "classification with one label a row",
@@ -27,6 +19,7 @@ _HOMES = {
     "average_precision": "classification",
     "rmsle": "regression",
 }
+"""Each, with the tasks that have it."""
 
 
 def key_of(config: Config, name: str) -> str:
@@ -36,16 +29,16 @@ def key_of(config: Config, name: str) -> str:
 def check_names(config: Config, available: Collection[str]) -> None:
     for name in (name for name in config.named_metrics if name not in available):
         hint = did_you_mean(name.removeprefix("val_"), available)
-        if name in _HOMES:
-            hint = f"It is for {_HOMES[name]}. Choose from: {', '.join(available)}."
+        if name in OPTIONAL:
+            hint = f"It is for {OPTIONAL[name]}. Choose from: {', '.join(available)}."
         raise UserError(f"{key_of(config, name)}: this task has no metric {name!r}. {hint}")
 
 
 def with_named(
-    config: Config, always: Mapping[str, Metric], on_request: Collection[str]
+    config: Config, always: Mapping[str, Metric], on_request: Mapping[str, Metric]
 ) -> dict[str, Metric]:
     check_names(config, [*always, *on_request])
-    return {**always, **{n: OPTIONAL[n] for n in config.named_metrics if n in on_request}}
+    return {**always, **{n: on_request[n] for n in config.named_metrics if n in on_request}}
 
 
 def qwk(truth: Int[np.ndarray, " rows"], guesses: Int[np.ndarray, " rows"], grades: int) -> float:
@@ -68,18 +61,6 @@ def rounded_qwk(
 
 def are_grades(values: Float[np.ndarray, "rows targets"]) -> bool:
     return bool((values == np.rint(values)).all() and np.ptp(values, axis=0).max() < MOST_GRADES)
-
-
-def mcc(truth: Int[np.ndarray, " rows"], guesses: Int[np.ndarray, " rows"]) -> float:
-    from sklearn.metrics import matthews_corrcoef
-
-    return float(matthews_corrcoef(truth, guesses))
-
-
-def balanced_accuracy(truth: Int[np.ndarray, " rows"], guesses: Int[np.ndarray, " rows"]) -> float:
-    from sklearn.metrics import balanced_accuracy_score
-
-    return float(balanced_accuracy_score(truth, guesses))
 
 
 def average_precision(

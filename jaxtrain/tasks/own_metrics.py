@@ -14,7 +14,7 @@ from jaxtyping import Float
 from jaxtrain.config.schema import Config
 from jaxtrain.data.dataset import Dataset
 from jaxtrain.data.report import SplitReport
-from jaxtrain.errors import UserError
+from jaxtrain.errors import UserError, first_line
 from jaxtrain.tasks.metrics import FAILED, Metric, Scores
 from jaxtrain.tasks.optional_metrics import OPTIONAL
 
@@ -59,7 +59,7 @@ class OwnMetric:
         try:
             value = self._function(*arguments, **named)
         except Exception as error:
-            cause = f"{type(error).__name__}: {str(error).rstrip('.')}"
+            cause = first_line(error).rstrip(".")
             raise UserError(f"metrics=: {self._name!r} raised {cause}.") from error
         try:
             is_number = not isinstance(value, str | bytes) and np.ndim(value) == 0
@@ -121,17 +121,16 @@ def directions(config: Config, names: Collection[str]) -> dict[str, Metric]:
     return dict.fromkeys(names, Metric(bool(training.maximize)))
 
 
-def needs_probabilities(metrics: Mapping[str, Any]) -> bool:
-    return any(metric.needs_probabilities for metric in metrics.values())
-
-
-def scored_split(splits: Mapping[str, Dataset]) -> Dataset | None:
-    """The first that a run scores."""
-    return next((splits[name] for name in ("validation", "test") if name in splits), None)
-
-
-def try_out(metrics: Mapping[str, Any], made_up: Results) -> None:
-    """Runs before training, so that a mistake is found in seconds."""
+def try_out(
+    metrics: Mapping[str, OwnMetric],
+    splits: Mapping[str, Dataset],
+    make_up: Callable[[Dataset], Results],
+) -> None:
+    """Runs before training, on the first split to be scored, to find a mistake in seconds."""
+    scored = [splits[name] for name in ("validation", "test") if name in splits]
+    if not (metrics and scored):
+        return
+    made_up = make_up(scored[0])
     for metric in metrics.values():
         try:
             with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
@@ -152,7 +151,7 @@ def made_up_from(truth: np.ndarray) -> np.ndarray:
     return guesses
 
 
-def own_scores(metrics: Mapping[str, Any], results: Results) -> Scores:
+def own_scores(metrics: Mapping[str, OwnMetric], results: Results) -> Scores:
     scores: Scores = {name: metric.or_warn(results) for name, metric in metrics.items()}
     failed = [name for name, value in scores.items() if value is None]
     return scores | ({FAILED: failed} if failed else {})

@@ -27,7 +27,7 @@ from jaxtrain.tasks import own_metrics as own
 from jaxtrain.tasks.metrics import HIGH, LOW, RUNNING_LOW, Averages, Metric, Scores, average
 from jaxtrain.tasks.task import FirstPass, OnBatch, Task, checked
 
-_ON_REQUEST = "qwk", "rmsle"
+_ON_REQUEST = {"qwk": HIGH, "rmsle": LOW}
 _MOST_TARGETS_TO_CARRY, _MOST_VALUES_TO_CARRY = 32, 2**22
 """With their scale, targets take four times the room, which masks or a huge table cannot afford."""
 
@@ -74,9 +74,6 @@ class Regression(Task):
     def problem_type(cls, encoder: Encoder) -> str:
         return "regression"
 
-    def with_metrics(self, metrics: Mapping[str, Callable[..., Any]]) -> Task:
-        return replace(self, user_metrics=own.own_metrics(metrics, self.metrics, has_classes=False))
-
     def check_splits(self, splits: Mapping[str, Dataset]) -> None:
         super().check_splits(splits)
         for split, dataset in splits.items() if self._requested else ():
@@ -92,9 +89,7 @@ class Regression(Task):
                     f"{optional.key_of(self.config, 'rmsle')}: rmsle needs targets above -1, and "
                     f"data.{split} has {truth.min():g}. Use rmse."
                 )
-        if self.user_metrics and (scored := own.scored_split(splits)):
-            truth = self._target.as_written(self._encoded(scored))
-            own.try_out(self.user_metrics, self._results(truth, own.made_up_from(truth)))
+        own.try_out(self.user_metrics, splits, self._made_up)
 
     def batches(
         self, dataset: Dataset, compiler: Compiler | None = None, **options: Any
@@ -162,7 +157,7 @@ class Regression(Task):
             if "rmsle" in self._requested:  # A model of logarithms can validly go below 0.
                 lowest = math.nextafter(-1, 0) if isinstance(self._target, LogTarget) else 0
                 scores["rmsle"] = optional.rmsle(truth, guesses, lowest)
-            scores |= own.own_scores(self.user_metrics, self._results(truth, guesses))
+            scores |= own.own_scores(self.user_metrics, _results(truth, guesses))
         return scores
 
     def predict(self, dataset: Dataset, run: Callable[[OnBatch], Any]) -> Predictions:
@@ -206,8 +201,13 @@ class Regression(Task):
     def _encoded(self, dataset: Dataset) -> Float[np.ndarray, "rows targets"]:
         return np.asarray(dataset.column("targets"))[:, : self.encoder.outputs]
 
-    def _results(self, truth: np.ndarray, guesses: np.ndarray) -> own.Results:
-        return own.Results(_as_predicted(truth), _as_predicted(guesses))
+    def _made_up(self, dataset: Dataset) -> own.Results:
+        truth = self._target.as_written(self._encoded(dataset))
+        return _results(truth, own.made_up_from(truth))
+
+
+def _results(truth: np.ndarray, guesses: np.ndarray) -> own.Results:
+    return own.Results(_as_predicted(truth), _as_predicted(guesses))
 
 
 def _as_predicted(values: Float[np.ndarray, "rows targets"]) -> np.ndarray:

@@ -31,7 +31,7 @@ from jaxtrain.data.streams import Batch, Tokens
 from jaxtrain.errors import UserError
 from jaxtrain.hf.trained_head import TrainedHead
 from jaxtrain.models.search import Rules
-from jaxtrain.tasks.language_modelling import LanguageModelling, check_metric_names
+from jaxtrain.tasks.language_modelling import LanguageModelling
 from jaxtrain.tasks.text_metrics import is_latin
 
 logger = logging.getLogger(__name__)
@@ -56,7 +56,6 @@ class Seq2Seq(LanguageModelling):
     @classmethod
     def check(cls, config: Config, user_loss: Callable[..., Any] | None) -> None:
         super().check(config, user_loss)
-        check_metric_names(config, cls.metrics)
         if config.model.freeze == "backbone":
             raise UserError(
                 f"model.freeze: backbone trains only a new head, and {config.task} has none. To "

@@ -9,7 +9,7 @@ import logging
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import attrgetter, itemgetter
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -48,6 +48,7 @@ from jaxtrain.kernels.images import blended
 from jaxtrain.models.parts import Network
 from jaxtrain.tasks.changes import changed_streams, changed_target
 from jaxtrain.tasks.metrics import Averages, Metric, Scores, finite_or_none
+from jaxtrain.tasks.own_metrics import OwnMetric, own_metrics
 
 logger = logging.getLogger(__name__)
 
@@ -117,7 +118,7 @@ class Task(ABC):
     encoder: Encoder
     traits: ModelTraits
     user_loss: Callable[..., Any] | None = None
-    user_metrics: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    user_metrics: Mapping[str, OwnMetric] = field(default_factory=dict)
 
     head: ClassVar[str] = "classification"
     """Which of a model's heads it trains."""
@@ -210,6 +211,9 @@ class Task(ABC):
 
     def with_metrics(self, metrics: Mapping[str, Callable[..., Any]]) -> "Task":
         """With the user's own, each a function of a split's targets and predictions."""
+        if self.averages:
+            own = own_metrics(metrics, self.metrics, has_classes=bool(self.encoder.labels))
+            return replace(self, user_metrics=own)
         if metrics:
             raise UserError(
                 f"metrics= is for classification and regression, not {self.config.task}."

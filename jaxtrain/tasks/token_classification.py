@@ -35,7 +35,7 @@ from jaxtrain.data.splits import read
 from jaxtrain.hf.trained_head import TrainedHead
 from jaxtrain.tasks.classification import Classification, Verdicts
 from jaxtrain.tasks.metrics import HIGH, Metric, Scores
-from jaxtrain.tasks.task import OnBatch, Task
+from jaxtrain.tasks.task import OnBatch
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class TokenClassification(Classification):
     outputs_at = "each"
     shows_mistakes = averages = False
     metrics: ClassVar = Classification.metrics | {"f1": HIGH, "precision": HIGH, "recall": HIGH}
-    on_request = ()
+    on_request: ClassVar = {}
 
     @classmethod
     def open(cls, data: Any, options: ReadOptions, key: str) -> Source:
@@ -119,9 +119,6 @@ class TokenClassification(Classification):
     @classmethod
     def problem_type(cls, encoder: Encoder) -> None:
         return None
-
-    def with_metrics(self, metrics: Mapping[str, Callable[..., Any]]) -> Task:
-        return Task.with_metrics(self, metrics)
 
     def list_metrics(self, trace: Callable[[OnBatch], Any]) -> Mapping[str, Metric]:
         return self.metrics if self._has_names else Classification.metrics
