@@ -17,9 +17,12 @@ from jaxtrain.config.reading import ReadOptions
 from jaxtrain.config.schema import Config
 from jaxtrain.data.encoders.arrays import ArrayInput
 from jaxtrain.data.encoders.base import TargetEncoder
+from jaxtrain.data.encoders.columns import named_inputs
 from jaxtrain.data.encoders.encoder import Encoder, ModelNeeds
 from jaxtrain.data.encoders.image_processor import processor_settings
+from jaxtrain.data.encoders.match_labels import Labelled
 from jaxtrain.data.prepare import unused_settings
+from jaxtrain.data.recipe import InputChoice
 from jaxtrain.data.source import Source
 from jaxtrain.errors import UserError, did_you_mean, listing
 from jaxtrain.hardware.devices import start_backend
@@ -96,7 +99,7 @@ class ModelAsIs:
         origin = self._backbone if is_headless else self._whole
         if not targets and origin.task.instead_of_predict:
             raise UserError(origin.task.instead_of_predict)
-        encoder = origin.task.encoder_as_is(self._config, self._needs, self._head, source, targets)
+        encoder = self._fit_encoder(origin.task, self._config, source, is_scored=targets)
         read = encoder.input_names
         is_guess = source.layout == "table" and not self._config.data.inputs
         if is_guess and set(source.columns) - {*read, *encoder.target_names}:
@@ -180,7 +183,25 @@ class ModelAsIs:
         data = self._config.data.model_copy(update={"inputs": None, "target": None})
         config = self._config.model_copy(update={"data": data})
         source = self._task.open({"prompt": ["Hello"]}, data, "prompt")
-        return self._task.encoder_as_is(config, self._needs, self._head, source, False)
+        return self._fit_encoder(self._task, config, source, is_scored=False)
+
+    def _fit_encoder(
+        self, task: type[Task], config: Config, source: Source, is_scored: bool
+    ) -> Encoder:
+        """For the columns that training would choose."""
+        needs = self._needs
+        try:
+            targets = task.targets_as_is(config, self._head, source)
+        except UserError:
+            if is_scored:
+                raise
+            targets = []
+        named = named_inputs(config, source, targets if is_scored else [])
+        others = [name for name in source.columns if name in named or name not in targets]
+        choice = InputChoice(source, named, others, {})
+        inputs = (task.fit_inputs if is_scored else task.fit_unscored)(config, needs, choice)
+        scored = Labelled(source, targets) if is_scored and targets else None
+        return Encoder(inputs=inputs, target=task.target_as_is(config, needs, self._head, scored))
 
     def _reading(self, origin: ModelSource, encoder: Encoder) -> Predictor:
         """The last one's weights are kept, and its programs too if it read the same columns."""

@@ -46,6 +46,7 @@ _EXACT = jax.lax.Precision.HIGHEST
 
 class Embedding(Task):
     head = EMBEDDING
+    target_names: ClassVar = []
     predicts_features = True
     takes_weights = False
     # A larger batch has more negatives, and so a higher loss.
@@ -62,10 +63,6 @@ class Embedding(Task):
         """Whatever numbers lie beside the texts, none is taken for a score."""
         data = config.data.model_copy(update={"target": []})
         return cls.fit_inputs(config.model_copy(update={"data": data}), needs, choice)
-
-    @classmethod
-    def target_columns(cls, config: Config, source: Source) -> list[str]:
-        return []
 
     @classmethod
     def fit_inputs(cls, config: Config, needs: ModelNeeds, choice: InputChoice) -> InputEncoder:

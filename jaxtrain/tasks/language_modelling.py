@@ -35,6 +35,7 @@ from jaxtrain.tasks.text_metrics import TEXT_METRICS
 
 class LanguageModelling(Task):
     scores_vocabulary = True
+    target_names: ClassVar = []
     metrics: ClassVar = {"loss": RUNNING_LOW, "perplexity": LOW}
 
     @classmethod
@@ -47,10 +48,6 @@ class LanguageModelling(Task):
                 "generation.answer_pattern is for exact_match. Add that to training.metrics, or "
                 "remove the pattern."
             )
-
-    @classmethod
-    def target_columns(cls, config: Config, source: Source) -> list[str]:
-        return []
 
     def loss(self, model: Any, batch: Batch) -> tuple[Float[Array, ""], Averages]:
         assert batch.targets is not None

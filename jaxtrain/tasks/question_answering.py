@@ -203,6 +203,7 @@ class QuestionInput(TokenInput):
 
 class QuestionAnswering(Task):
     head = "question_answering"
+    target_names: ClassVar = []
     outputs_at = "each"
     predicts_from_outputs = True
     takes_weights = False
@@ -212,10 +213,6 @@ class QuestionAnswering(Task):
     def open(cls, data: Any, options: ReadOptions, key: str) -> Source:
         source = super().open(data, options, key)
         return SquadSource(source) if "paragraphs" in source.columns else source
-
-    @classmethod
-    def target_columns(cls, config: Config, source: Source) -> list[str]:
-        return []
 
     @classmethod
     def fit_unscored(cls, config: Config, needs: ModelNeeds, choice: InputChoice) -> QuestionInput:

@@ -14,7 +14,7 @@ from jaxtrain.data.batches import Batches
 from jaxtrain.data.dataset import Dataset
 from jaxtrain.data.decoder_batches import PackedPairs, PaddedPairs
 from jaxtrain.data.encoders.base import InputEncoder, TargetEncoder
-from jaxtrain.data.encoders.columns import first_named, target_columns, text_columns
+from jaxtrain.data.encoders.columns import first_named, text_columns
 from jaxtrain.data.encoders.encoder import Encoder, ModelNeeds
 from jaxtrain.data.encoders.fit_text import at_most, fit_subwords, max_length
 from jaxtrain.data.encoders.match_labels import Labelled
@@ -69,7 +69,7 @@ class Seq2Seq(LanguageModelling):
                 f"Set data.target to the column of {source.name} that holds the text to write. "
                 f"Its columns are: {', '.join(list(source.columns)[:12])}."
             )
-        if len(columns := target_columns(config, source, cls.target_names)) > 1:
+        if len(columns := super().target_columns(config, source)) > 1:
             raise UserError(f"For {config.task}, data.target is one column: the text to write.")
         return columns
 
@@ -105,12 +105,9 @@ class Seq2Seq(LanguageModelling):
 
     @classmethod
     def read_through(cls, config: Config, train: Source, targets: list[str]) -> list[str]:
-        named, others = (
-            super().read_through(config, train, targets),
-            set(train.columns) - {*targets},
-        )
+        named = super().read_through(config, train, targets)
         sample_of(train, targets[0])
-        return _source_column(config, train, named, [c for c in train.columns if c in others])
+        return _source_column(config, train, named, [c for c in train.columns if c not in targets])
 
     def batches(self, dataset: Dataset, *arguments: Any, **options: Any) -> Batches:
         plain = super().batches(dataset, *arguments, **options)

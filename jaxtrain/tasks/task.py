@@ -122,6 +122,8 @@ class Task(ABC):
 
     head: ClassVar[str] = "classification"
     """Which of a model's heads it trains."""
+    target_names: ClassVar[list[str]] = ["label", "labels"]
+    """The usual names of the target's column. Empty if the inputs hold their own targets."""
     outputs_at: ClassVar[Literal["example", "each", "next"]] = "example"
     """One output an example; or one a token, for that token's target or for the next one's."""
     scores_vocabulary: ClassVar[bool] = False
@@ -172,8 +174,7 @@ class Task(ABC):
 
     @classmethod
     def target_columns(cls, config: Config, source: Source) -> list[str]:
-        """Empty if the inputs hold their own targets."""
-        return target_columns(config, source)
+        return target_columns(config, source, cls.target_names) if cls.target_names else []
 
     @classmethod
     def fit_labels(
@@ -317,24 +318,6 @@ class Task(ABC):
         return False
 
     @classmethod
-    def encoder_as_is(
-        cls, config: Config, needs: ModelNeeds, head: TrainedHead, source: Source, is_scored: bool
-    ) -> Encoder:
-        """For the columns that training would choose."""
-        try:
-            targets = cls.targets_as_is(config, head, source)
-        except UserError:
-            if is_scored:
-                raise
-            targets = []
-        named = named_inputs(config, source, targets if is_scored else [])
-        others = [name for name in source.columns if name in named or name not in targets]
-        choice = InputChoice(source, named, others, {})
-        inputs = (cls.fit_inputs if is_scored else cls.fit_unscored)(config, needs, choice)
-        scored = Labelled(source, targets) if is_scored and targets else None
-        return Encoder(inputs=inputs, target=cls.target_as_is(config, needs, head, scored))
-
-    @classmethod
     def targets_as_is(cls, config: Config, head: TrainedHead, source: Source) -> list[str]:
         return cls.target_columns(config, source)
 
@@ -348,7 +331,7 @@ class Task(ABC):
         cls, config: Config, needs: ModelNeeds, head: TrainedHead, scored: Labelled | None
     ) -> TargetEncoder | None:
         """In terms of the head's own outputs. With nothing to be `scored`, it only names those."""
-        return cls.fit_labels(config, needs, *scored) if scored else None
+        return None
 
     # On the devices
 

@@ -17,8 +17,8 @@ from jaxtrain.data.encoders.columns import (
     TAG_NAMES,
     WORD_NAMES,
     first_named,
+    named_inputs,
     of_kind,
-    target_columns,
     text_columns,
 )
 from jaxtrain.data.encoders.encoder import Encoder, ModelNeeds
@@ -62,6 +62,7 @@ class TokenClassification(Classification):
     """`f1`, `precision` and `recall` count whole entities; the other metrics count words."""
 
     head = "token_classification"
+    target_names: ClassVar = [*TAG_NAMES, "tag"]
     outputs_at = "each"
     shows_mistakes = averages = False
     metrics: ClassVar = Classification.metrics | {"f1": HIGH, "precision": HIGH, "recall": HIGH}
@@ -72,10 +73,6 @@ class TokenClassification(Classification):
         return in_sentences(super().open(data, options, key))
 
     @classmethod
-    def target_columns(cls, config: Config, source: Source) -> list[str]:
-        return target_columns(config, source, [*TAG_NAMES, "tag"])
-
-    @classmethod
     def fit_labels(
         cls, config: Config, needs: ModelNeeds, source: Source, columns: list[str]
     ) -> TargetEncoder:
@@ -83,10 +80,8 @@ class TokenClassification(Classification):
 
     @classmethod
     def fit_inputs(cls, config: Config, needs: ModelNeeds, choice: InputChoice) -> InputEncoder:
-        train, columns = (
-            choice.train,
-            _word_columns(config, choice.train, choice.named, choice.candidates),
-        )
+        train = choice.train
+        columns = _word_columns(config, train, choice.named, choice.candidates)
         length, tokens = max_length(config, needs), fit_subwords(config, needs, train, columns)
         literals = needs.format_version > 1 and holds_lists(train, columns[0])
         first = lists(next(read(train, columns, 200)), columns[0], literals)
@@ -101,7 +96,7 @@ class TokenClassification(Classification):
     @classmethod
     def read_through(cls, config: Config, train: Source, targets: list[str]) -> list[str]:
         others = [name for name in train.columns if name not in targets]
-        columns = _word_columns(config, train, super().read_through(config, train, targets), others)
+        columns = _word_columns(config, train, named_inputs(config, train, targets), others)
         literals = holds_lists(train, columns[0])
         for rows in read(train, columns + targets):
             tags = lists(rows, targets[0], True, config.data.label_separator)
