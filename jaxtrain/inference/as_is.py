@@ -34,7 +34,7 @@ from jaxtrain.loading.find import whole_model
 from jaxtrain.loading.model import Model
 from jaxtrain.loading.source import ModelSource
 from jaxtrain.tasks import TASKS
-from jaxtrain.tasks.features import Features
+from jaxtrain.tasks.classification import Features
 from jaxtrain.tasks.task import Task
 
 logger = logging.getLogger(__name__)

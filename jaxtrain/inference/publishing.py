@@ -3,24 +3,26 @@
 import json
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxtrain.checkpoints.ownership import SEAL, changed_files, sealed_files
+import yaml
+
+from jaxtrain.checkpoints.ownership import DONE, SEAL, changed_files, sealed_files
 from jaxtrain.config.schema import settings_in_force
 from jaxtrain.data.encoders.encoder import FILE_NAME as PREPROCESSING
 from jaxtrain.errors import UserError
 from jaxtrain.hf import files, timm
 from jaxtrain.hf.adapter import ADAPTER_WEIGHTS, MODEL_CONFIG, Adapter
 from jaxtrain.hf.sentence_files import SENTENCE_FILES
-from jaxtrain.inference.model_card import model_card
+from jaxtrain.inference.signed import sign
 from jaxtrain.run_dir.folder import RunDir
 from jaxtrain.run_dir.formats import CARD, ModelCard, RunRecord
 
 logger = logging.getLogger(__name__)
 
-README = "README.md"
+README, COMMENT = "README.md", "<!-- {} -->"
 LOCAL = "(local)"
 """Stands for a path."""
 
@@ -96,7 +98,7 @@ def public_files(run: RunDir, folder: Path, repository: str) -> dict[str, Path |
         model = _public_model(model, (start, record.revision) if record.revision else None)
     config = _public_config(record, card, model)
     library = "timm" if timm.architecture(changed.get(files.CONFIG, {})) else "transformers"
-    found[README] = model_card(repository, card, base, config, run.summary(), library).encode()
+    found[README] = _model_card(repository, card, base, config, run.summary(), library).encode()
     return found
 
 
@@ -165,3 +167,75 @@ def _without_places(value: Any) -> Any:
             if not (_PRIVATE_KEY.fullmatch(key) and isinstance(each, str))
         }
     return LOCAL if isinstance(value, str) and _PLACE.match(value) else value
+
+
+# The model card
+
+
+def _model_card(
+    repository: str,
+    card: ModelCard,
+    base: tuple[str, str] | None,
+    config: Mapping[str, Any],
+    summary: Mapping[str, Any],
+    library: str,
+) -> str:
+    """`base` is a hub name and its commit. All of this must already be fit to publish."""
+    about: dict[str, Any] = {"tags": ["jaxtrain"]}
+    origin = "A model trained from scratch"
+    if card.model.pretrained:
+        about["library_name"] = "peft" if card.model.lora else library
+        origin = "A LoRA adapter for " if card.model.lora else "Fine-tuned from "
+        if base:
+            relation = "adapter" if card.model.lora else "finetune"
+            about |= {"base_model": base[0], "base_model_relation": relation}
+            origin += f"{_code(base[0])} (commit {_code(base[1])})"
+        else:
+            origin += "a model whose name on the hub, if it has one, is not known"
+    sections = [
+        f"---\n{_yaml(about)}---",
+        f"# {_code(repository)}",
+        f"{origin}. It was trained with jaxtrain for the task {_code(card.task)}, and these are "
+        f"the weights of step {card.step:,}.",
+        *_scores(summary, card.step),
+        "## Config",
+        _fenced(_yaml(config)),
+    ]
+    return sign("\n\n".join(sections) + "\n\n", COMMENT)
+
+
+def _scores(summary: Mapping[str, Any], step: int) -> list[str]:
+    has_ended = summary.get("status") in DONE
+    # Train's are the means of the last steps, and would flatter earlier weights.
+    splits = ["train"] * (has_ended and summary.get("steps") == step) + ["validation", "test"]
+    scores = {
+        split: {name: value for name, value in found.items() if isinstance(value, int | float)}
+        for split in splits
+        if isinstance(found := summary.get(split), dict)
+    }
+    rows = [
+        f"| {split} | {_code(name)} | {value if isinstance(value, int) else f'{value:.4g}'} |"
+        for split, found in scores.items()
+        for name, value in found.items()
+    ]
+    if not rows:
+        return []
+    return [
+        "## Scores",
+        *["Training had not ended, so these may be of another step."] * (not has_ended),
+        "\n".join(["| Split | Metric | Value |", "|---|---|---|", *rows]),
+    ]
+
+
+def _yaml(content: Mapping[str, Any]) -> str:
+    return yaml.safe_dump(dict(content), sort_keys=False, allow_unicode=True)
+
+
+def _code(text: str) -> str:
+    """Inline code on one line, which nothing in `text` can end, even in a table."""
+    return "`" + re.sub(r"[`|\s]+", " ", text) + "`"
+
+
+def _fenced(text: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}yaml\n{text}{fence}"

@@ -10,8 +10,13 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, er
 from huggingface_hub.utils import validate_repo_id
 
 from jaxtrain.errors import JaxtrainError, UserError
-from jaxtrain.inference.model_card import COMMENT
-from jaxtrain.inference.publishing import MODEL_FILES, README, check_for_secrets, public_files
+from jaxtrain.inference.publishing import (
+    COMMENT,
+    MODEL_FILES,
+    README,
+    check_for_secrets,
+    public_files,
+)
 from jaxtrain.inference.signed import is_unedited
 from jaxtrain.run_dir.folder import RunDir
 from jaxtrain.run_dir.formats import CARD, ModelCard

@@ -391,6 +391,23 @@ class MultiLabelClassification(Classification):
         return self._results(truth, guesses, 0.2 + 0.6 * guesses)
 
 
+class Features(Classification):
+    """A pretrained backbone's vectors alone, as a classifier's head would be given them.
+
+    No config names this task, as it has nothing to train.
+    """
+
+    predicts_features = True
+
+    @classmethod
+    def target_as_is(cls, *arguments: Any, **options: Any) -> None:
+        return None
+
+    def predict(self, dataset: Dataset, run: Callable[[OnBatch], Any]) -> Predictions:
+        vectors = run(self.features)
+        return Predictions(vectors, features=vectors)
+
+
 class _FlagCounts:
     """Running totals for each label. ROC AUC is exact while the logits are few enough to keep;
     beyond that it comes from a histogram of them."""
