@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain, islice
-from typing import Any
+from typing import Any, cast
 
 from jaxtrain.compiler import Compiler
 from jaxtrain.data.dataset import Dataset
@@ -31,8 +31,9 @@ class Answerer:
         self._task, self._settings = task, task.config.generation
         module = partial(model.module, mode=Mode(precision=compiler.precision))
         self.generator: Generator | Seq2SeqGenerator
-        if isinstance(task, Seq2Seq):
-            self.generator = Seq2SeqGenerator(module, weights, compiler, task, idle_bytes)
+        if task.has_encoder:
+            seq2seq = cast(Seq2Seq, task)
+            self.generator = Seq2SeqGenerator(module, weights, compiler, seq2seq, idle_bytes)
         else:
             ends = {*task.encoder.end_ids, *model.source.end_ids()}
             self.generator = Generator(module, weights, compiler, ends, idle_bytes)

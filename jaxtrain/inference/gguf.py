@@ -54,10 +54,8 @@ def export_gguf(folder: Path, out: Path, type: str) -> None:
     clean_up(out.absolute().parent, out.name)  # A killed export leaves gigabytes.
     with replacing_file(out.absolute()) as unfinished:
         write_file(writer, unfinished, tensors, type)
-    stops = [
-        prompting.tokenizer.backend_tokenizer.decode([token], False) for token in prompting.stops
-    ]
-    write_modelfile(out, prompting.render, stops)
+    decode = prompting.tokenizer.backend_tokenizer.decode
+    write_modelfile(out, prompting.render, [decode([token], False) for token in prompting.stops])
 
 
 class _Prompting:

@@ -67,9 +67,6 @@ class Verdicts(NamedTuple):
     probabilities: np.ndarray
     """It has no columns, unless a metric needs them."""
 
-    def at(self, chosen: np.ndarray) -> "Verdicts":
-        return Verdicts(*(part[chosen] for part in self))
-
 
 class Classification(Task):
     options = (
@@ -123,11 +120,8 @@ class Classification(Task):
 
     @classmethod
     def check_target(cls, config: Config, target: TargetEncoder | None) -> None:
-        if (
-            "qwk" in config.named_metrics
-            and "qwk" in cls.on_request
-            and _lacks_order(config, target)
-        ):
+        has_qwk = "qwk" in config.named_metrics and "qwk" in cls.on_request
+        if has_qwk and _lacks_order(config, target):
             raise UserError(
                 f"{optional.key_of(config, 'qwk')}: qwk needs the labels' order, and "
                 f"{listing(getattr(target, 'labels', []))} is only the alphabet's. List them in "
@@ -190,23 +184,18 @@ class Classification(Task):
         losses, confidences, margins = np.zeros((3, len(truth)))
         guesses = np.zeros(len(truth), np.int32)
         kept = np.zeros((len(truth), len(self.labels) * self._needs_probabilities))
-        found = Verdicts(truth, guesses, losses, confidences, margins, kept)
         for batch, places in _in_slices(outputs):
             logits = batch.astype(np.float64)
             with np.errstate(all="ignore"):
                 likelihoods = log_softmax(logits, axis=-1)
-                found.guesses[places], found.margins[places] = (
-                    logits.argmax(axis=-1),
-                    logits[:, 1] - logits[:, 0],
-                )
+                guesses[places] = logits.argmax(axis=-1)
+                margins[places] = logits[:, 1] - logits[:, 0]
                 if kept.size:
                     kept[places] = softmax(logits, axis=-1)
             # scikit-learn's log loss clips, which would hide how wrong a confident model is.
-            found.losses[places] = -likelihoods[
-                np.arange(len(places)), np.maximum(truth[places], 0)
-            ]
-            found.confidences[places] = np.nan_to_num(np.exp(likelihoods.max(axis=-1)))
-        return found
+            losses[places] = -likelihoods[np.arange(len(places)), np.maximum(truth[places], 0)]
+            confidences[places] = np.nan_to_num(np.exp(likelihoods.max(axis=-1)))
+        return Verdicts(truth, guesses, losses, confidences, margins, kept)
 
     def score(self, outputs: Any, dataset: Dataset) -> Scores:
         truth, guesses, classes = outputs.truth, outputs.guesses, len(self.labels)
@@ -312,17 +301,13 @@ class Classification(Task):
     ) -> Scores:
         """Each class's figures from its counts, and the mean F1 of the `averaged` ones."""
         precision, recall = right / np.maximum(guessed, 1), right / np.maximum(present, 1)
-        figures = precision, recall, 2 * right / np.maximum(guessed + present, 1), present
+        f1 = 2 * right / np.maximum(guessed + present, 1)
+        figures = {"precision": precision, "recall": recall, "f1": f1, "examples": present}
         per_class = {
-            str(label): {
-                "precision": float(p),
-                "recall": float(r),
-                "f1": float(f),
-                "examples": int(n),
-            }
-            for label, p, r, f, n in zip(self.labels, *figures, strict=True)
+            str(label): {name: values[index].item() for name, values in figures.items()}
+            for index, label in enumerate(self.labels)
         }
-        return {"macro_f1": float(figures[2][averaged].mean()), "per_class": per_class}
+        return {"macro_f1": float(f1[averaged].mean()), "per_class": per_class}
 
 
 class MultiLabelClassification(Classification):

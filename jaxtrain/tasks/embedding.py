@@ -154,9 +154,8 @@ class Embedding(Task):
         if "targets" in dataset.columns:
             return self._correlation(vectors, dataset)
         # In shuffled batches of the training's size, so that the two losses can be compared.
-        order = ExampleOrder(
-            len(dataset), self.config.training.batch_size or _DEFAULT_BATCH_SIZE, 0
-        )
+        size = self.config.training.batch_size or _DEFAULT_BATCH_SIZE
+        order = ExampleOrder(len(dataset), size, 0)
         losses = [_batch_losses(vectors[order.at(step)]) for step in range(order.steps_per_epoch)]
         parts = np.array_split(np.arange(len(dataset)), -(-len(dataset) // _RANKED_TOGETHER))
         ranks = np.concatenate([r for p in parts for r in _ranks(vectors[p], dataset.select(p))])

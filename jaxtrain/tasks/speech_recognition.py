@@ -13,7 +13,6 @@ from jaxtrain.data.encoders.audio import by_clip
 from jaxtrain.data.encoders.base import InputEncoder, TargetEncoder
 from jaxtrain.data.encoders.columns import audio_columns, named_inputs
 from jaxtrain.data.encoders.encoder import ModelNeeds
-from jaxtrain.data.encoders.fit import fit_inputs
 from jaxtrain.data.encoders.match_labels import Labelled
 from jaxtrain.data.encoders.subwords import Subwords
 from jaxtrain.data.encoders.written import WrittenTarget
@@ -23,6 +22,7 @@ from jaxtrain.data.source import Source
 from jaxtrain.errors import UserError
 from jaxtrain.hf.trained_head import TrainedHead
 from jaxtrain.tasks.seq2seq import Seq2Seq, WrittenAnswers, sample_of
+from jaxtrain.tasks.task import Task
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ class SpeechRecognition(Seq2Seq):
 
     @classmethod
     def fit_inputs(cls, config: Config, needs: ModelNeeds, choice: InputChoice) -> InputEncoder:
-        return fit_inputs(config, needs, choice.train, choice.named, choice.candidates, {})
+        return Task.fit_inputs(config, needs, choice)
 
     @classmethod
     def read_through(cls, config: Config, train: Source, targets: list[str]) -> list[str]:
@@ -106,10 +106,8 @@ def _clips(dataset: Dataset) -> Iterator[Prompt]:
     assert isinstance(audio, Ragged) and source is not None
     pieces: list[Any] = list(map(audio.row, dataset.examples))
     for row, own in zip(rows.tolist(), by_clip(pieces, dataset), strict=True):
-        turn = {
-            "role": "user",
-            "content": f"Clip {row + 1}, {sum(map(len, own)) / SAMPLE_RATE:.1f} s",
-        }
+        seconds = sum(map(len, own)) / SAMPLE_RATE
+        turn = {"role": "user", "content": f"Clip {row + 1}, {seconds:.1f} s"}
         yield Prompt(own[0], [turn], partial(source.locate, row), rest=own[1:])
 
 
@@ -148,10 +146,8 @@ def _transcripts(config: Config, needs: ModelNeeds, columns: list[str]) -> Writt
         if f"<|{code}|>" not in languages:
             known = ", ".join(sorted(token.strip("<|>") for token in languages))
             raise UserError(f"data.language: {name} knows no {language!r}. Choose from: {known}.")
-        opening += [
-            languages[f"<|{code}|>"],
-            settings["task_to_id"][settings.get("task") or "transcribe"],
-        ]
+        task = settings["task_to_id"][settings.get("task") or "transcribe"]
+        opening += [languages[f"<|{code}|>"], task]
     elif code != "en":
         raise UserError(f"data.language is {language!r}, and {name} knows only English.")
     opening.append(settings["no_timestamps_token_id"])

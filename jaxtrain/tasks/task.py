@@ -241,10 +241,8 @@ class Task(ABC):
         """A frozen backbone gives the same features in every epoch, so once is enough."""
 
         def of_features(split: Dataset, features: np.ndarray) -> Dataset:
-            kept = {
-                name: split.column(name) for name in ("targets", WEIGHT) if name in split.columns
-            }
-            return Dataset.of({FEATURES: features} | kept)
+            kept = [name for name in ("targets", WEIGHT) if name in split.columns]
+            return Dataset.of({FEATURES: features} | {name: split.column(name) for name in kept})
 
         title = "Running the frozen backbone once"
         return FirstPass("features", title, self.features, of_features) if frozen_backbone else None

@@ -139,7 +139,7 @@ class TokenClassification(Classification):
 
     def score(self, outputs: Verdicts, dataset: Dataset) -> Scores:
         targets, scored = dataset.ragged("targets"), outputs.truth != IGNORE
-        words = outputs.at(scored)
+        words = Verdicts(*(part[scored] for part in outputs))
         if not self._has_names:
             return super().score(words, dataset)
         names = np.array([str(label) for label in self.labels])

@@ -11,6 +11,7 @@ import jaxtrain
 from jaxtrain.cli import main as cli
 from jaxtrain.errors import UserError
 from jaxtrain.hf.tensors import Tensor
+from tests.hf import tiny
 from tests.inference.llama_cpp import program, serving
 from tests.inference.models import (
     AWKWARD,
@@ -29,14 +30,7 @@ from tests.run.runs import train
 gguf = pytest.importorskip("gguf")
 torch = pytest.importorskip("torch")
 
-LLAMA3 = {
-    "rope_type": "llama3",
-    "rope_theta": 100.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 32,
-}
+LLAMA3 = tiny.SETTINGS["llama"]["rope_parameters"]
 LINEAR = {"rope_type": "linear", "rope_theta": 500.0, "factor": 4.0}
 YARN = LINEAR | {"rope_type": "yarn", "original_max_position_embeddings": 64}
 GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 6, "sliding_window": 8}
