@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from jaxtrain.errors import UserError, listing
 from jaxtrain.inference.predictor import Predictor, refuse_weights
 from jaxtrain.tasks.metrics import Scores
 from jaxtrain.tasks.task import Task
+
+logger = logging.getLogger(__name__)
 
 Numbers = Float[np.ndarray, "rows outputs"]
 """Probabilities, or values in the user's own units."""
@@ -49,31 +52,39 @@ class Ensemble:
             raise UserError(
                 f"Features cannot be averaged. Name one run, such as {self._members[0][0]}."
             )
-        yield as_predictions(self.task, self._averaged())
+        yield as_predictions(self.task, self._averaged(set()))
 
     def evaluate(self, source: Source) -> Scores:
         target = self.encoder.target
         assert target is not None
         refuse_weights(source)
         rows = rows_with_targets(source, target.find_columns(source), target.lacks_value)
+        numbers = self._averaged(set())
         if rows is None:
-            return score(self.task, source, self._averaged())
-        scores = score(self.task, Subset(source, rows), self._averaged()[rows])
+            return score(self.task, source, numbers)
+        scores = score(self.task, Subset(source, rows), numbers[rows])
         return scores | {"dropped_rows": {NO_TARGET: len(source) - len(rows)}}
 
-    def release(self) -> None:
-        """Nothing is held between calls."""
-
-    def _averaged(self) -> Numbers:
+    def _averaged(self, said: set[str], run: str = "") -> Numbers:
+        """`said` holds the lines logged so far. `run` names these folds in a larger ensemble."""
         total: Any = 0.0
-        said: set[str] = set()
         for name, member, source in self._members:
-            with _without_repeats(said, name):
-                found = numbers_of(Predictions.joined(member.predict(source), probabilities=True))
-            member.release()
+            if isinstance(member, Ensemble):
+                found = member._averaged(said, name)
+            else:
+                log = partial(_log_if_new, said, run or name)
+                found = _predicted(member, member.encode(source, targets=False, log=log)[0])
             places = {label: place for place, label in enumerate(_outputs(member.task))}
             total = total + found[:, [places[label] for label in _outputs(self.task)]]
         return total / len(self._members)
+
+
+def _log_if_new(said: set[str], member: str, level: int, line: str) -> None:
+    """Members mostly find the same gaps in the data. One that counts them differently is named."""
+    if line not in said:
+        differs = any(earlier.startswith(f"{line.partition(': ')[0]}: ") for earlier in said)
+        logger.log(level, f"For {member}: {line}" if differs else line)
+        said.add(line)
 
 
 @contextmanager
@@ -98,16 +109,17 @@ def _without_repeats(said: set[str], member: str) -> Iterator[None]:
 
 def out_of_fold(folds: Sequence[tuple[Predictor, Any]]) -> Scores:
     """One score of every fold's held-out examples, which are views of one source."""
-    rows, numbers = [], []
-    for predictor, held_out in folds:
-        rows.append(held_out.source_rows())
-        numbers.append(numbers_of(Predictions.joined(predictor.predict_encoded(held_out), True)))
-        predictor.release()
-    every, order = np.unique(np.concatenate(rows), return_index=True)
-    return score(predictor.task, Subset(held_out.source, every), np.concatenate(numbers)[order])
+    rows = np.concatenate([held_out.source_rows() for _, held_out in folds])
+    numbers = np.concatenate([_predicted(*fold) for fold in folds])
+    every, order = np.unique(rows, return_index=True)
+    predictor, held_out = folds[-1]
+    return score(predictor.task, Subset(held_out.source, every), numbers[order])
 
 
-def numbers_of(predictions: Predictions) -> Numbers:
+def _predicted(predictor: Predictor, dataset: Dataset) -> Numbers:
+    """Its weights then leave the devices, to make room for the next one's."""
+    predictions = Predictions.joined(predictor.predict_encoded(dataset), probabilities=True)
+    predictor.release()
     found = predictions.values if predictions.probabilities is None else predictions.probabilities
     return np.asarray(found, np.float64).reshape(len(found), -1)
 

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
@@ -130,7 +130,7 @@ class Predictor:
 
     def evaluate(self, data: Source | Dataset) -> Scores:
         refuse_weights(data)
-        dataset, counts = (data, {}) if isinstance(data, Dataset) else self._encode(data, True)
+        dataset, counts = (data, {}) if isinstance(data, Dataset) else self.encode(data, True)
         prompts = self._answerer.scored_prompts(dataset) if self.task.text_metrics else []
         with backed_by(self.program_folder):
             if (first := self.task.first_pass(False)) and first.of_starting_weights:
@@ -162,7 +162,7 @@ class Predictor:
             with backed_by(self.program_folder):
                 yield Predictions(self._answerer.answer_all(self._ready_for(prompts), prompts))
             return
-        yield from self.predict_encoded(self._encode(source, targets=False)[0], features)
+        yield from self.predict_encoded(self.encode(source, targets=False)[0], features)
 
     def predict_encoded(self, dataset: Dataset, features: bool = False) -> Iterator[Predictions]:
         task, width = self.task, max(self.encoder.outputs, 1024 * features, 1)
@@ -193,18 +193,20 @@ class Predictor:
         outputs = forward(model.load(shapes, self.compiler), batches)
         return in_order(counted(outputs, batches, first.title))
 
-    def _encode(self, source: Source, targets: bool) -> tuple[Dataset, dict[str, Any]]:
+    def encode(
+        self, source: Source, targets: bool, log: Callable[[int, str], None] = logger.log
+    ) -> tuple[Dataset, dict[str, Any]]:
         """Also says, and returns, how much was missing, unseen or left out."""
         dataset, counts = self.encoder.encode(source, targets=targets)
         report, own = SplitReport.of(len(dataset), counts), self.encoder.input_names
         is_renamed = self.task.predicts_features and not all(map(source.find, own))
         if is_renamed or self.encoder.inputs.other_columns(source):
             found = ", ".join(self.encoder.inputs.find_columns(source))
-            logger.info("%s: using %s. data.inputs can name others.", source.name, found)
+            log(logging.INFO, f"{source.name}: using {found}. data.inputs can name others.")
         for line in report.lines(source.name):
-            logger.info("%s", line)
+            log(logging.INFO, line)
         for line in report.warnings(source.name, self.encoder.inputs):
-            logger.warning("%s", line)
+            log(logging.WARNING, line)
         return dataset, report.model_dump(exclude={"examples"}, exclude_defaults=True)
 
     def _blocks(self, dataset: Dataset, outputs: int) -> Iterator[Dataset]:
