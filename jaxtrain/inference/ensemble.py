@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -85,26 +84,6 @@ def _log_if_new(said: set[str], member: str, level: int, line: str) -> None:
         differs = any(earlier.startswith(f"{line.partition(': ')[0]}: ") for earlier in said)
         logger.log(level, f"For {member}: {line}" if differs else line)
         said.add(line)
-
-
-@contextmanager
-def _without_repeats(said: set[str], member: str) -> Iterator[None]:
-    """Members mostly find the same gaps in the data. One that counts them differently is named."""
-
-    def is_new(record: logging.LogRecord) -> bool:
-        message = record.getMessage()
-        if message in said:
-            return False
-        if any(earlier.startswith(f"{message.partition(': ')[0]}: ") for earlier in said):
-            record.msg, record.args = f"For {member}: {message}", ()
-        said.add(message)
-        return True
-
-    (logger := logging.getLogger(Predictor.__module__)).addFilter(is_new)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_new)
 
 
 def out_of_fold(folds: Sequence[tuple[Predictor, Any]]) -> Scores:

@@ -19,7 +19,6 @@ from jaxtrain import compiler
 from jaxtrain.cli.main import run as run_command
 from jaxtrain.data.splits import choose_folds, choose_rows
 from jaxtrain.errors import JaxtrainError, UserError
-from jaxtrain.inference.ensemble import _without_repeats
 from jaxtrain.training import start
 from tests.run import runs
 
@@ -508,17 +507,6 @@ def test_a_bad_sweep_is_refused_before_any_run(table, command, flags, message):
     write_sweep_config()
     assert message in command(f"sweep --config config.yaml {flags}", 2)
     assert not Path("sweep").exists()
-
-
-def test_a_fold_that_counts_the_gaps_in_new_rows_differently_is_named(caplog):
-    logger, said = logging.getLogger("jaxtrain.inference.predictor"), set()
-    for member, count in (("folds/1", 3), ("folds/2", 3), ("folds/3", 4)):
-        with _without_repeats(said, member):
-            logger.warning("Unseen categories in test.csv: town %d", count)
-    assert caplog.messages == [
-        "Unseen categories in test.csv: town 3",
-        "For folds/3: Unseen categories in test.csv: town 4",
-    ]
 
 
 def test_a_restart_on_drive_does_not_bring_back_the_folds_local_copies(table, monkeypatch):
