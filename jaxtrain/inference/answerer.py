@@ -2,14 +2,15 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import chain, islice
-from typing import Any
+from typing import Any, cast
 
 from jaxtrain.compiler import Compiler
 from jaxtrain.data.dataset import Dataset
 from jaxtrain.data.prompts import Prompt
+from jaxtrain.inference.forward import MustStop
 from jaxtrain.inference.generator import Generator
 from jaxtrain.inference.schedule import NotFiniteError
 from jaxtrain.inference.seq2seq import Seq2SeqGenerator
@@ -30,8 +31,9 @@ class Answerer:
         self._task, self._settings = task, task.config.generation
         module = partial(model.module, mode=Mode(precision=compiler.precision))
         self.generator: Generator | Seq2SeqGenerator
-        if isinstance(task, Seq2Seq):
-            self.generator = Seq2SeqGenerator(module, weights, compiler, task, idle_bytes)
+        if task.has_encoder:
+            seq2seq = cast(Seq2Seq, task)
+            self.generator = Seq2SeqGenerator(module, weights, compiler, seq2seq, idle_bytes)
         else:
             ends = {*task.encoder.end_ids, *model.source.end_ids()}
             self.generator = Generator(module, weights, compiler, ends, idle_bytes)
@@ -55,10 +57,7 @@ class Answerer:
         return self._as_texts(prompts, answers)
 
     def answer_all(
-        self,
-        weights: Weights,
-        prompts: Sequence[Prompt],
-        must_stop: Callable[[], object] = lambda: False,
+        self, weights: Weights, prompts: Sequence[Prompt], must_stop: MustStop = lambda: False
     ) -> list[str]:
         """Uses the config's settings. Warns of truncated answers, as they may go unread."""
         most, pieces = self._task.max_new_tokens, self.ids(prompts)
@@ -79,10 +78,7 @@ class Answerer:
         return self._as_texts(prompts, answers)
 
     def score(
-        self,
-        weights: Weights,
-        prompts: Sequence[Prompt],
-        must_stop: Callable[[], object] = lambda: False,
+        self, weights: Weights, prompts: Sequence[Prompt], must_stop: MustStop = lambda: False
     ) -> Scores:
         names = self._task.text_metrics
         try:

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
@@ -24,7 +24,7 @@ from jaxtrain.data.prepare import prepare
 from jaxtrain.data.prompts import Prompt
 from jaxtrain.data.report import SplitReport
 from jaxtrain.data.source import Source
-from jaxtrain.errors import UserError, did_you_mean
+from jaxtrain.errors import UserError
 from jaxtrain.hardware.devices import start_backend
 from jaxtrain.hardware.precision import native_precisions, wide_range
 from jaxtrain.hardware.program_cache import backed_by
@@ -39,6 +39,7 @@ from jaxtrain.models.pure_model import Mode, Shapes, Weights
 from jaxtrain.run_dir.folder import RunDir
 from jaxtrain.run_dir.formats import ModelCard, RunRecord
 from jaxtrain.tasks.metrics import Scores
+from jaxtrain.tasks.optional_metrics import check_names
 from jaxtrain.tasks.task import FirstPass, OnBatch, Outputs, Task, in_order
 
 logger = logging.getLogger(__name__)
@@ -104,10 +105,7 @@ class Predictor:
             self.check_metrics()
 
     def check_metrics(self) -> None:
-        metrics = self.task.list_metrics(lambda function: None)
-        for name in (name for name in self.config.training.metrics or () if name not in metrics):
-            hint = did_you_mean(name, metrics)
-            raise UserError(f"training.metrics: this task has no metric {name!r}. {hint}")
+        check_names(self.config, self.task.list_metrics(lambda function: None))
 
     def open(self, data: Any, key: str) -> Source:
         """It is read as the run's own data was, unless `configure` has changed that."""
@@ -132,7 +130,7 @@ class Predictor:
 
     def evaluate(self, data: Source | Dataset) -> Scores:
         refuse_weights(data)
-        dataset, counts = (data, {}) if isinstance(data, Dataset) else self._encode(data, True)
+        dataset, counts = (data, {}) if isinstance(data, Dataset) else self.encode(data, True)
         prompts = self._answerer.scored_prompts(dataset) if self.task.text_metrics else []
         with backed_by(self.program_folder):
             if (first := self.task.first_pass(False)) and first.of_starting_weights:
@@ -164,7 +162,7 @@ class Predictor:
             with backed_by(self.program_folder):
                 yield Predictions(self._answerer.answer_all(self._ready_for(prompts), prompts))
             return
-        yield from self.predict_encoded(self._encode(source, targets=False)[0], features)
+        yield from self.predict_encoded(self.encode(source, targets=False)[0], features)
 
     def predict_encoded(self, dataset: Dataset, features: bool = False) -> Iterator[Predictions]:
         task, width = self.task, max(self.encoder.outputs, 1024 * features, 1)
@@ -195,18 +193,20 @@ class Predictor:
         outputs = forward(model.load(shapes, self.compiler), batches)
         return in_order(counted(outputs, batches, first.title))
 
-    def _encode(self, source: Source, targets: bool) -> tuple[Dataset, dict[str, Any]]:
+    def encode(
+        self, source: Source, targets: bool, log: Callable[[int, str], None] = logger.log
+    ) -> tuple[Dataset, dict[str, Any]]:
         """Also says, and returns, how much was missing, unseen or left out."""
         dataset, counts = self.encoder.encode(source, targets=targets)
         report, own = SplitReport.of(len(dataset), counts), self.encoder.input_names
         is_renamed = self.task.predicts_features and not all(map(source.find, own))
         if is_renamed or self.encoder.inputs.other_columns(source):
             found = ", ".join(self.encoder.inputs.find_columns(source))
-            logger.info("%s: using %s. data.inputs can name others.", source.name, found)
+            log(logging.INFO, f"{source.name}: using {found}. data.inputs can name others.")
         for line in report.lines(source.name):
-            logger.info("%s", line)
+            log(logging.INFO, line)
         for line in report.warnings(source.name, self.encoder.inputs):
-            logger.warning("%s", line)
+            log(logging.WARNING, line)
         return dataset, report.model_dump(exclude={"examples"}, exclude_defaults=True)
 
     def _blocks(self, dataset: Dataset, outputs: int) -> Iterator[Dataset]:

@@ -4,7 +4,6 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -68,9 +67,6 @@ class Verdicts(NamedTuple):
     probabilities: np.ndarray
     """It has no columns, unless a metric needs them."""
 
-    def at(self, chosen: np.ndarray) -> "Verdicts":
-        return Verdicts(*(part[chosen] for part in self))
-
 
 class Classification(Task):
     options = (
@@ -81,8 +77,8 @@ class Classification(Task):
     )
     shows_mistakes = averages = predicts_from_outputs = True
     metrics: ClassVar = {"loss": RUNNING_LOW, "accuracy": RUNNING_HIGH, "macro_f1": HIGH}
-    on_request: ClassVar[tuple[str, ...]] = (
-        *("f1", "qwk", "mcc", "balanced_accuracy", "average_precision"),
+    on_request: ClassVar = dict.fromkeys(
+        ["f1", "qwk", "mcc", "balanced_accuracy", "average_precision"], HIGH
     )
 
     @classmethod
@@ -122,16 +118,10 @@ class Classification(Task):
     def labels(self) -> list[Any]:
         return self.encoder.labels or []
 
-    def with_metrics(self, metrics: Mapping[str, Callable[..., Any]]) -> Task:
-        return replace(self, user_metrics=own.own_metrics(metrics, self.metrics, has_classes=True))
-
     @classmethod
     def check_target(cls, config: Config, target: TargetEncoder | None) -> None:
-        if (
-            "qwk" in config.named_metrics
-            and "qwk" in cls.on_request
-            and _lacks_order(config, target)
-        ):
+        has_qwk = "qwk" in config.named_metrics and "qwk" in cls.on_request
+        if has_qwk and _lacks_order(config, target):
             raise UserError(
                 f"{optional.key_of(config, 'qwk')}: qwk needs the labels' order, and "
                 f"{listing(getattr(target, 'labels', []))} is only the alphabet's. List them in "
@@ -140,8 +130,7 @@ class Classification(Task):
 
     def check_splits(self, splits: Mapping[str, Dataset]) -> None:
         super().check_splits(splits)
-        if self.user_metrics and (scored := own.scored_split(splits)):
-            own.try_out(self.user_metrics, self._made_up(np.asarray(scored.column("targets"))))
+        own.try_out(self.user_metrics, splits, self._made_up)
 
     def class_weights(self, train: Dataset) -> np.ndarray | None:
         wanted, names = self.config.training.class_weights, [str(label) for label in self.labels]
@@ -195,23 +184,18 @@ class Classification(Task):
         losses, confidences, margins = np.zeros((3, len(truth)))
         guesses = np.zeros(len(truth), np.int32)
         kept = np.zeros((len(truth), len(self.labels) * self._needs_probabilities))
-        found = Verdicts(truth, guesses, losses, confidences, margins, kept)
         for batch, places in _in_slices(outputs):
             logits = batch.astype(np.float64)
             with np.errstate(all="ignore"):
                 likelihoods = log_softmax(logits, axis=-1)
-                found.guesses[places], found.margins[places] = (
-                    logits.argmax(axis=-1),
-                    logits[:, 1] - logits[:, 0],
-                )
+                guesses[places] = logits.argmax(axis=-1)
+                margins[places] = logits[:, 1] - logits[:, 0]
                 if kept.size:
                     kept[places] = softmax(logits, axis=-1)
             # scikit-learn's log loss clips, which would hide how wrong a confident model is.
-            found.losses[places] = -likelihoods[
-                np.arange(len(places)), np.maximum(truth[places], 0)
-            ]
-            found.confidences[places] = np.nan_to_num(np.exp(likelihoods.max(axis=-1)))
-        return found
+            losses[places] = -likelihoods[np.arange(len(places)), np.maximum(truth[places], 0)]
+            confidences[places] = np.nan_to_num(np.exp(likelihoods.max(axis=-1)))
+        return Verdicts(truth, guesses, losses, confidences, margins, kept)
 
     def score(self, outputs: Any, dataset: Dataset) -> Scores:
         truth, guesses, classes = outputs.truth, outputs.guesses, len(self.labels)
@@ -260,7 +244,8 @@ class Classification(Task):
 
     @property
     def _needs_probabilities(self) -> bool:
-        return "average_precision" in self._requested or own.needs_probabilities(self.user_metrics)
+        are_asked_for = any(metric.needs_probabilities for metric in self.user_metrics.values())
+        return are_asked_for or "average_precision" in self._requested
 
     @property
     def _ranks(self) -> Int[np.ndarray, " classes"]:
@@ -283,7 +268,10 @@ class Classification(Task):
     def _optional(self, name: str, outputs: Verdicts, scores: Scores) -> float | None:
         truth, guesses, classes = outputs.truth, outputs.guesses, len(self.labels)
         if name in ("mcc", "balanced_accuracy"):
-            return (optional.mcc if name == "mcc" else optional.balanced_accuracy)(truth, guesses)
+            from sklearn.metrics import balanced_accuracy_score, matthews_corrcoef
+
+            metric = matthews_corrcoef if name == "mcc" else balanced_accuracy_score
+            return float(metric(truth, guesses))
         if name == "qwk":
             return optional.qwk(self._ranks[truth], self._ranks[guesses], classes)
         scored = np.array([self._positive]) if classes == 2 else np.arange(classes)
@@ -302,7 +290,8 @@ class Classification(Task):
         labels = np.asarray(self.labels)
         return own.Results(labels[truth], labels[guesses], odds)
 
-    def _made_up(self, truth: np.ndarray) -> own.Results:
+    def _made_up(self, dataset: Dataset) -> own.Results:
+        truth = np.asarray(dataset.column("targets"))
         guesses, width = own.made_up_from(truth), len(self.labels) * self._needs_probabilities
         odds = 0.7 * (guesses[:, None] == np.arange(width)) + 0.3 / len(self.labels)
         return self._results(truth, guesses, odds)
@@ -312,17 +301,13 @@ class Classification(Task):
     ) -> Scores:
         """Each class's figures from its counts, and the mean F1 of the `averaged` ones."""
         precision, recall = right / np.maximum(guessed, 1), right / np.maximum(present, 1)
-        figures = precision, recall, 2 * right / np.maximum(guessed + present, 1), present
+        f1 = 2 * right / np.maximum(guessed + present, 1)
+        figures = {"precision": precision, "recall": recall, "f1": f1, "examples": present}
         per_class = {
-            str(label): {
-                "precision": float(p),
-                "recall": float(r),
-                "f1": float(f),
-                "examples": int(n),
-            }
-            for label, p, r, f, n in zip(self.labels, *figures, strict=True)
+            str(label): {name: values[index].item() for name, values in figures.items()}
+            for index, label in enumerate(self.labels)
         }
-        return {"macro_f1": float(figures[2][averaged].mean()), "per_class": per_class}
+        return {"macro_f1": float(f1[averaged].mean()), "per_class": per_class}
 
 
 class MultiLabelClassification(Classification):
@@ -330,7 +315,7 @@ class MultiLabelClassification(Classification):
 
     shows_mistakes = False
     metrics: ClassVar = Classification.metrics | {"roc_auc": HIGH}
-    on_request = "f1", "average_precision"
+    on_request: ClassVar = {"f1": HIGH, "average_precision": HIGH}
 
     def loss(self, model: Any, batch: Batch) -> tuple[Float[Array, ""], Averages]:
         assert batch.targets is not None
@@ -385,9 +370,27 @@ class MultiLabelClassification(Classification):
     def _results(self, truth: np.ndarray, guesses: np.ndarray, odds: np.ndarray) -> own.Results:
         return own.Results(self._listed(truth), self._listed(guesses), odds)
 
-    def _made_up(self, truth: np.ndarray) -> own.Results:
-        guesses = own.made_up_from(truth > 0.5)
-        return self._results(truth > 0.5, guesses, 0.2 + 0.6 * guesses)
+    def _made_up(self, dataset: Dataset) -> own.Results:
+        truth = np.asarray(dataset.column("targets")) > 0.5
+        guesses = own.made_up_from(truth)
+        return self._results(truth, guesses, 0.2 + 0.6 * guesses)
+
+
+class Features(Classification):
+    """A pretrained backbone's vectors alone, as a classifier's head would be given them.
+
+    No config names this task, as it has nothing to train.
+    """
+
+    predicts_features = True
+
+    @classmethod
+    def target_as_is(cls, *arguments: Any, **options: Any) -> None:
+        return None
+
+    def predict(self, dataset: Dataset, run: Callable[[OnBatch], Any]) -> Predictions:
+        vectors = run(self.features)
+        return Predictions(vectors, features=vectors)
 
 
 class _FlagCounts:

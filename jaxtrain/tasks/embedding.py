@@ -46,6 +46,7 @@ _EXACT = jax.lax.Precision.HIGHEST
 
 class Embedding(Task):
     head = EMBEDDING
+    target_names: ClassVar = []
     predicts_features = True
     takes_weights = False
     # A larger batch has more negatives, and so a higher loss.
@@ -62,10 +63,6 @@ class Embedding(Task):
         """Whatever numbers lie beside the texts, none is taken for a score."""
         data = config.data.model_copy(update={"target": []})
         return cls.fit_inputs(config.model_copy(update={"data": data}), needs, choice)
-
-    @classmethod
-    def target_columns(cls, config: Config, source: Source) -> list[str]:
-        return []
 
     @classmethod
     def fit_inputs(cls, config: Config, needs: ModelNeeds, choice: InputChoice) -> InputEncoder:
@@ -157,9 +154,8 @@ class Embedding(Task):
         if "targets" in dataset.columns:
             return self._correlation(vectors, dataset)
         # In shuffled batches of the training's size, so that the two losses can be compared.
-        order = ExampleOrder(
-            len(dataset), self.config.training.batch_size or _DEFAULT_BATCH_SIZE, 0
-        )
+        size = self.config.training.batch_size or _DEFAULT_BATCH_SIZE
+        order = ExampleOrder(len(dataset), size, 0)
         losses = [_batch_losses(vectors[order.at(step)]) for step in range(order.steps_per_epoch)]
         parts = np.array_split(np.arange(len(dataset)), -(-len(dataset) // _RANKED_TOGETHER))
         ranks = np.concatenate([r for p in parts for r in _ranks(vectors[p], dataset.select(p))])

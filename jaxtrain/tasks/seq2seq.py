@@ -1,7 +1,7 @@
 """Sequence to sequence: an encoder reads a text, and a decoder writes another, as in a summary."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any, ClassVar, cast
@@ -14,7 +14,7 @@ from jaxtrain.data.batches import Batches
 from jaxtrain.data.dataset import Dataset
 from jaxtrain.data.decoder_batches import PackedPairs, PaddedPairs
 from jaxtrain.data.encoders.base import InputEncoder, TargetEncoder
-from jaxtrain.data.encoders.columns import first_named, target_columns, text_columns
+from jaxtrain.data.encoders.columns import first_named, text_columns
 from jaxtrain.data.encoders.encoder import Encoder, ModelNeeds
 from jaxtrain.data.encoders.fit_text import at_most, fit_subwords, max_length
 from jaxtrain.data.encoders.match_labels import Labelled
@@ -31,10 +31,8 @@ from jaxtrain.data.streams import Batch, Tokens
 from jaxtrain.errors import UserError
 from jaxtrain.hf.trained_head import TrainedHead
 from jaxtrain.models.search import Rules
-from jaxtrain.tasks.language_modelling import LanguageModelling, check_metric_names
-from jaxtrain.tasks.metrics import Metric
-from jaxtrain.tasks.task import OnBatch
-from jaxtrain.tasks.text_metrics import TEXT_METRICS, is_latin
+from jaxtrain.tasks.language_modelling import LanguageModelling
+from jaxtrain.tasks.text_metrics import is_latin
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +56,6 @@ class Seq2Seq(LanguageModelling):
     @classmethod
     def check(cls, config: Config, user_loss: Callable[..., Any] | None) -> None:
         super().check(config, user_loss)
-        check_metric_names(config, cls.metrics)
         if config.model.freeze == "backbone":
             raise UserError(
                 f"model.freeze: backbone trains only a new head, and {config.task} has none. To "
@@ -72,7 +69,7 @@ class Seq2Seq(LanguageModelling):
                 f"Set data.target to the column of {source.name} that holds the text to write. "
                 f"Its columns are: {', '.join(list(source.columns)[:12])}."
             )
-        if len(columns := target_columns(config, source, cls.target_names)) > 1:
+        if len(columns := super().target_columns(config, source)) > 1:
             raise UserError(f"For {config.task}, data.target is one column: the text to write.")
         return columns
 
@@ -108,12 +105,9 @@ class Seq2Seq(LanguageModelling):
 
     @classmethod
     def read_through(cls, config: Config, train: Source, targets: list[str]) -> list[str]:
-        named, others = (
-            super().read_through(config, train, targets),
-            set(train.columns) - {*targets},
-        )
+        named = super().read_through(config, train, targets)
         sample_of(train, targets[0])
-        return _source_column(config, train, named, [c for c in train.columns if c in others])
+        return _source_column(config, train, named, [c for c in train.columns if c not in targets])
 
     def batches(self, dataset: Dataset, *arguments: Any, **options: Any) -> Batches:
         plain = super().batches(dataset, *arguments, **options)
@@ -143,9 +137,6 @@ class Seq2Seq(LanguageModelling):
     def text_metrics(self) -> list[str]:
         usual = "rouge_l" if self.target.is_latin else "bleu"
         return list(dict.fromkeys([usual, *self.config.text_metrics]))
-
-    def list_metrics(self, trace: Callable[[OnBatch], Any]) -> Mapping[str, Metric]:
-        return {**self.metrics, **{name: TEXT_METRICS[name] for name in self.text_metrics}}
 
     @property
     def max_new_tokens(self) -> int:

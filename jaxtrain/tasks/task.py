@@ -9,7 +9,7 @@ import logging
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import attrgetter, itemgetter
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -48,6 +48,7 @@ from jaxtrain.kernels.images import blended
 from jaxtrain.models.parts import Network
 from jaxtrain.tasks.changes import changed_streams, changed_target
 from jaxtrain.tasks.metrics import Averages, Metric, Scores, finite_or_none
+from jaxtrain.tasks.own_metrics import OwnMetric, own_metrics
 
 logger = logging.getLogger(__name__)
 
@@ -117,10 +118,12 @@ class Task(ABC):
     encoder: Encoder
     traits: ModelTraits
     user_loss: Callable[..., Any] | None = None
-    user_metrics: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    user_metrics: Mapping[str, OwnMetric] = field(default_factory=dict)
 
     head: ClassVar[str] = "classification"
     """Which of a model's heads it trains."""
+    target_names: ClassVar[list[str]] = ["label", "labels"]
+    """The usual names of the target's column. Empty if the inputs hold their own targets."""
     outputs_at: ClassVar[Literal["example", "each", "next"]] = "example"
     """One output an example; or one a token, for that token's target or for the next one's."""
     scores_vocabulary: ClassVar[bool] = False
@@ -171,8 +174,7 @@ class Task(ABC):
 
     @classmethod
     def target_columns(cls, config: Config, source: Source) -> list[str]:
-        """Empty if the inputs hold their own targets."""
-        return target_columns(config, source)
+        return target_columns(config, source, cls.target_names) if cls.target_names else []
 
     @classmethod
     def fit_labels(
@@ -210,6 +212,9 @@ class Task(ABC):
 
     def with_metrics(self, metrics: Mapping[str, Callable[..., Any]]) -> "Task":
         """With the user's own, each a function of a split's targets and predictions."""
+        if self.averages:
+            own = own_metrics(metrics, self.metrics, has_classes=bool(self.encoder.labels))
+            return replace(self, user_metrics=own)
         if metrics:
             raise UserError(
                 f"metrics= is for classification and regression, not {self.config.task}."
@@ -236,10 +241,8 @@ class Task(ABC):
         """A frozen backbone gives the same features in every epoch, so once is enough."""
 
         def of_features(split: Dataset, features: np.ndarray) -> Dataset:
-            kept = {
-                name: split.column(name) for name in ("targets", WEIGHT) if name in split.columns
-            }
-            return Dataset.of({FEATURES: features} | kept)
+            kept = [name for name in ("targets", WEIGHT) if name in split.columns]
+            return Dataset.of({FEATURES: features} | {name: split.column(name) for name in kept})
 
         title = "Running the frozen backbone once"
         return FirstPass("features", title, self.features, of_features) if frozen_backbone else None
@@ -313,24 +316,6 @@ class Task(ABC):
         return False
 
     @classmethod
-    def encoder_as_is(
-        cls, config: Config, needs: ModelNeeds, head: TrainedHead, source: Source, is_scored: bool
-    ) -> Encoder:
-        """For the columns that training would choose."""
-        try:
-            targets = cls.targets_as_is(config, head, source)
-        except UserError:
-            if is_scored:
-                raise
-            targets = []
-        named = named_inputs(config, source, targets if is_scored else [])
-        others = [name for name in source.columns if name in named or name not in targets]
-        choice = InputChoice(source, named, others, {})
-        inputs = (cls.fit_inputs if is_scored else cls.fit_unscored)(config, needs, choice)
-        scored = Labelled(source, targets) if is_scored and targets else None
-        return Encoder(inputs=inputs, target=cls.target_as_is(config, needs, head, scored))
-
-    @classmethod
     def targets_as_is(cls, config: Config, head: TrainedHead, source: Source) -> list[str]:
         return cls.target_columns(config, source)
 
@@ -344,7 +329,7 @@ class Task(ABC):
         cls, config: Config, needs: ModelNeeds, head: TrainedHead, scored: Labelled | None
     ) -> TargetEncoder | None:
         """In terms of the head's own outputs. With nothing to be `scored`, it only names those."""
-        return cls.fit_labels(config, needs, *scored) if scored else None
+        return None
 
     # On the devices
 
@@ -414,7 +399,7 @@ class Task(ABC):
     @property
     def text_metrics(self) -> list[str]:
         """Those of its metrics that score generated answers."""
-        return self.config.text_metrics
+        return self.config.text_metrics if self.generates else []
 
     @property
     def max_new_tokens(self) -> int:

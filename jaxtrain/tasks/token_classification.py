@@ -17,8 +17,8 @@ from jaxtrain.data.encoders.columns import (
     TAG_NAMES,
     WORD_NAMES,
     first_named,
+    named_inputs,
     of_kind,
-    target_columns,
     text_columns,
 )
 from jaxtrain.data.encoders.encoder import Encoder, ModelNeeds
@@ -35,7 +35,7 @@ from jaxtrain.data.splits import read
 from jaxtrain.hf.trained_head import TrainedHead
 from jaxtrain.tasks.classification import Classification, Verdicts
 from jaxtrain.tasks.metrics import HIGH, Metric, Scores
-from jaxtrain.tasks.task import OnBatch, Task
+from jaxtrain.tasks.task import OnBatch
 
 logger = logging.getLogger(__name__)
 
@@ -62,18 +62,15 @@ class TokenClassification(Classification):
     """`f1`, `precision` and `recall` count whole entities; the other metrics count words."""
 
     head = "token_classification"
+    target_names: ClassVar = [*TAG_NAMES, "tag"]
     outputs_at = "each"
     shows_mistakes = averages = False
     metrics: ClassVar = Classification.metrics | {"f1": HIGH, "precision": HIGH, "recall": HIGH}
-    on_request = ()
+    on_request: ClassVar = {}
 
     @classmethod
     def open(cls, data: Any, options: ReadOptions, key: str) -> Source:
         return in_sentences(super().open(data, options, key))
-
-    @classmethod
-    def target_columns(cls, config: Config, source: Source) -> list[str]:
-        return target_columns(config, source, [*TAG_NAMES, "tag"])
 
     @classmethod
     def fit_labels(
@@ -83,10 +80,8 @@ class TokenClassification(Classification):
 
     @classmethod
     def fit_inputs(cls, config: Config, needs: ModelNeeds, choice: InputChoice) -> InputEncoder:
-        train, columns = (
-            choice.train,
-            _word_columns(config, choice.train, choice.named, choice.candidates),
-        )
+        train = choice.train
+        columns = _word_columns(config, train, choice.named, choice.candidates)
         length, tokens = max_length(config, needs), fit_subwords(config, needs, train, columns)
         literals = needs.format_version > 1 and holds_lists(train, columns[0])
         first = lists(next(read(train, columns, 200)), columns[0], literals)
@@ -101,7 +96,7 @@ class TokenClassification(Classification):
     @classmethod
     def read_through(cls, config: Config, train: Source, targets: list[str]) -> list[str]:
         others = [name for name in train.columns if name not in targets]
-        columns = _word_columns(config, train, super().read_through(config, train, targets), others)
+        columns = _word_columns(config, train, named_inputs(config, train, targets), others)
         literals = holds_lists(train, columns[0])
         for rows in read(train, columns + targets):
             tags = lists(rows, targets[0], True, config.data.label_separator)
@@ -119,9 +114,6 @@ class TokenClassification(Classification):
     @classmethod
     def problem_type(cls, encoder: Encoder) -> None:
         return None
-
-    def with_metrics(self, metrics: Mapping[str, Callable[..., Any]]) -> Task:
-        return Task.with_metrics(self, metrics)
 
     def list_metrics(self, trace: Callable[[OnBatch], Any]) -> Mapping[str, Metric]:
         return self.metrics if self._has_names else Classification.metrics
@@ -147,7 +139,7 @@ class TokenClassification(Classification):
 
     def score(self, outputs: Verdicts, dataset: Dataset) -> Scores:
         targets, scored = dataset.ragged("targets"), outputs.truth != IGNORE
-        words = outputs.at(scored)
+        words = Verdicts(*(part[scored] for part in outputs))
         if not self._has_names:
             return super().score(words, dataset)
         names = np.array([str(label) for label in self.labels])
