@@ -21,8 +21,12 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 def write_text(path: Path, text: str) -> None:
     """Replaces a file with `text`, in UTF-8."""
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: Path, content: bytes) -> None:
     with replacing_file(path) as temporary:
-        temporary.write_bytes(text.encode())
+        temporary.write_bytes(content)
 
 
 @contextmanager

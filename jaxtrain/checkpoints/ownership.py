@@ -182,7 +182,7 @@ def replacing_predictions(path: Path) -> Iterator[Path]:
         # A kill may leave either the old file or the new one, so both are listed.
         both = [*filter(None, map(checksum_of_path, (path, new)))]
         listed = _written(path.parent) | {path.name: both}
-        atomic.write_text(path.with_name(WRITTEN), seal(listed).decode())
+        atomic.write_bytes(path.with_name(WRITTEN), seal(listed))
 
 
 def _written(run: Path) -> dict[str, Any]:

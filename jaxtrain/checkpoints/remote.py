@@ -108,6 +108,7 @@ class RemoteFolder:
         self._verified[name] = checksum
 
     def write(self, name: str, chunks: Iterable[bytes], checksum: Checksum) -> None:
+        """In place, since a remote may refuse renames. See `contents` for how a tear is found."""
         self._make_folder(posixpath.dirname(name))
         self._verified.pop(name, None)
         started = time.monotonic()

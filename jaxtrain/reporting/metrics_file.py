@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxtrain import atomic
 from jaxtrain.errors import JaxtrainError
 
 log = logging.getLogger(__name__)
@@ -32,8 +33,7 @@ class RecordFile:
         self._path = path
         self._next_flush = 0.0
         with self._explained():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            replace_file(path, "".join(map(to_line, kept)).encode())
+            atomic.write_text(path, "".join(map(to_line, kept)))
             self._file = path.open("a", encoding="utf-8")
 
     def write(self, records: Iterable[Record]) -> None:
@@ -61,19 +61,6 @@ class RecordFile:
                 f"Cannot write {self._path}: {error.strerror or error}. "
                 "Check the disk, then run the same command to continue."
             ) from error
-
-
-def replace_file(path: Path, content: bytes) -> None:
-    """Leaves either the old file or the new one, wherever the process dies."""
-    draft = path.with_name(f".{path.name}.tmp")
-    try:
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def to_line(record: Record) -> str:

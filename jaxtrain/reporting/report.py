@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from jaxtrain.errors import JaxtrainError, UserError, writing
+from jaxtrain import atomic
+from jaxtrain.errors import JaxtrainError, UserError
 from jaxtrain.reporting import class_sections, run_sections
 from jaxtrain.reporting.advice import advise
 from jaxtrain.reporting.curves import Chart, Curves
-from jaxtrain.reporting.metrics_file import Record, replace_file
+from jaxtrain.reporting.metrics_file import Record
 from jaxtrain.reporting.rendering import render
 from jaxtrain.reporting.run_files import RunFiles
 from jaxtrain.reporting.wording import capitalised, metric_name
@@ -35,9 +36,7 @@ def write_report(folders: Sequence[Path], out: Path) -> None:
     else:
         page = render("comparison.html", runs=runs, about=run_sections)
     try:
-        with writing(out):
-            out.parent.mkdir(parents=True, exist_ok=True)
-            replace_file(out, page.encode(errors="replace"))
+        atomic.write_bytes(out, page.encode(errors="replace"))
     except OSError as error:
         raise JaxtrainError(f"Cannot write {out}: {error.strerror or error}.") from error
 

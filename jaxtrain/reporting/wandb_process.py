@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from jaxtrain import atomic
 from jaxtrain.errors import JaxtrainError
 
 SPLITS = ("train", "validation", "system")
@@ -54,6 +55,4 @@ def finish(offline_steps: str) -> None:
     wandb.finish()
     wandb.teardown()
     if is_offline:
-        draft = Path(offline_steps).with_suffix(".tmp")
-        draft.write_text(json.dumps(_last_steps))
-        draft.replace(offline_steps)
+        atomic.write_text(Path(offline_steps), json.dumps(_last_steps))

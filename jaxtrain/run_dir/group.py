@@ -150,8 +150,7 @@ class GroupWriter:
                 if place.read(name) == content:
                     continue
             if key == "output":
-                with atomic.replacing_file(self.folder / name) as unfinished:
-                    unfinished.write_bytes(content)
+                atomic.write_bytes(self.folder / name, content)
             else:
                 try:
                     place.write_bytes(name, content)
@@ -276,7 +275,6 @@ def _fetched(url: str) -> Path | None:
         if INDEX in (names := (remote := RemoteFolder(url)).top_names()):
             folder = cached_copy("fetched", remote.location)
             for name in names & set(FILES):
-                with atomic.replacing_file(folder / name) as unfinished:
-                    unfinished.write_bytes(remote.read(name))
+                atomic.write_bytes(folder / name, remote.read(name))
             return folder
     return None
