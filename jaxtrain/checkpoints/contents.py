@@ -12,13 +12,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
-from jaxtrain.checkpoints.checksums import Checksum, DamagedError, checksum_of, seal, unseal
+from jaxtrain.checkpoints.checksums import Checksum, DamagedError, checksum_of, seal
 from jaxtrain.checkpoints.manifest import (
     CHECKPOINT_FILE,
     FORMAT_VERSION,
     MANIFEST,
     Checkpoint,
-    check_version,
+    parse_listing,
 )
 from jaxtrain.checkpoints.ownership import (
     BOOKKEEPING,
@@ -64,9 +64,9 @@ class Contents:
         remote.scan()
         checkpoints = {}
         for folder in checkpoint_folders(remote):
-            if f"{folder}/{MANIFEST}" in remote.sizes:
+            if (name := f"{folder}/{MANIFEST}") in remote.sizes:
                 with suppress(DamagedError):
-                    checkpoint = Checkpoint.from_bytes(remote.read(f"{folder}/{MANIFEST}"))
+                    checkpoint = Checkpoint.from_bytes(remote.read(name), f"{remote}/{name}")
                     if checkpoint.step == step_of(folder) and _stay_inside(checkpoint.files):
                         checkpoints[folder] = checkpoint
         indexes = _read_indexes(remote)
@@ -155,11 +155,9 @@ def _read_indexes(remote: RemoteFolder) -> list[Index]:
     indexes = []
     for name in remote.sizes.keys() & {_slot(0), _slot(1)}:
         with suppress(DamagedError):
-            content = unseal(remote.read(name), name)
-            check_version(content.pop("format_version"))
-            files = {name: Checksum(*pair) for name, pair in content.pop("files").items()}
-            if _stay_inside(files):
-                indexes.append(Index(files=files, **content))
+            index = Index(**parse_listing(remote.read(name), f"{remote}/{name}"))
+            if _stay_inside(index.files):
+                indexes.append(index)
     return sorted(indexes, key=lambda index: index.generation, reverse=True)
 
 

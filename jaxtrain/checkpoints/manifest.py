@@ -35,17 +35,22 @@ class Checkpoint:
         return seal({"format_version": FORMAT_VERSION, **vars(self)})
 
     @classmethod
-    def from_bytes(cls, data: bytes) -> "Checkpoint":
-        content = unseal(data, MANIFEST)
-        check_version(content.pop("format_version"))
-        files = {name: Checksum(*pair) for name, pair in content.pop("files").items()}
-        return cls(files=files, **content)
+    def from_bytes(cls, data: bytes, file: str | Path) -> "Checkpoint":
+        return cls(**parse_listing(data, file))
 
 
-def check_version(version: int) -> None:
+def parse_listing(data: bytes, file: str | Path) -> dict[str, Any]:
+    """The fields of a checkpoint's manifest, or of a mirror's index. Both list checksums."""
+    content = unseal(data, Path(file).name)
+    check_version(content.pop("format_version"), file)
+    return content | {"files": {name: Checksum(*pair) for name, pair in content["files"].items()}}
+
+
+def check_version(version: int, file: str | Path) -> None:
+    """Refuses any of a run's files that a newer jaxtrain wrote."""
     if version > FORMAT_VERSION:
         raise UserError(
-            f"This run was saved in format {version}, and this jaxtrain reads up to "
+            f"{file} has format version {version}, and this jaxtrain reads up to "
             f"{FORMAT_VERSION}. Upgrade jaxtrain."
         )
 
@@ -66,7 +71,7 @@ def _is_someone_elses(folder: Path) -> bool:
 
 def read_manifest(folder: Path) -> Checkpoint:
     try:
-        return Checkpoint.from_bytes((folder / MANIFEST).read_bytes())
+        return Checkpoint.from_bytes((folder / MANIFEST).read_bytes(), folder / MANIFEST)
     except FileNotFoundError:
         raise DamagedError(f"{MANIFEST} is missing") from None
 

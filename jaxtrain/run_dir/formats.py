@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel
 
-from jaxtrain.checkpoints.manifest import FORMAT_VERSION
+from jaxtrain.checkpoints.manifest import FORMAT_VERSION, check_version
 from jaxtrain.checkpoints.ownership import RECORD
 from jaxtrain.config.model import ModelConfig, Rounding
 from jaxtrain.config.reading import ReadOptions
@@ -147,14 +147,12 @@ class Sample(BaseModel, extra="forbid"):
 def _read(path: Path, kind: type[Format]) -> Format:
     try:
         content = json.loads(path.read_bytes())
-        if (version := content["format_version"]) <= FORMAT_VERSION:
-            return kind.model_validate(content)
+        check_version(content["format_version"], path)
+        return kind.model_validate(content)
+    except UserError:  # It is a ValueError too.
+        raise
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(
             f"{path} is missing or damaged. The run's training command mends it, if a checkpoint "
             "or the mirror has a whole copy. Otherwise put one back, or use --restart."
         ) from error
-    raise UserError(
-        f"{path} has format version {version}, and this jaxtrain reads up to {FORMAT_VERSION}. "
-        "Upgrade jaxtrain."
-    )

@@ -19,7 +19,7 @@ from jaxtrain.checkpoints.contents import holds_run
 from jaxtrain.checkpoints.drive import Backlog, drive_of
 from jaxtrain.checkpoints.folder import LockedFolder, try_lock
 from jaxtrain.checkpoints.locate import cached_copy
-from jaxtrain.checkpoints.manifest import FORMAT_VERSION
+from jaxtrain.checkpoints.manifest import FORMAT_VERSION, check_version
 from jaxtrain.checkpoints.ownership import CLUTTER, RECORD, is_whole_record, parsed
 from jaxtrain.checkpoints.remote import RemoteFolder, local_path
 from jaxtrain.checkpoints.storage import RunStorage, free_place_beside, resolve_places
@@ -58,8 +58,7 @@ class RunGroup:
         if folder is None or not os.path.exists(folder / INDEX):  # noqa: PTH110 (it never raises)
             return None
         index = parsed((folder / INDEX).read_bytes())
-        if index.get("format_version", 0) > FORMAT_VERSION:
-            raise UserError(f"{location} was saved by a newer jaxtrain. Upgrade.")
+        check_version(index.get("format_version", 0), inside(location, INDEX))
         if not (names := _members(index)):
             raise UserError(f"{location}: {INDEX} is damaged. Run the training command again.")
         return RunGroup(folder, index["kind"], [inside(location, name) for name in names])
