@@ -11,6 +11,7 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from jaxtrain.checkpoints.checksums import Checksum, DamagedError, checksum_of, seal
 from jaxtrain.checkpoints.manifest import (
@@ -20,18 +21,11 @@ from jaxtrain.checkpoints.manifest import (
     Checkpoint,
     parse_listing,
 )
-from jaxtrain.checkpoints.ownership import (
-    BOOKKEEPING,
-    DONE,
-    FILES,
-    FOLDERS,
-    is_run,
-    parse_run_id,
-    parsed,
-)
+from jaxtrain.checkpoints.ownership import BOOKKEEPING, DONE, FILES, FOLDERS, RECORD, is_run, parsed
 from jaxtrain.checkpoints.remote import RemoteFolder
 
 SPARES = f"{BOOKKEEPING}/spare"
+_IN_CHECKPOINT = re.compile(r"(checkpoints/\d+(?:\.spare)?)/(.+)")
 
 
 @dataclass(frozen=True)
@@ -45,38 +39,27 @@ class Index:
     files: dict[str, Checksum] = field(default_factory=dict)
 
     def write(self, remote: RemoteFolder) -> None:
-        content = {"format_version": FORMAT_VERSION, **vars(self)}
-        remote.write_bytes(_slot(self.generation), seal(content))
+        remote.write_bytes(
+            _slot(self.generation), seal({"format_version": FORMAT_VERSION, **vars(self)})
+        )
 
     def under(self, top: str) -> dict[str, Checksum]:
         return {name: c for name, c in self.files.items() if name.partition("/")[0] == top}
 
 
-@dataclass
 class Contents:
-    indexes: list[Index]
-    """Newest first, and never empty."""
-    checkpoints: dict[str, Checkpoint]
-    """By folder, newest first: those with a valid manifest. Their data may still be missing."""
+    """Lists a mirror, and reads its manifests and indexes."""
 
-    @classmethod
-    def read(cls, remote: RemoteFolder) -> "Contents":
+    def __init__(self, remote: RemoteFolder) -> None:
         remote.scan()
-        checkpoints = {}
-        for folder in checkpoint_folders(remote):
-            if (name := f"{folder}/{MANIFEST}") in remote.sizes:
-                with suppress(DamagedError):
-                    checkpoint = Checkpoint.from_bytes(remote.read(name), f"{remote}/{name}")
-                    if checkpoint.step == step_of(folder) and _stay_inside(checkpoint.files):
-                        checkpoints[folder] = checkpoint
-        indexes = _read_indexes(remote)
-        ours = any(name.startswith(f"{BOOKKEEPING}/") for name in remote.sizes)
-        if not indexes:
-            indexes = [Index() if ours and not checkpoints else _index_as_found(remote)]
-        if indexes[0].steps and not checkpoint_folders(remote) and is_done(remote, indexes[0]):
-            # The user may delete the checkpoints of such a run, so that is no damage.
-            indexes = [replace(index, steps=[]) for index in indexes]
-        return cls(indexes, checkpoints)
+        self.remote = remote
+        self.checkpoints = self._read_manifests()
+        """By folder, newest first: those with a valid manifest. Their data may still be missing."""
+        self.indexes = self._read_indexes() or [self._index_as_found()]
+        """Newest first, and never empty."""
+        if self.index.steps and not self.checkpoint_folders() and self.final_step():
+            # The user may delete the checkpoints of a run that has ended, so that is no damage.
+            self.indexes = [replace(index, steps=[]) for index in self.indexes]
 
     @property
     def index(self) -> Index:
@@ -91,55 +74,92 @@ class Contents:
         has_work = self.had_checkpoint or bool(self.index.under("model"))
         return has_work and self.index.run_id not in run_ids
 
+    def checkpoint_folders(self) -> list[str]:
+        """Newest first. `N.spare` exists while a step that was saved again replaces the old one."""
+        matches = map(_IN_CHECKPOINT.fullmatch, self.remote.sizes)
+        folders = {match[1] for match in matches if match and CHECKPOINT_FILE.fullmatch(match[2])}
+        return sorted(folders, key=lambda folder: (step_of(folder), folder), reverse=True)
+
+    def was_copied(self, folder: str) -> bool:
+        """Whether that checkpoint was once copied to the end, and not cut off by a kill."""
+        return folder in self.checkpoints or step_of(folder) in self.index.steps
+
+    def holds_checkpoint(self, folder: str) -> bool:
+        """Whether all the files in that folder's manifest are whole."""
+        files = self.checkpoints[folder].files
+        return all(self.remote.holds(f"{folder}/{name}", c) for name, c in files.items())
+
+    def whole_copy(self, name: str, checksum: Checksum) -> str | None:
+        """Whichever of a file's two names has this content."""
+        names = (name, spare_name(checksum))
+        return next((each for each in names if self.remote.holds(each, checksum)), None)
+
+    def fetch(self, name: str, checksum: Checksum, target: Path) -> None:
+        """Downloads a file from whichever of its two names is whole, checking it as it comes."""
+        for source in (name, spare_name(checksum)):
+            if self.remote.sizes.get(source) == checksum.size:
+                with suppress(DamagedError):
+                    return self.remote.download(source, checksum, target)
+        raise DamagedError(f"{name} is missing or fails its checksum")
+
+    def final_step(self) -> int:
+        """Where the run ended. 0 if it has not, or if its summary is not whole."""
+        summary = self.index.files.get("summary.json")
+        is_whole = summary is not None and self.remote.holds("summary.json", summary)
+        return final_step(parsed(self.remote.read("summary.json"))) if is_whole else 0
+
+    def step_without_checkpoints(self) -> int:
+        """The final step of a run whose checkpoints were deleted once it was done. Otherwise 0."""
+        has_only_model = self.index.under("model") and not self.checkpoint_folders()
+        return self.final_step() if has_only_model else 0
+
+    def _read_manifests(self) -> dict[str, Checkpoint]:
+        remote, checkpoints = self.remote, {}
+        for folder in self.checkpoint_folders():
+            if (name := f"{folder}/{MANIFEST}") in remote.sizes:
+                with suppress(DamagedError):
+                    checkpoint = Checkpoint.from_bytes(remote.read(name), f"{remote}/{name}")
+                    if checkpoint.step == step_of(folder) and _stay_inside(checkpoint.files):
+                        checkpoints[folder] = checkpoint
+        return checkpoints
+
+    def _read_indexes(self) -> list[Index]:
+        indexes = []
+        for name in self.remote.sizes.keys() & {_slot(0), _slot(1)}:
+            with suppress(DamagedError):
+                index = Index(**parse_listing(self.remote.read(name), f"{self.remote}/{name}"))
+                if _stay_inside(index.files):
+                    indexes.append(index)
+        return sorted(indexes, key=lambda index: index.generation, reverse=True)
+
+    def _index_as_found(self) -> Index:
+        """For a run folder that was copied here by other means, or whose index never arrived."""
+        remote, folders = self.remote, self.checkpoint_folders()
+        if not self.checkpoints and any(n.startswith(f"{BOOKKEEPING}/") for n in remote.sizes):
+            return Index()  # Our own first copy was cut off, so any file may be torn.
+        names = [name for name in remote.sizes if name.partition("/")[0] in (*FILES, *FOLDERS)]
+        steps = sorted(set(map(step_of, folders)))
+        records = [RECORD, *(f"{folder}/{RECORD}" for folder in folders)]
+        ids = (parsed(remote.read(name)).get("id") for name in records if name in remote.sizes)
+        return Index(
+            run_id=next(filter(None, ids), None),
+            covers=max(steps, default=None),
+            steps=steps,
+            files={name: checksum_of(remote.chunks(name)) for name in names},
+        )
+
 
 def spare_name(checksum: Checksum) -> str:
     return f"{SPARES}/{checksum.crc32:08x}-{checksum.size}"
-
-
-def checkpoint_folders(remote: RemoteFolder) -> list[str]:
-    """Newest first. `N.spare` exists while a step that was saved again replaces its old self."""
-    matches = (re.fullmatch(r"(checkpoints/\d+(?:\.spare)?)/(.+)", name) for name in remote.sizes)
-    folders = {match[1] for match in matches if match and CHECKPOINT_FILE.fullmatch(match[2])}
-    return sorted(folders, key=lambda folder: (step_of(folder), folder), reverse=True)
 
 
 def step_of(folder: str) -> int:
     return int(PurePosixPath(folder).stem)
 
 
-def holds_checkpoint(remote: RemoteFolder, folder: str, checkpoint: Checkpoint) -> bool:
-    return all(remote.holds(f"{folder}/{name}", c) for name, c in checkpoint.files.items())
-
-
-def fetch(remote: RemoteFolder, name: str, checksum: Checksum, target: Path) -> None:
-    """Downloads a file of the index, from whichever of its two names is whole."""
-    for source in (name, spare_name(checksum)):
-        if remote.sizes.get(source) == checksum.size:
-            with suppress(DamagedError):
-                return remote.download(source, checksum, target)
-    raise DamagedError(f"{name} is missing or fails its checksum")
-
-
-def is_done(remote: RemoteFolder, index: Index) -> bool:
-    return last_step_in(remote, index) > 0
-
-
-def last_step(summary: bytes) -> int:
+def final_step(summary: dict[str, Any]) -> int:
     """Where the run ended, or 0 if it has not."""
-    found = parsed(summary)
-    return found.get("steps", 1) if found.get("status") in DONE else 0
-
-
-def step_without_checkpoints(remote: RemoteFolder, index: Index) -> int:
-    """The last step of a run whose checkpoints were deleted once it was done. Otherwise 0."""
-    has_only_model = index.under("model") and not checkpoint_folders(remote)
-    return last_step_in(remote, index) if has_only_model else 0
-
-
-def last_step_in(remote: RemoteFolder, index: Index) -> int:
-    summary = index.files.get("summary.json")
-    is_whole = summary is not None and remote.holds("summary.json", summary)
-    return last_step(remote.read("summary.json")) if is_whole else 0
+    return summary.get("steps", 1) if summary.get("status") in DONE else 0
 
 
 def holds_run(remote: RemoteFolder) -> bool:
@@ -149,30 +169,6 @@ def holds_run(remote: RemoteFolder) -> bool:
 
 def _slot(generation: int) -> str:
     return f"{BOOKKEEPING}/index-{generation % 2}.json"
-
-
-def _read_indexes(remote: RemoteFolder) -> list[Index]:
-    indexes = []
-    for name in remote.sizes.keys() & {_slot(0), _slot(1)}:
-        with suppress(DamagedError):
-            index = Index(**parse_listing(remote.read(name), f"{remote}/{name}"))
-            if _stay_inside(index.files):
-                indexes.append(index)
-    return sorted(indexes, key=lambda index: index.generation, reverse=True)
-
-
-def _index_as_found(remote: RemoteFolder) -> Index:
-    """For a run folder that was copied here by other means, or whose index never arrived."""
-    names = [name for name in remote.sizes if name.partition("/")[0] in (*FILES, *FOLDERS)]
-    steps = sorted({step_of(folder) for folder in checkpoint_folders(remote)})
-    records = ["run.json", *(f"{folder}/run.json" for folder in checkpoint_folders(remote))]
-    ids = (parse_run_id(remote.read(name)) for name in records if name in remote.sizes)
-    return Index(
-        run_id=next(filter(None, ids), None),
-        covers=max(steps, default=None),
-        steps=steps,
-        files={name: checksum_of(remote.chunks(name)) for name in names},
-    )
 
 
 def _stay_inside(files: dict[str, Checksum]) -> bool:

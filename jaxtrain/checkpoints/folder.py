@@ -8,16 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from jaxtrain import atomic
-from jaxtrain.checkpoints.ownership import CLUTTER, is_run_folder, parse_run_id
+from jaxtrain.checkpoints.ownership import CLUTTER, is_run_folder
 from jaxtrain.config.cache import MARKER
 from jaxtrain.errors import UserError
 
 logger = logging.getLogger(__name__)
-
-
-def read_run_id(folder: Path) -> str | None:
-    record = folder / "run.json"
-    return parse_run_id(record.read_bytes()) if record.is_file() else None
 
 
 def try_lock(folder: Path) -> int | None:

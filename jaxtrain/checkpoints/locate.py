@@ -10,10 +10,10 @@ from filelock import FileLock
 from jaxtrain import atomic
 from jaxtrain.checkpoints.checksums import DamagedError, checksum_of_path
 from jaxtrain.checkpoints.contents import Contents, holds_run
-from jaxtrain.checkpoints.download import Download
 from jaxtrain.checkpoints.drive import Backlog, check_mounted
 from jaxtrain.checkpoints.folder import try_lock
 from jaxtrain.checkpoints.ownership import BOOKKEEPING, RECORD
+from jaxtrain.checkpoints.recovery import Download
 from jaxtrain.checkpoints.remote import RemoteFolder, local_path
 from jaxtrain.config.cache import MARKER, cache_folder, mark_used, prune
 from jaxtrain.errors import JaxtrainError, UserError
@@ -80,7 +80,7 @@ def _recover_model(folder: Path) -> None:
 def _locate_in_mirror(remote: RemoteFolder) -> Path:
     if not holds_run(remote):
         raise UserError(f"There is no run at {remote}. Name the `checkpoint.mirror` of a run.")
-    contents = Contents.read(remote)
+    contents = Contents(remote)
     files = contents.index.files
     model = {name for name in remote.sizes if name.startswith("model/")}
     if remote.path and model <= files.keys() and all(remote.holds(n, c) for n, c in files.items()):
@@ -88,7 +88,7 @@ def _locate_in_mirror(remote: RemoteFolder) -> Path:
     folder = cached_copy("fetched", remote.location)
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_name(f"{folder.name}.lock")):
-        download = Download(remote, contents, folder, is_cache=True)
+        download = Download(contents, folder, is_cache=True)
         index = download.sound_index()
         download.files(index)
     for top in ("model", "base"):

@@ -8,9 +8,8 @@ from pathlib import Path
 
 from jaxtrain.checkpoints.contents import Contents, holds_run
 from jaxtrain.checkpoints.drive import Backlog
-from jaxtrain.checkpoints.folder import read_run_id
 from jaxtrain.checkpoints.manifest import saved_steps
-from jaxtrain.checkpoints.ownership import CLUTTER
+from jaxtrain.checkpoints.ownership import CLUTTER, read_run_id
 from jaxtrain.checkpoints.remote import RemoteFolder
 from jaxtrain.checkpoints.snapshot import Snapshot
 from jaxtrain.checkpoints.upload import Upload
@@ -30,6 +29,7 @@ class Mirror:
         self.key = key
         """The config key that named this place."""
         self._folder = folder
+        self._checkpoints = Path(remote.location, "checkpoints")
         self._run_ids: set[str | None] = set()
         self._wanted, self._closing = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._serve, name="mirror", daemon=True)
@@ -118,10 +118,6 @@ class Mirror:
         folders = self.backlog.pending(self._checkpoints) if self.backlog else {}
         return {int(name): seconds for name, seconds in folders.items()}
 
-    @property
-    def _checkpoints(self) -> Path:
-        return Path(self.remote.location, "checkpoints")
-
     def _try_pass(self) -> Exception | None:
         try:
             self._pass()
@@ -142,12 +138,12 @@ class Mirror:
             if not (snapshot.groundwork or snapshot.checkpoints or snapshot.outcome):
                 return
             self.check_is_run()
-            contents = Contents.read(self.remote)
+            contents = Contents(self.remote)
             self._run_ids.add(snapshot.run_id)
             if contents.belongs_to_another(self._run_ids):
                 raise JaxtrainError("it holds a different run")
             pending = self._pending() if self.backlog else None
-            upload = Upload(snapshot, self.remote, contents, pending)
+            upload = Upload(snapshot, contents, pending)
             self._pass_ends_at_byte = first_byte + upload.size()
             self._model_bytes = sum(file.checksum.size for file in snapshot.outcome.values())
             if upload.size():

@@ -34,9 +34,11 @@ PREDICTIONS = {"validation": "validation_predictions.csv", "test": "fold_on_test
 WRITTEN = "prediction_checksums.json"
 """Tells our files of predictions from those that a user has edited, or has put in their place."""
 MISTAKES = "mistakes.json"
-SHOWN = ("report.html", MISTAKES, "augmented.json")
-FILES = (*RECORDS, SAMPLES, *SHOWN, *PREDICTIONS.values(), WRITTEN, "system.jsonl")
+RESULTS = ("report.html", MISTAKES, "augmented.json", *PREDICTIONS.values(), WRITTEN)
+FILES = (*RECORDS, SAMPLES, *RESULTS, "system.jsonl")
 FOLDERS = ("tensorboard", "base", "model")
+OUTCOME = ("summary.json", *RESULTS, "model")
+"""These describe one step's weights, so a copy must never have them ahead of its checkpoints."""
 SEALED = ("base", "model")
 SEAL = "checksums.json"
 """Lists what we wrote in a sealed folder. Runs of format 1 may have none."""
@@ -80,8 +82,12 @@ def is_whole_record(content: bytes) -> bool:
     return "id" in record and stated in (None, _crc32(record))
 
 
-def parse_run_id(content: bytes) -> str | None:
-    return parsed(content).get("id")
+def has_whole_record(folder: Path) -> bool:
+    return (folder / RECORD).is_file() and is_whole_record((folder / RECORD).read_bytes())
+
+
+def read_run_id(folder: Path) -> str | None:
+    return read_json(folder / RECORD).get("id")
 
 
 def parse_seal(content: bytes) -> dict[str, Checksum]:
@@ -201,6 +207,11 @@ def set_aside(run: Path, name: str) -> None:
         aside = next(place for place in places if not place.exists())
         aside.parent.mkdir(parents=True, exist_ok=True)
         logger.warning("%s was not as jaxtrain wrote it, and is now %s.", name, path.rename(aside))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty unless it is a file that holds a JSON object."""
+    return parsed(path.read_bytes()) if path.is_file() else {}
 
 
 def parsed(content: bytes) -> dict[str, Any]:

@@ -16,10 +16,10 @@ from typing import Any
 
 import jax
 
-from jaxtrain.checkpoints.contents import BOOKKEEPING
 from jaxtrain.checkpoints.drive import Backlog, check_mounted, drive_of
-from jaxtrain.checkpoints.folder import MARKER
+from jaxtrain.checkpoints.ownership import BOOKKEEPING
 from jaxtrain.checkpoints.remote import local_path
+from jaxtrain.config.cache import MARKER
 from jaxtrain.errors import UserError
 from jaxtrain.hardware import program_cache
 from jaxtrain.hardware import program_files as files

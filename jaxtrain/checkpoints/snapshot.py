@@ -4,7 +4,7 @@ An open file stays readable after it is deleted or replaced. So the snapshot ope
 once, and neither pruning nor a new `model/` disturbs it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -13,29 +13,17 @@ from jaxtrain.atomic import REPLACING
 from jaxtrain.checkpoints.checksums import Checksum, DamagedError, checksum_of_file, read_chunks
 from jaxtrain.checkpoints.manifest import Checkpoint, read_manifest, saved_steps
 from jaxtrain.checkpoints.ownership import (
-    PREDICTIONS,
+    FILES,
+    FOLDERS,
+    OUTCOME,
     RECORD,
-    SAMPLES,
     SEAL,
-    SHOWN,
-    WRITTEN,
     is_whole_record,
-    parse_run_id,
     parse_seal,
+    parsed,
 )
 
-OUTCOME = ("summary.json", *SHOWN, *PREDICTIONS.values(), WRITTEN, "model")
-"""These must never be ahead of the checkpoints."""
-GROUNDWORK = (
-    "run.json",
-    "config.yaml",
-    "metrics.jsonl",
-    "system.jsonl",
-    "tensorboard",
-    "base",
-    SAMPLES,
-)
-"""These must never be behind them."""
+_GROUNDWORK = [name for name in (*FILES, *FOLDERS) if name not in OUTCOME]
 
 
 class OpenFile(NamedTuple):
@@ -54,10 +42,10 @@ class Snapshot:
 
     def __init__(self, folder: Path, stack: ExitStack) -> None:
         self._folder, self._stack = folder, stack
-        # The order of these three lines gives the guarantees stated above.
+        # In this order, the outcome is never ahead of the checkpoints, nor the rest behind them.
         self.outcome = self._open_all(OUTCOME)
         self.checkpoints = self._best_and_newest()
-        self.groundwork = self._open_all(GROUNDWORK)
+        self.groundwork = self._open_all(_GROUNDWORK)
 
     @property
     def newest(self) -> Checkpoint | None:
@@ -65,8 +53,8 @@ class Snapshot:
 
     @property
     def run_id(self) -> str | None:
-        record = self.groundwork.get("run.json")
-        return parse_run_id(record.read()) if record else None
+        record = self.groundwork.get(RECORD)
+        return parsed(record.read()).get("id") if record else None
 
     def _best_and_newest(self) -> list[tuple[Checkpoint, dict[str, OpenFile]]]:
         while True:
@@ -88,7 +76,7 @@ class Snapshot:
                 return checkpoint, files
         return None
 
-    def _open_all(self, names: tuple[str, ...]) -> dict[str, OpenFile]:
+    def _open_all(self, names: Iterable[str]) -> dict[str, OpenFile]:
         """An entry that is damaged is left out, so that it cannot replace a whole copy."""
         entries = ((name, self._open_entry(name)) for name in names)
         return {n: f for top, files in entries if _is_whole(top, files) for n, f in files.items()}

@@ -9,37 +9,31 @@ from pathlib import Path
 from types import TracebackType
 from typing import NamedTuple
 
-from jaxtrain import atomic
-from jaxtrain.checkpoints.contents import (
-    Contents,
-    checkpoint_folders,
-    last_step,
-    last_step_in,
-    spare_name,
-    step_of,
-    step_without_checkpoints,
-)
-from jaxtrain.checkpoints.download import Download
+from jaxtrain.checkpoints.contents import Contents, final_step
 from jaxtrain.checkpoints.drive import check_mounted, drive_of
-from jaxtrain.checkpoints.folder import LockedFolder, read_run_id
-from jaxtrain.checkpoints.locate import cached_copy, locate_run
+from jaxtrain.checkpoints.folder import LockedFolder
+from jaxtrain.checkpoints.locate import cached_copy
 from jaxtrain.checkpoints.manifest import saved_steps
-from jaxtrain.checkpoints.mend import has_record, mend_from_checkpoint, mend_from_mirror
 from jaxtrain.checkpoints.mirror import Mirror
 from jaxtrain.checkpoints.ownership import (
     BOOKKEEPING,
     OWN_NAMES,
     RECORD,
-    discard_checkpoint,
-    parsed,
+    has_whole_record,
+    read_json,
+    read_run_id,
+)
+from jaxtrain.checkpoints.recovery import (
+    Download,
+    adopt_copied_mirror,
+    mend_from_checkpoint,
+    mend_from_mirror,
 )
 from jaxtrain.checkpoints.remote import RemoteFolder, local_path
 from jaxtrain.checkpoints.upload import FEWEST_KEPT
 from jaxtrain.config.cache import MARKER
 from jaxtrain.config.units import format_size
 from jaxtrain.errors import JaxtrainError, UserError
-
-__all__ = ["RunStorage", "free_place_beside", "locate_run", "resolve_places"]
 
 logger = logging.getLogger(__name__)
 
@@ -86,7 +80,7 @@ class RunStorage:
             if restart:
                 storage.moved = _restart(locked, mirrors, inputs)
             else:
-                _adopt_copied_mirror(folder)
+                adopt_copied_mirror(folder)
                 mend_from_checkpoint(folder)
                 for each in mirrors:
                     _reconcile(locked, each, admit)
@@ -221,10 +215,11 @@ def _reconcile(locked: LockedFolder, mirror: Mirror, admit: Admit) -> None:
     folder, remote = locked.path, mirror.remote
     try:
         mirror.check_is_run()
-        contents = Contents.read(remote)
-        is_known, synced = has_record(folder), (folder / MARKER).read_bytes() == MIRRORED.encode()
+        contents = Contents(remote)
+        is_known = has_whole_record(folder)
+        synced = (folder / MARKER).read_bytes() == MIRRORED.encode()
         different = is_known and contents.belongs_to_another({read_run_id(folder)})
-        setback = _setback(folder, remote, contents) if is_known and not different else None
+        setback = _setback(folder, contents) if is_known and not different else None
         if mirror.key == "output":
             # The user knows only the folder on Drive, and may have deleted or replaced it.
             if different or (synced and not remote.sizes) or (setback and setback.ahead is remote):
@@ -237,19 +232,15 @@ def _reconcile(locked: LockedFolder, mirror: Mirror, admit: Admit) -> None:
             )
         elif setback:
             raise setback.refusal(mirror.key)
-        if (
-            not is_known
-            and contents.belongs_to_another(set())
-            and (found := _record(remote, contents))
-        ):
+        if not is_known and contents.belongs_to_another(set()) and (found := _record(contents)):
             admit(found, f"{mirror.key}: {remote}")
-        if Download(remote, contents, folder).catch_up():
+        if Download(contents, folder).catch_up():
             mend_from_checkpoint(folder)
         if contents.index.run_id == read_run_id(folder) or not is_known:
-            mend_from_mirror(folder, remote, contents, synced)
+            mend_from_mirror(folder, contents, synced)
         if is_known and contents.index.under("model"):  # Its last checkpoints may be damaged.
-            length = parsed((folder / RECORD).read_bytes()).get("total_steps", 0)
-            if 0 < length < (ended := last_step_in(remote, contents.index)):
+            length = read_json(folder / RECORD).get("total_steps", 0)
+            if 0 < length < (ended := contents.final_step()):
                 raise _Setback(remote, ended, folder, length).refusal(mirror.key)
     except JaxtrainError:
         raise
@@ -277,35 +268,20 @@ class _Setback(NamedTuple):
         )
 
 
-def _setback(folder: Path, remote: RemoteFolder, contents: Contents) -> _Setback | None:
+def _setback(folder: Path, contents: Contents) -> _Setback | None:
     if saved := saved_steps(folder / "checkpoints"):
-        here, there = max(saved), step_without_checkpoints(remote, contents.index)
-        return _Setback(remote, there, folder, here) if here < there else None
-    summary = folder / "summary.json"
-    has_model = summary.is_file() and (folder / "model").is_dir()
-    here = last_step(summary.read_bytes()) if has_model else 0
+        here, there = max(saved), contents.step_without_checkpoints()
+        return _Setback(contents.remote, there, folder, here) if here < there else None
+    here = final_step(read_json(folder / "summary.json")) if (folder / "model").is_dir() else 0
     there = max((checkpoint.step for checkpoint in contents.checkpoints.values()), default=0)
-    return _Setback(folder, here, remote, there) if 0 < there < here else None
+    return _Setback(folder, here, contents.remote, there) if 0 < there < here else None
 
 
-def _record(remote: RemoteFolder, contents: Contents) -> bytes | None:
+def _record(contents: Contents) -> bytes | None:
+    """The mirror's `run.json`, if it has a whole one."""
     checksum = contents.index.files.get(RECORD)
-    names = (RECORD, spare_name(checksum)) if checksum else ()
-    return next((remote.read(n) for n in names if checksum and remote.holds(n, checksum)), None)
-
-
-def _adopt_copied_mirror(folder: Path) -> None:
-    """Turns a mirror that is now used as `output` into a plain run folder, repairing torn files."""
-    if not (folder / BOOKKEEPING).is_dir():
-        return
-    remote = RemoteFolder(str(folder))
-    contents = Contents.read(remote)
-    Download(remote, contents, folder).mend_in_place()
-    for name in checkpoint_folders(remote):
-        unfinished = name not in contents.checkpoints and step_of(name) not in contents.index.steps
-        if name.endswith(".spare") or unfinished:
-            discard_checkpoint(folder / name)
-    atomic.remove_folder(folder / BOOKKEEPING)
+    name = contents.whole_copy(RECORD, checksum) if checksum else None
+    return contents.remote.read(name) if name else None
 
 
 def _warn_of_room(folder: Path, needed: int) -> None:

@@ -6,17 +6,9 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from jaxtrain.checkpoints.checksums import checksum_of, read_chunks
-from jaxtrain.checkpoints.contents import (
-    SPARES,
-    Contents,
-    checkpoint_folders,
-    holds_checkpoint,
-    spare_name,
-    step_without_checkpoints,
-)
+from jaxtrain.checkpoints.contents import SPARES, Contents, spare_name
 from jaxtrain.checkpoints.manifest import CHECKPOINT_FILE, MANIFEST, Checkpoint, steps_to_keep
 from jaxtrain.checkpoints.ownership import RECORDS, REPLACED
-from jaxtrain.checkpoints.remote import RemoteFolder
 from jaxtrain.checkpoints.snapshot import OpenFile, Snapshot
 from jaxtrain.errors import JaxtrainError
 
@@ -28,14 +20,10 @@ FEWEST_KEPT = 2
 
 class Upload:
     def __init__(
-        self,
-        snapshot: Snapshot,
-        remote: RemoteFolder,
-        contents: Contents,
-        pending: Collection[int] | None = None,
+        self, snapshot: Snapshot, contents: Contents, pending: Collection[int] | None
     ) -> None:
         """For a place that uploads later, `pending` lists the steps that may not have arrived."""
-        self._snapshot, self._place, self._contents = snapshot, remote, contents
+        self._snapshot, self._remote, self._contents = snapshot, contents.remote, contents
         self._once_ours = {name for index in contents.indexes for name in index.files}
         self._pending = pending
         self._checkpoints = [pair for pair in snapshot.checkpoints if not self._must_stay(pair[0])]
@@ -62,7 +50,7 @@ class Upload:
     def _is_there(self, checkpoint: Checkpoint) -> bool:
         folder = f"checkpoints/{checkpoint.step}"
         return self._contents.checkpoints.get(folder) == checkpoint and all(
-            self._place.sizes.get(f"{folder}/{name}") == checksum.size
+            self._remote.sizes.get(f"{folder}/{name}") == checksum.size
             for name, checksum in checkpoint.files.items()
         )
 
@@ -71,19 +59,19 @@ class Upload:
         folder = f"checkpoints/{checkpoint.step}"
         old = self._contents.checkpoints.get(folder, checkpoint)
         is_at_risk = self._pending is not None and old != checkpoint
-        return is_at_risk and holds_checkpoint(self._place, folder, old)
+        return is_at_risk and self._contents.holds_checkpoint(folder)
 
     def _refuse_to_go_back(self, newest: Checkpoint | None) -> None:
         """Another machine may have taken the run further while we could not see the mirror."""
         if newest is None and self._contents.had_checkpoint:
             raise JaxtrainError("it has checkpoints, and the local folder has no whole one")
-        ended = step_without_checkpoints(self._place, self._contents.index)
+        ended = self._contents.step_without_checkpoints()
         if newest and ended > newest.step:
             raise JaxtrainError(f"it is at step {ended}, ahead of the local folder")
         for folder, checkpoint in self._contents.checkpoints.items():
             usable = checkpoint.step <= (self._contents.index.covers or 0)
             ahead = newest and usable and checkpoint.step > newest.step
-            if ahead and holds_checkpoint(self._place, folder, checkpoint):
+            if ahead and self._contents.holds_checkpoint(folder):
                 raise JaxtrainError(f"it is at step {checkpoint.step}, ahead of the local folder")
 
     def _publish(self, files: dict[str, OpenFile], steps: list[int]) -> None:
@@ -91,7 +79,7 @@ class Upload:
         tops = {name.partition("/")[0] for name in files}
         old, newest = self._contents.index, self._snapshot.newest
         others = {n: c for n, c in old.files.items() if n.partition("/")[0] not in tops}
-        stale = {n: f for n, f in files.items() if not self._place.holds(n, f.checksum)}
+        stale = {n: f for n, f in files.items() if not self._remote.holds(n, f.checksum)}
         for name, file in stale.items():
             self._keep_if_not_ours(name, file)
             replaces = name in RECORDS or old.files.get(name, file.checksum) != file.checksum
@@ -105,14 +93,14 @@ class Upload:
         )
         if new != old or not old.generation:
             new = replace(new, generation=old.generation + 1)
-            new.write(self._place)
+            new.write(self._remote)
             self._contents.indexes = [new, old]
         for name, file in stale.items():
             self._put(name, file)
 
     def _keep_if_not_ours(self, name: str, new: OpenFile) -> None:
         """A file that is neither an earlier copy nor a torn one may be the user's edit."""
-        place, indexes = self._place, [each for each in self._contents.indexes if each.generation]
+        place, indexes = self._remote, [i for i in self._contents.indexes if i.generation]
         known = [index.files[name] for index in indexes if name in index.files]
         if not place.sizes.get(name) or any(place.holds(name, checksum) for checksum in known):
             return
@@ -127,8 +115,8 @@ class Upload:
         logger.warning("%s/%s was not as jaxtrain wrote it, and is kept as %s.", place, name, aside)
 
     def _put(self, name: str, file: OpenFile) -> None:
-        if not self._place.holds(name, file.checksum):
-            self._place.write(name, file.chunks(), file.checksum)
+        if not self._remote.holds(name, file.checksum):
+            self._remote.write(name, file.chunks(), file.checksum)
 
     def _copy_checkpoint(self, checkpoint: Checkpoint, files: dict[str, OpenFile]) -> None:
         folder = f"checkpoints/{checkpoint.step}"
@@ -141,8 +129,8 @@ class Upload:
                 self._remove_checkpoint(target)
             for name, file in files.items():
                 self._put(f"{target}/{name}", file)
-            if not self._place.holds(f"{target}/{MANIFEST}", checksum_of([manifest])):
-                self._place.write_bytes(f"{target}/{MANIFEST}", manifest)
+            if not self._remote.holds(f"{target}/{MANIFEST}", checksum_of([manifest])):
+                self._remote.write_bytes(f"{target}/{MANIFEST}", manifest)
         self._contents.checkpoints[folder] = checkpoint
 
     def _prune(self, newest: Checkpoint) -> list[int]:
@@ -157,7 +145,7 @@ class Upload:
             arrived = complete.keys() - self._pending - {c.step for c in self.new_checkpoints}
             keep = max(keep, sum(step >= max(arrived, default=0) for step in complete))
         kept = steps_to_keep(complete.values(), keep) & complete.keys()
-        for folder in set(checkpoint_folders(self._place)) - {f"checkpoints/{s}" for s in kept}:
+        for folder in {*self._contents.checkpoint_folders()} - {f"checkpoints/{s}" for s in kept}:
             self._remove_checkpoint(folder)
         return sorted(kept)
 
@@ -166,20 +154,20 @@ class Upload:
         listed = checkpoint.files if (checkpoint := self._contents.checkpoints.get(folder)) else {}
         inside = [
             name.removeprefix(f"{folder}/")
-            for name in self._place.sizes
+            for name in self._remote.sizes
             if name.startswith(f"{folder}/")
         ]
         for name in sorted(inside, key=lambda name: name != MANIFEST):
             if name in listed or CHECKPOINT_FILE.fullmatch(name):
-                self._place.remove(f"{folder}/{name}")
-        self._place.remove_empty_folders()
+                self._remote.remove(f"{folder}/{name}")
+        self._remote.remove_empty_folders()
 
     def _remove_leftovers(self) -> None:
         """Removes files that the run once had. Small spares stay, in case an index is lost."""
         indexes = self._contents.indexes
         spares = {spare_name(i.files[name]) for i in indexes for name in RECORDS if name in i.files}
-        for name in list(self._place.sizes):
+        for name in list(self._remote.sizes):
             ours = name.startswith(f"{SPARES}/") or name in self._once_ours
             if ours and name not in spares and name not in indexes[0].files:
-                self._place.remove(name)
-        self._place.remove_empty_folders()
+                self._remote.remove(name)
+        self._remote.remove_empty_folders()

@@ -2,15 +2,22 @@
 
 import json
 import os
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from jaxtrain.checkpoints.folder import read_run_id
 from jaxtrain.checkpoints.locate import locate_run
-from jaxtrain.checkpoints.ownership import RECORD, SAMPLES, changed_files, sealed_files
+from jaxtrain.checkpoints.ownership import (
+    RECORD,
+    SAMPLES,
+    changed_files,
+    read_json,
+    read_run_id,
+    sealed_files,
+)
 from jaxtrain.errors import UserError
 from jaxtrain.reporting.metrics_file import read_records
 from jaxtrain.run_dir.formats import CARD, ModelCard, RunRecord, Sample
@@ -48,11 +55,9 @@ class RunDir:
 
     def summary(self) -> dict[str, Any]:
         """Empty if none can be read: the checkpoints, not this, say where a run stands."""
-        try:
-            summary = json.loads((self.path / SUMMARY).read_bytes())
-        except (OSError, ValueError):
-            return {}
-        return summary if isinstance(summary, dict) else {}
+        with suppress(OSError):
+            return read_json(self.path / SUMMARY)
+        return {}
 
     def samples(self) -> list[Sample]:
         """Empty if none can be read."""

@@ -20,7 +20,7 @@ from jaxtrain.checkpoints.drive import Backlog, drive_of
 from jaxtrain.checkpoints.folder import LockedFolder, try_lock
 from jaxtrain.checkpoints.locate import cached_copy
 from jaxtrain.checkpoints.manifest import FORMAT_VERSION, check_version
-from jaxtrain.checkpoints.ownership import CLUTTER, RECORD, is_whole_record, parsed
+from jaxtrain.checkpoints.ownership import CLUTTER, RECORD, is_whole_record, parsed, read_json
 from jaxtrain.checkpoints.remote import RemoteFolder, local_path
 from jaxtrain.checkpoints.storage import RunStorage, free_place_beside, resolve_places
 from jaxtrain.config.schema import Config, named_files
@@ -64,7 +64,7 @@ class RunGroup:
         return RunGroup(folder, index["kind"], [inside(location, name) for name in names])
 
     def summary(self) -> dict[str, Any]:
-        return parsed(path.read_bytes()) if (path := self.folder / SUMMARY).is_file() else {}
+        return read_json(self.folder / SUMMARY)
 
 
 class GroupWriter:
@@ -241,8 +241,7 @@ def _move_aside(config: Config, found: dict[str, str | None]) -> None:
 
 def _unstage(folder: Path) -> None:
     """Runs on Drive train in local copies, which would otherwise come back."""
-    index = parsed((folder / INDEX).read_bytes()) if (folder / INDEX).is_file() else {}
-    for member in (folder / name for name in _members(index)):
+    for member in (folder / name for name in _members(read_json(folder / INDEX))):
         _unstage(member)
         if (staged := cached_copy("staged", str(member))).exists():
             locked = LockedFolder(staged, str(member))

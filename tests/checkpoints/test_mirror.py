@@ -7,8 +7,8 @@ import time
 import pytest
 
 from jaxtrain.atomic import write_text
+from jaxtrain.checkpoints.locate import locate_run
 from jaxtrain.checkpoints.manifest import newest_whole
-from jaxtrain.checkpoints.storage import locate_run
 from jaxtrain.errors import JaxtrainError
 from tests.checkpoints.faults import Remote, damage, largest_file
 from tests.checkpoints.runs import (

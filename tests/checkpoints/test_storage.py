@@ -5,7 +5,8 @@ import sys
 import fsspec
 import pytest
 
-from jaxtrain.checkpoints.storage import RunStorage, locate_run
+from jaxtrain.checkpoints.locate import locate_run
+from jaxtrain.checkpoints.storage import RunStorage
 from jaxtrain.errors import JaxtrainError, UserError
 from tests.checkpoints.faults import Remote
 from tests.checkpoints.runs import (

@@ -1,4 +1,7 @@
-"""Takes a run out of a mirror, trusting only what passes its checksum."""
+"""Brings a run back from its mirror, and puts back a local run's damaged or missing files.
+
+Only what passes its checksum is trusted.
+"""
 
 import logging
 from contextlib import suppress
@@ -7,22 +10,21 @@ from pathlib import Path
 
 from jaxtrain import atomic
 from jaxtrain.checkpoints.checksums import Checksum, DamagedError, checksum_of_path
-from jaxtrain.checkpoints.contents import (
-    Contents,
-    Index,
-    checkpoint_folders,
-    fetch,
-    spare_name,
-    step_of,
-)
+from jaxtrain.checkpoints.contents import Contents, Index, step_of
 from jaxtrain.checkpoints.manifest import MANIFEST, Checkpoint, if_whole, newest_whole
 from jaxtrain.checkpoints.ownership import (
+    BOOKKEEPING,
     COPIED,
     FILES,
     FOLDERS,
+    RECORD,
     RECORDS,
+    SEAL,
     SEALED,
     changed_files,
+    discard_checkpoint,
+    has_whole_record,
+    is_whole_record,
     rescue,
     sealed_files,
     set_aside,
@@ -35,32 +37,30 @@ logger = logging.getLogger(__name__)
 
 
 class Download:
-    def __init__(
-        self, remote: RemoteFolder, contents: Contents, folder: Path, is_cache: bool = False
-    ) -> None:
+    def __init__(self, contents: Contents, folder: Path, is_cache: bool = False) -> None:
         """A folder that `is_cache` holds nothing of its own that could be lost."""
-        self._place, self._contents, self._folder = remote, contents, folder
+        self._remote, self._contents, self._folder = contents.remote, contents, folder
         self._is_cache = is_cache
 
     def catch_up(self) -> bool:
         """Brings the run back if the mirror has a newer whole checkpoint, and says if it did."""
         local = newest_whole(self._folder / "checkpoints")
-        for source in checkpoint_folders(self._place):
+        for source in self._contents.checkpoint_folders():
             if local and step_of(source) <= local.step:
                 break
             try:
                 self._continue_from(source)
             except DamagedError as damage:
-                if source in self._contents.checkpoints or self._was_copied(source):
-                    logger.warning("%s/%s is damaged: %s.", self._place, source, damage)
+                if self._contents.was_copied(source):
+                    logger.warning("%s/%s is damaged: %s.", self._remote, source, damage)
             else:
-                logger.info("Brought step %d back from %s.", step_of(source), self._place)
+                logger.info("Brought step %d back from %s.", step_of(source), self._remote)
                 return True
         if local:
             self._mend_best(local)
         elif self._contents.had_checkpoint:
             raise JaxtrainError(
-                f"Every checkpoint in {self._place} is damaged, so the run cannot continue. "
+                f"Every checkpoint in {self._remote} is damaged, so the run cannot continue. "
                 "Nothing was changed. If the files are still being uploaded, try again later. "
                 "Otherwise put back a good copy, or start again with --restart."
             )
@@ -76,18 +76,14 @@ class Download:
         try:
             index = self._index_for(local) if local else self.sound_index()
         except DamagedError as damage:
-            raise JaxtrainError(f"The run in {self._place} is damaged: {damage}.") from damage
+            raise JaxtrainError(f"The run in {self._remote} is damaged: {damage}.") from damage
         self._files_at(local.step if local else 0, index)
 
     def sound_index(self) -> Index:
         """The newest index whose records are all whole."""
         for index in self._contents.indexes:
             records = {name: index.files[name] for name in RECORDS if name in index.files}
-            lost = [
-                name
-                for name, checksum in records.items()
-                if not any(self._place.holds(n, checksum) for n in (name, spare_name(checksum)))
-            ]
+            lost = [name for name, c in records.items() if not self._contents.whole_copy(name, c)]
             if not lost:
                 return index
         raise DamagedError(f"{lost[0]} fails its checksum")
@@ -98,15 +94,12 @@ class Download:
             try:
                 self._entry(top, index.under(top))
             except DamagedError as damage:
-                logger.warning("Left out %s/%s: %s.", self._place, top, damage)
+                logger.warning("Left out %s/%s: %s.", self._remote, top, damage)
                 self._entry(top, {})
                 with_summary &= top != "model"
         for name in RECORDS:
             wanted = with_summary or name != "summary.json"
             self._entry(name, index.under(name) if wanted else {})
-
-    def _was_copied(self, source: str) -> bool:
-        return step_of(source) in self._contents.index.steps
 
     def _continue_from(self, source: str) -> None:
         checkpoint = self._contents.checkpoints.get(source)
@@ -151,10 +144,10 @@ class Download:
     def _checkpoint(self, source: str, target: Path) -> None:
         checkpoint = self._contents.checkpoints[source]
         for name, checksum in checkpoint.files.items():  # Before any slow download begins.
-            if self._place.sizes.get(f"{source}/{name}") != checksum.size:
+            if self._remote.sizes.get(f"{source}/{name}") != checksum.size:
                 raise DamagedError(f"{name} is missing or cut short")
         for name, checksum in checkpoint.files.items():
-            self._place.download(f"{source}/{name}", checksum, target / name)
+            self._remote.download(f"{source}/{name}", checksum, target / name)
         (target / MANIFEST).write_bytes(checkpoint.to_bytes())
 
     def _entry(self, top: str, files: dict[str, Checksum]) -> None:
@@ -168,7 +161,9 @@ class Download:
         is_kept = top in SEALED and not self._is_cache
         if not files and is_kept:
             # An earlier model that is whole is better than none.
-            if changed_files(path) or (self._place.path == self._folder and not sealed_files(path)):
+            if changed_files(path) or (
+                self._remote.path == self._folder and not sealed_files(path)
+            ):
                 set_aside(self._folder, top)
         elif not files:
             (atomic.remove_folder if path.is_dir() else Path.unlink)(path)
@@ -176,9 +171,74 @@ class Download:
             replacing = atomic.replacing_folder if top in FOLDERS else atomic.replacing_file
             with replacing(path) as target:
                 for name, checksum in files.items():
-                    fetch(self._place, name, checksum, target / Path(name).relative_to(top))
-                if is_kept and self._place.path != self._folder:
+                    self._contents.fetch(name, checksum, target / Path(name).relative_to(top))
+                if is_kept and self._remote.path != self._folder:
                     rescue(path, target)
                 elif is_kept:  # Changed files are torn copies; only added ones are the user's.
                     for added in [p for p in path.glob("*") if not (target / p.name).exists()]:
                         set_aside(self._folder, f"{top}/{added.name}")
+
+
+def mend_from_checkpoint(folder: Path) -> None:
+    if (checkpoint := newest_whole(folder / "checkpoints")) is None:
+        return
+    for name in checkpoint.files.keys() & COPIED:
+        path, saved = folder / name, folder / "checkpoints" / str(checkpoint.step)
+        found, copy = path.read_bytes() if path.is_file() else b"", (saved / name).read_bytes()
+        # Both go on changing after a checkpoint: the record by rewriting, the metrics by growing.
+        is_whole = is_whole_record(found) if name == RECORD else found.startswith(copy)
+        if not (is_whole and path.exists()):
+            with atomic.replacing_file(path) as mended:
+                mended.write_bytes(copy)
+                _make_way(folder, name, saved)
+
+
+def mend_from_mirror(folder: Path, contents: Contents, synced: bool) -> None:
+    """`synced` says that the last command left the two alike, so that any difference is damage."""
+    index, local = contents.index, newest_whole(folder / "checkpoints")
+    step, summary = local.step if local else 0, checksum_of_path(folder / "summary.json")
+    # With one of its two slots lost, the index that is left may be out of date.
+    is_current = len(contents.indexes) == 2 and step == max(index.steps, default=0)
+    ended_alike = summary == index.files.get("summary.json") and contents.final_step()
+    if is_current and (synced or ended_alike):
+        wanted = index.files
+    else:
+        wanted = {} if has_whole_record(folder) else index.under(RECORD)
+        for top in (top for top in SEALED if not sealed_files(folder / top)):
+            files = index.under(top)
+            has_rest = all(
+                checksum_of_path(folder / n) == files[n] for n in files if n != f"{top}/{SEAL}"
+            )
+            # The starting weights never change, so a checkpoint can verify the mirror's.
+            if has_rest or (top == "base" and local and len(contents.indexes) == 2):
+                wanted |= files
+    for name, checksum in wanted.items():
+        _put_back(folder, name, checksum, contents)
+    for top in SEALED:
+        listed = sealed_files(folder / top)
+        for name in listed.keys() & changed_files(folder / top):
+            _put_back(folder, f"{top}/{name}", listed[name], contents)
+
+
+def adopt_copied_mirror(folder: Path) -> None:
+    """Turns a mirror that is now used as `output` into a plain run folder, repairing torn files."""
+    if not (folder / BOOKKEEPING).is_dir():
+        return
+    contents = Contents(RemoteFolder(str(folder)))
+    Download(contents, folder).mend_in_place()
+    for name in contents.checkpoint_folders():
+        if name.endswith(".spare") or not contents.was_copied(name):
+            discard_checkpoint(folder / name)
+    atomic.remove_folder(folder / BOOKKEEPING)
+
+
+def _put_back(folder: Path, name: str, checksum: Checksum, contents: Contents) -> None:
+    if checksum_of_path(folder / name) != checksum:
+        with suppress(DamagedError), atomic.replacing_file(folder / name) as mended:
+            contents.fetch(name, checksum, mended)
+            _make_way(folder, name, contents.remote)
+
+
+def _make_way(folder: Path, name: str, source: object) -> None:
+    set_aside(folder, name)
+    logger.info("Mended %s from %s.", name, source)
