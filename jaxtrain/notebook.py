@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Literal
 
 from jaxtrain import atomic
-from jaxtrain.checkpoints.drive import Backlog, unmounted
+from jaxtrain.checkpoints.drive import Backlog, is_mounted, unmounted
 from jaxtrain.checkpoints.manifest import newest_whole, saved_steps
 from jaxtrain.checkpoints.ownership import is_run_folder
 from jaxtrain.errors import JaxtrainError, UserError
@@ -150,13 +150,8 @@ def _keep_installer(file: Path, drive: Path) -> None:
         logger.info("Kept jaxtrain as %s, for the next runtime.", kept)
 
 
-def _is_mounted(drive: Path) -> bool:
-    # A mount that has dropped raises OSError, which `os.path` reads as "no".
-    return os.path.isdir(drive / "MyDrive")  # noqa: PTH112
-
-
 def _mount_again(mount_point: Path) -> None:
-    if _is_mounted(mount_point):
+    if is_mounted(mount_point):
         return
     from google.colab import drive
 
@@ -173,13 +168,13 @@ def _mount_again(mount_point: Path) -> None:
 def _flush(mount_point: Path) -> None:
     from google.colab import drive
 
-    from jaxtrain.checkpoints.program_folder import FINISH_SECONDS
+    from jaxtrain.checkpoints.program_folder import FINISH_SECONDS, THREAD
 
-    if not _is_mounted(mount_point):
+    if not is_mounted(mount_point):
         logger.info("Drive is not mounted, so nothing can be flushed.")
         return
     for thread in threading.enumerate():  # What `predict` compiled is still on its way to Drive.
-        if thread.name == "jaxtrain-programs":
+        if thread.name == THREAD:
             thread.join(FINISH_SECONDS)
     logger.info("Waiting for Drive to upload. Keep this runtime until that is done.")
     try:

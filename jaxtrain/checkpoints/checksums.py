@@ -74,6 +74,12 @@ def checksum_of_path(path: Path) -> Checksum | None:
         return checksum_of_file(file)
 
 
+def checksums_in(folder: Path) -> dict[str, Checksum]:
+    """Of every file, by its name within the folder."""
+    found = ((path, checksum_of_path(path)) for path in sorted(folder.rglob("*")))
+    return {path.relative_to(folder).as_posix(): checksum for path, checksum in found if checksum}
+
+
 def seal(content: dict[str, Any]) -> bytes:
     """`content` as JSON that `unseal` can tell from a torn or altered copy."""
     content = json.loads(json.dumps(content))  # As it will be read: tuples are lists, keys text.

@@ -45,14 +45,17 @@ def mount_again(*places: object) -> None:
             unmounted[drive]()
 
 
+def is_mounted(drive: Path) -> bool:
+    # A mount that has dropped raises OSError, which `os.path` reads as "no".
+    return os.path.isdir(drive / "MyDrive")  # noqa: PTH112
+
+
 def check_mounted(path: Path) -> None:
     """Writing under an unmounted Drive would fill the local disk and block the next mount."""
     drive = drive_of(path)
     if drive is None:
         return
-    # A mount that has dropped raises OSError, which `os.path` reads as "no".
-    mounted = os.path.isdir(drive / "MyDrive")  # noqa: PTH112
-    if not mounted or (drive in _MOUNT_POINTS and not os.path.ismount(drive)):
+    if not is_mounted(drive) or (drive in _MOUNT_POINTS and not os.path.ismount(drive)):
         raise UserError(
             f"{path} is on Google Drive, which is not mounted. Run this in a notebook cell: "
             f"from google.colab import drive; drive.mount('{drive}')"

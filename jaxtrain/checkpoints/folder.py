@@ -4,6 +4,7 @@ import fcntl
 import itertools
 import logging
 import os
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,6 +31,27 @@ def try_lock(folder: Path) -> int | None:
     except OSError as error:
         logger.warning("Cannot lock %s (%s): start only one run in it.", folder, error.strerror)
     return descriptor
+
+
+def lock_or_refuse(folder: Path, name: object) -> int:
+    """As `try_lock`, for a command that trains. `name` is what the user calls the folder."""
+    if (lock := try_lock(folder)) is None:
+        raise UserError(
+            f"output: another process is training in {name}. Stop it, wait for it, or name "
+            "another folder."
+        )
+    return lock
+
+
+def not_a_run(key: str, place: object, names: Collection[str]) -> UserError:
+    return UserError(
+        f"{key}: {place} is not a run folder, and holds other files, such as {min(names)}. "
+        "Name a new or empty folder."
+    )
+
+
+def cannot_write(output: str, error: OSError) -> UserError:
+    return UserError(f"output: cannot write to {output} ({error.strerror}). Name another folder.")
 
 
 class LockedFolder:
@@ -64,21 +86,11 @@ class LockedFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             names = {path.name for path in self.path.iterdir()} - CLUTTER
             if names and not is_run_folder(self.path):
-                raise UserError(
-                    f"output: {self._name} is not a run folder, and holds other files, such as "
-                    f"{min(names)}. Name a new or empty folder."
-                )
+                raise not_a_run("output", self._name, names)
             (self.path / MARKER).touch()
-            lock = try_lock(self.path)
+            lock = lock_or_refuse(self.path, self._name)
         except OSError as error:
-            raise UserError(
-                f"output: cannot write to {self._name} ({error.strerror}). Name another folder."
-            ) from error
-        if lock is None:
-            raise UserError(
-                f"output: another process is training in {self._name}. Stop it, wait for it, or "
-                "name another folder."
-            )
+            raise cannot_write(self._name, error) from error
         for folder in (self.path, self.path / "checkpoints"):
             atomic.clean_up(folder)
         return lock

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from jaxtrain.checkpoints.contents import Contents, holds_run
 from jaxtrain.checkpoints.drive import Backlog
+from jaxtrain.checkpoints.folder import not_a_run
 from jaxtrain.checkpoints.manifest import saved_steps
 from jaxtrain.checkpoints.ownership import CLUTTER, read_run_id
 from jaxtrain.checkpoints.remote import RemoteFolder
 from jaxtrain.checkpoints.snapshot import Snapshot
 from jaxtrain.checkpoints.upload import Upload
-from jaxtrain.errors import JaxtrainError, UserError
+from jaxtrain.errors import JaxtrainError
 
 logger = logging.getLogger(__name__)
 
@@ -42,10 +43,7 @@ class Mirror:
     def check_is_run(self) -> None:
         names = self.remote.top_names() - CLUTTER
         if names and not holds_run(self.remote):
-            raise UserError(
-                f"{self.key}: {self.remote} holds other files, such as {min(names)}. "
-                "Name a new or empty folder."
-            )
+            raise not_a_run(self.key, self.remote, names)
 
     def start(self) -> None:
         self._run_ids = {read_run_id(self._folder)}

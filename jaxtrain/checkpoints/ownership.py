@@ -15,7 +15,14 @@ from pathlib import Path
 from typing import Any
 
 from jaxtrain import atomic
-from jaxtrain.checkpoints.checksums import Checksum, DamagedError, checksum_of_path, seal, unseal
+from jaxtrain.checkpoints.checksums import (
+    Checksum,
+    DamagedError,
+    checksum_of_path,
+    checksums_in,
+    seal,
+    unseal,
+)
 from jaxtrain.checkpoints.manifest import CHECKPOINT_FILE, MANIFEST, read_manifest
 from jaxtrain.config.cache import MARKER
 
@@ -121,9 +128,9 @@ def replacing_sealed(folder: Path) -> Iterator[Path]:
     """Yields an empty folder, which is sealed and then takes the place of `folder`."""
     with atomic.replacing_folder(folder) as new:
         yield new
-        files = {p.relative_to(new).as_posix(): p for p in sorted(new.rglob("*")) if p.is_file()}
+        files = checksums_in(new)
         files.pop(SEAL, None)
-        (new / SEAL).write_bytes(seal({name: checksum_of_path(files[name]) for name in files}))
+        (new / SEAL).write_bytes(seal(files))
         rescue(folder, new)
 
 

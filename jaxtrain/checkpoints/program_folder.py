@@ -33,7 +33,7 @@ LASTING_BYTES, LASTING_FILES = 10**9, 200
 ANSWER_SECONDS, FETCH_SECONDS, FINISH_SECONDS = 5.0, 30.0, 10.0
 GATHER_SECONDS, RETRY_SECONDS = 2.0, 60.0
 _SLOWEST_BYTES_PER_SECOND = 2e6
-_THREAD = "jaxtrain-programs"
+THREAD = "jaxtrain-programs"
 
 
 class ProgramFolder:
@@ -48,7 +48,7 @@ class ProgramFolder:
         self._writer: Future[None] | None = None
         self._lock, self._hurry = threading.Lock(), threading.Event()
         self._is_slow = self._has_warned = False
-        self._opened = in_background(self._open, _THREAD)
+        self._opened = in_background(self._open, THREAD)
 
     def fetch(self, key: str) -> bytes | None:
         self._wait(self._opened, ANSWER_SECONDS)
@@ -56,7 +56,7 @@ class ProgramFolder:
         if name not in self._sizes or self._is_slow:
             return self._bundle.get(key)
         seconds = ANSWER_SECONDS + self._sizes[name] / _SLOWEST_BYTES_PER_SECOND
-        reading = in_background(lambda: files.read(self.path / name), _THREAD)
+        reading = in_background(lambda: files.read(self.path / name), THREAD)
         return (self._wait(reading, min(seconds, FETCH_SECONDS)) or {}).get(key)
 
     def bundled(self) -> Mapping[str, bytes]:
@@ -70,7 +70,7 @@ class ProgramFolder:
             self._seen.add(key)
             self._pending[key] = value, is_new
             if self._writer is None:
-                self._writer = in_background(self._write_all, _THREAD)
+                self._writer = in_background(self._write_all, THREAD)
                 atexit.register(self.finish)
 
     def finish(self) -> None:
@@ -195,7 +195,7 @@ def _outside_runs(location: str, homes: list[Path]) -> Path | None:
         return path
 
     try:
-        return in_background(resolve, _THREAD).result(ANSWER_SECONDS)
+        return in_background(resolve, THREAD).result(ANSWER_SECONDS)
     except OSError as error:  # A timeout is one too.
         _warn(location, str(error) or "it is too slow")
         return None

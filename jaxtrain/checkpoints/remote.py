@@ -1,6 +1,7 @@
 """Files in a slow and unreliable place: a mounted folder, or a URL that fsspec knows."""
 
 import errno
+import itertools
 import os
 import posixpath
 import re
@@ -143,8 +144,15 @@ class RemoteFolder:
                 with suppress(OSError):  # Object stores have no folders to remove.
                     self._fs.rmdir(self._full(folder))
 
-    def move_to(self, other: "RemoteFolder", last: tuple[str, ...]) -> None:
-        """Moves everything. Without renames, names that start with `last` leave last."""
+    def move_aside(self, last: tuple[str, ...]) -> "RemoteFolder":
+        """Moves all to `NAME.old-N`. Without renames, names that start with `last` leave last."""
+        if not self.path and "/" not in self.location.partition("://")[2]:
+            raise UserError(
+                "checkpoint.mirror: --restart cannot move aside a whole bucket. Name a folder in "
+                f"it, such as {self}/run."
+            )
+        candidates = (RemoteFolder(f"{self.location}.old-{n}") for n in itertools.count(1))
+        other = next(candidate for candidate in candidates if not candidate.top_names())
         if self.path and other.path:
             with suppress(OSError):
                 self.path.rename(other.path)
@@ -156,6 +164,7 @@ class RemoteFolder:
             self.remove(name)
         self.remove_empty_folders()
         self._verified.clear()
+        return other
 
     def _stop_if_abandoned(self) -> None:
         if self.abandoned:

@@ -1,12 +1,10 @@
 """Where a run lives: a locked local folder, and the mirrors that outlast the machine."""
 
-import itertools
 import logging
 import shutil
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from types import TracebackType
 from typing import NamedTuple
 
 from jaxtrain.checkpoints.contents import Contents, final_step
@@ -44,17 +42,8 @@ Admit = Callable[[bytes, str], object]
 
 
 class RunStorage:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        """The absolute local folder to work in."""
-        self.moved: dict[str, str] = {}
-        """Where a restart has put each place of the old run."""
-        self._locked: LockedFolder | None = None
-        self._mirrors: list[Mirror] = []
-
-    @classmethod
-    def open(
-        cls,
+    def __init__(
+        self,
         output: str,
         mirror: str | None,
         *,
@@ -63,35 +52,36 @@ class RunStorage:
         inputs: Sequence[str] = (),
         admit: Admit = lambda record, place: None,
         drive_speed: int | None = None,
-    ) -> "RunStorage":
+    ) -> None:
         """Locks the run, and brings it back from the mirror if that is further on.
 
         Other hosts than the main one only learn the folder, and must wait for it to open.
         A restart leaves the user's `inputs` where they are, even inside the old run.
         """
         folder, remotes = resolve_places(output, mirror)
-        storage = cls(folder)
-        if not is_main:
-            return storage
-        mirrors = [Mirror(folder, remote, key) for key, remote in remotes.items()]
-        locked = LockedFolder(folder, output)
+        self.folder = folder
+        """The absolute local folder to work in."""
+        self.moved: dict[str, str] = {}
+        """Where a restart has put each place of the old run."""
+        self._mirrors = [Mirror(folder, place, key) for key, place in remotes.items() if is_main]
+        self._locked = LockedFolder(folder, output) if is_main else None
+        if self._locked is None:
+            return
         with ExitStack() as on_failure:
-            on_failure.callback(locked.release)
+            on_failure.callback(self._locked.release)
             if restart:
-                storage.moved = _restart(locked, mirrors, inputs)
+                self.moved = _restart(self._locked, self._mirrors, inputs)
             else:
                 adopt_copied_mirror(folder)
                 mend_from_checkpoint(folder)
-                for each in mirrors:
-                    _reconcile(locked, each, admit)
+                for each in self._mirrors:
+                    _reconcile(self._locked, each, admit)
             (folder / MARKER).write_text("")
             on_failure.pop_all()
-        storage._locked, storage._mirrors = locked, mirrors
-        for each in mirrors:
+        for each in self._mirrors:
             if each.backlog and drive_speed:
                 each.backlog.assume_speed(drive_speed)
             each.start()
-        return storage
 
     def sync(self) -> None:
         """Asks the mirror to catch up. Never blocks, and may be called from any thread."""
@@ -128,9 +118,7 @@ class RunStorage:
     def __enter__(self) -> "RunStorage":
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
         try:
             self.close()
         except JaxtrainError as failure:
@@ -170,8 +158,7 @@ def _restart(locked: LockedFolder, mirrors: list[Mirror], inputs: Sequence[str])
         try:
             mirror.check_is_run()
             if mirror.remote.top_names():
-                aside = free_place_beside(mirror.remote)
-                mirror.remote.move_to(aside, last=(BOOKKEEPING, "run.json"))
+                aside = mirror.remote.move_aside(last=(BOOKKEEPING, RECORD))
                 moved[mirror.remote.location] = aside.location
                 logger.info("Moved the old run to %s.", aside)
                 if mirror.remote.path and aside.path:
@@ -198,16 +185,6 @@ def _return_inputs(folder: Path, aside: Path, inputs: Sequence[str], mark: str) 
         (Path.mkdir if mark == BOOKKEEPING else Path.touch)(folder / mark)
         for entry in [entry for entry in aside.iterdir() if entry.name not in OWN_NAMES]:
             entry.rename(folder / entry.name)
-
-
-def free_place_beside(remote: RemoteFolder) -> RemoteFolder:
-    if not remote.path and "/" not in remote.location.partition("://")[2]:
-        raise UserError(
-            f"checkpoint.mirror: --restart cannot move aside a whole bucket. Name a folder in it, "
-            f"such as {remote}/run."
-        )
-    candidates = (RemoteFolder(f"{remote.location}.old-{n}") for n in itertools.count(1))
-    return next(candidate for candidate in candidates if not candidate.top_names())
 
 
 def _reconcile(locked: LockedFolder, mirror: Mirror, admit: Admit) -> None:

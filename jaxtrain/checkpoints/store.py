@@ -18,7 +18,7 @@ import jax
 
 from jaxtrain import atomic
 from jaxtrain.checkpoints.arrays import ArrayFiles
-from jaxtrain.checkpoints.checksums import DamagedError, checksum_of_path
+from jaxtrain.checkpoints.checksums import DamagedError, checksums_in
 from jaxtrain.checkpoints.manifest import (
     MANIFEST,
     Checkpoint,
@@ -156,11 +156,7 @@ class CheckpointStore:
     def _commit(self, unfinished: Path, checkpoint: Checkpoint, copies: dict[str, bytes]) -> None:
         for name, content in copies.items():
             (unfinished / name).write_bytes(content)
-        files = {
-            path.relative_to(unfinished).as_posix(): checksum
-            for path in sorted(unfinished.rglob("*"))
-            if (checksum := checksum_of_path(path))
-        }
+        files = checksums_in(unfinished)
         if "manifest.ocdbt" not in files:
             raise DamagedError("Orbax wrote no list of arrays")
         (unfinished / MANIFEST).write_bytes(replace(checkpoint, files=files).to_bytes())

@@ -144,6 +144,12 @@ class Sample(BaseModel, extra="forbid"):
     """Of the weights that wrote `after`."""
 
 
+def versioned_json(content: dict[str, Any]) -> bytes:
+    """A summary, or a group's index."""
+    text = json.dumps({"format_version": FORMAT_VERSION} | content, indent=2, ensure_ascii=False)
+    return f"{text}\n".encode()
+
+
 def _read(path: Path, kind: type[Format]) -> Format:
     try:
         content = json.loads(path.read_bytes())

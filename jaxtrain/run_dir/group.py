@@ -4,7 +4,6 @@ Each member is an ordinary run, with its own checkpoints and its own part of the
 files beside them are made from the members, so the same command can always make them again.
 """
 
-import json
 import logging
 import os
 import tempfile
@@ -17,15 +16,16 @@ from typing import Any, Literal
 from jaxtrain import atomic
 from jaxtrain.checkpoints.contents import holds_run
 from jaxtrain.checkpoints.drive import Backlog, drive_of
-from jaxtrain.checkpoints.folder import LockedFolder, try_lock
+from jaxtrain.checkpoints.folder import LockedFolder, cannot_write, lock_or_refuse, not_a_run
 from jaxtrain.checkpoints.locate import cached_copy
-from jaxtrain.checkpoints.manifest import FORMAT_VERSION, check_version
+from jaxtrain.checkpoints.manifest import check_version
 from jaxtrain.checkpoints.ownership import CLUTTER, RECORD, is_whole_record, parsed, read_json
 from jaxtrain.checkpoints.remote import RemoteFolder, local_path
-from jaxtrain.checkpoints.storage import RunStorage, free_place_beside, resolve_places
+from jaxtrain.checkpoints.storage import RunStorage, resolve_places
 from jaxtrain.config.schema import Config, named_files
 from jaxtrain.errors import JaxtrainError, UserError
 from jaxtrain.run_dir.folder import SUMMARY
+from jaxtrain.run_dir.formats import versioned_json
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ class GroupWriter:
     """As the main host of a training command writes it."""
 
     def __init__(self, config: Config, kind: Kind, members: Sequence[str]) -> None:
-        self._index = {"format_version": FORMAT_VERSION, "kind": kind, "members": list(members)}
+        self._index = {"kind": kind, "members": list(members)}
         self._places = _places(config)
         self.folder = self._places["output"].path or Path()
 
@@ -90,15 +90,11 @@ class GroupWriter:
             if held not in (None, "members", kind):
                 raise _holds_another(key, writer._places[key], held, kind)
         with ExitStack() as exits:
-            created = [
-                each for each in (writer.folder, *writer.folder.parents) if not each.exists()
-            ]
+            created = [p for p in (writer.folder, *writer.folder.parents) if not p.exists()]
             try:
                 writer.folder.mkdir(parents=True, exist_ok=True)
             except OSError as error:
-                raise UserError(
-                    f"output: cannot write to {config.output} ({error.strerror}). Name another."
-                ) from error
+                raise cannot_write(config.output, error) from error
             _lock(writer.folder, exits)
             if restart or not found["output"]:  # Else its members may still refuse this command.
                 writer.write_index()
@@ -134,10 +130,7 @@ class GroupWriter:
             self.write_json(SUMMARY, summary | outcome | {"status": "running"})
 
     def write_json(self, name: str, content: dict[str, Any]) -> None:
-        text = json.dumps(
-            {"format_version": FORMAT_VERSION} | content, indent=2, ensure_ascii=False
-        )
-        self.write(name, lambda path: path.write_bytes(f"{text}\n".encode()))
+        self.write(name, lambda path: path.write_bytes(versioned_json(content)))
 
     def write(self, name: str, write: Callable[[Path], object]) -> None:
         """Here and in the mirror. A file that would not change is left alone."""
@@ -163,9 +156,8 @@ def record_of(member: Config) -> str | None:
     """Its `run.json`, from its folder or its mirror. None if it has saved nothing, and is free."""
     for place in _places(member).values():
         with suppress(Exception):  # The run itself will say what is wrong with a place.
-            has_saved = "model" in place.top_names() or any(
-                map(str.isdigit, place.names_in("checkpoints"))
-            )
+            has_model = "model" in place.top_names()
+            has_saved = has_model or any(map(str.isdigit, place.names_in("checkpoints")))
             if has_saved and is_whole_record(record := place.read(RECORD)):
                 return record.decode()
     return None
@@ -204,10 +196,7 @@ def _holds(key: str, place: RemoteFolder, members: Sequence[str]) -> str | None:
         raise
     except Exception:  # A run that opens there decides whether it can do without the place.
         return None
-    raise UserError(
-        f"{key}: {place} is not a run folder, and holds other files, such as {min(names)}. "
-        "Name a new or empty folder."
-    )
+    raise not_a_run(key, place, names)
 
 
 def _members(index: dict[str, Any]) -> list[str]:
@@ -231,12 +220,12 @@ def _move_aside(config: Config, found: dict[str, str | None]) -> None:
         # The mirror goes first: one left behind would bring the old run back.
         for key in [key for key in reversed(found) if found[key] not in (None, "run")]:
             try:
-                places[key].move_to(aside := free_place_beside(places[key]), last=(INDEX,))
+                aside = places[key].move_aside(last=(INDEX,))
             except OSError as error:
                 raise JaxtrainError(f"Cannot move {places[key]} aside: {error}") from error
             logger.info("Moved the old runs to %s.", aside)
     if "run" in found.values():
-        RunStorage.open(config.output, config.checkpoint.mirror, restart=True).close()
+        RunStorage(config.output, config.checkpoint.mirror, restart=True).close()
 
 
 def _unstage(folder: Path) -> None:
@@ -250,15 +239,9 @@ def _unstage(folder: Path) -> None:
 
 
 def _lock(folder: Path, exits: ExitStack) -> None:
-    if drive_of(folder):  # It has no locks. Each member locks its local copy.
-        return
-    if (lock := try_lock(folder)) is None:
-        raise UserError(
-            f"output: another process is training in {folder}. Stop it, wait for it, or name "
-            "another folder."
-        )
-    exits.callback(os.close, lock)
-    atomic.clean_up(folder)
+    if not drive_of(folder):  # Drive has no locks. Each member locks its local copy.
+        exits.callback(os.close, lock_or_refuse(folder, folder))
+        atomic.clean_up(folder)
 
 
 def _holds_another(key: str, place: object, held: str, wanted: str) -> UserError:

@@ -13,8 +13,8 @@ from typing import Any
 
 import yaml
 
-from jaxtrain.atomic import write_text
-from jaxtrain.checkpoints.manifest import FORMAT_VERSION, saved_steps
+from jaxtrain.atomic import write_bytes, write_text
+from jaxtrain.checkpoints.manifest import saved_steps
 from jaxtrain.checkpoints.ownership import (
     MISTAKES,
     PREDICTIONS,
@@ -39,7 +39,7 @@ from jaxtrain.reporting.metrics_file import history
 from jaxtrain.reporting.report import write_report
 from jaxtrain.reporting.reporter import Reporter
 from jaxtrain.run_dir.folder import SUMMARY, RunDir
-from jaxtrain.run_dir.formats import CARD, ModelCard, RunRecord, Sample
+from jaxtrain.run_dir.formats import CARD, ModelCard, RunRecord, Sample, versioned_json
 from jaxtrain.run_dir.group import make_way_for_run
 from jaxtrain.run_dir.model_writer import ModelWriter
 
@@ -52,9 +52,9 @@ WriteInto = Callable[[Path], None]
 
 
 class RunWriter(RunDir):
-    def __init__(self, storage: RunStorage, checkpoints: CheckpointStore) -> None:
+    def __init__(self, storage: RunStorage, store: CheckpointStore, models: ModelWriter) -> None:
         super().__init__(storage.folder)
-        self.checkpoints, self._storage, self._background = checkpoints, storage, ModelWriter()
+        self.checkpoints, self._storage, self._models = store, storage, models
         self.check_room = storage.check_room
         self.results: list[str] = []
         """The files of predictions and mistakes that this run writes when it finishes."""
@@ -69,7 +69,7 @@ class RunWriter(RunDir):
         try:
             if is_main():
                 make_way_for_run(config, restart)
-            storage = RunStorage.open(
+            storage = RunStorage(
                 output,
                 mirror,
                 restart=restart,
@@ -87,12 +87,9 @@ class RunWriter(RunDir):
             if host_count() > 1:
                 _require_shared(storage)
                 storage.moved = from_main(storage.moved)
-            with closing(
-                CheckpointStore(storage.folder / "checkpoints", keep, storage.sync)
-            ) as store:
-                writer = RunWriter(storage, store)
-                with closing(writer._background):
-                    yield writer
+            store = CheckpointStore(storage.folder / "checkpoints", keep, storage.sync)
+            with closing(store), closing(ModelWriter()) as models:
+                yield RunWriter(storage, store, models)
         barrier("done")  # No host may open the run before the main one has written it.
 
     def begin(self, record: RunRecord, keep_base: WriteInto, *, is_new: bool) -> None:
@@ -136,15 +133,12 @@ class RunWriter(RunDir):
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         if is_main():
-            content = {"format_version": FORMAT_VERSION} | summary
-            write_text(
-                self.path / SUMMARY, json.dumps(content, indent=2, ensure_ascii=False) + "\n"
-            )
+            write_bytes(self.path / SUMMARY, versioned_json(summary))
             self._storage.sync()
 
     def stop_offering(self, *, write_last: bool = False) -> None:
         """Waits for a write in progress. One that has not begun is dropped, unless `write_last`."""
-        self._background.close(finish=write_last)
+        self._models.close(finish=write_last)
 
     def offer_model(
         self, card: ModelCard, files: WriteInto, summary: dict[str, Any], now: bool
@@ -156,7 +150,7 @@ class RunWriter(RunDir):
             self.write_model(card, files)
             self.write_summary(summary)
 
-        (self._background.write_if_rested if now else self._background.offer)(write)
+        (self._models.write_if_rested if now else self._models.offer)(write)
 
     def write_mistakes(self, find: Callable[[], list[dict[str, Any]]]) -> None:
         if is_main():
@@ -208,7 +202,7 @@ class RunWriter(RunDir):
 
     def seconds_to_write(self, size: int) -> float:
         """A cautious guess for a last checkpoint and model of this many bytes, mirror included."""
-        measured = self.checkpoints.last_save_seconds + self._background.last_seconds
+        measured = self.checkpoints.last_save_seconds + self._models.last_seconds
         disk = max(2 * measured, size / _CAUTIOUS_DISK_BYTES_PER_SECOND)
         return disk + self._storage.seconds_to_finish(size)
 

@@ -15,7 +15,7 @@ SIZE = 4096
 
 
 def open_run(output, mirror=None, restart=False):
-    return RunStorage.open(str(output), mirror and str(mirror), restart=restart)
+    return RunStorage(str(output), mirror and str(mirror), restart=restart)
 
 
 def weights(step, size=SIZE):

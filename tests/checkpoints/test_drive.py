@@ -21,7 +21,7 @@ SPEED = 200
 
 
 def open_run(output):
-    return RunStorage.open(str(output), None, restart=False, drive_speed=SPEED)
+    return RunStorage(str(output), None, restart=False, drive_speed=SPEED)
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ from tests.checkpoints.runs import (
 HOLDER = """
 import sys
 from jaxtrain.checkpoints.storage import RunStorage
-storage = RunStorage.open(sys.argv[1], None, restart=False)
+storage = RunStorage(sys.argv[1], None, restart=False)
 print("locked", flush=True)
 sys.stdin.read()
 """
@@ -44,7 +44,7 @@ def test_only_a_live_process_holds_the_lock(tmp_path):
         for restart in (False, True):
             with pytest.raises(UserError, match="another process"):
                 open_run(run, restart=restart)
-        assert RunStorage.open(str(run), None, restart=True, is_main=False).folder == run
+        assert RunStorage(str(run), None, restart=True, is_main=False).folder == run
         open_run(shutil.copytree(run, tmp_path / "copy")).close()
         holder.kill()
     open_run(run).close()
