@@ -47,6 +47,8 @@ class HelperError(JaxtrainError):
         super().__init__(self.reason[:MOST_CHARACTERS])
         self.raised = raised
         """The names of the exception's class and its bases. Empty if the child is gone."""
+        self.is_lasting = not raised or "ImportError" in raised
+        """Whether every later call would fail too."""
 
 
 class Helper:

@@ -12,9 +12,9 @@ from tqdm import tqdm
 
 from jaxtrain.reporting.console import in_kernel
 from jaxtrain.reporting.curves import MOST_POINTS, SPLITS, Chart, Curves
-from jaxtrain.reporting.metrics_file import Record
+from jaxtrain.reporting.metrics_file import Record, scores
 from jaxtrain.reporting.rendering import render
-from jaxtrain.reporting.wording import duration, number, score_list
+from jaxtrain.reporting.wording import duration, number
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,8 @@ class ProgressLines:
             self._train = record
         else:
             self._evaluated_step = record["step"]
-            log.info("%s: validation %s", self._place(record["step"]), score_list(record))
+            figures = ", ".join(f"{key} {number(value)}" for key, value in scores(record).items())
+            log.info("%s: validation %s", self._place(record["step"]), figures)
 
     def draw(self) -> None:
         log.info("%s", self._summary())

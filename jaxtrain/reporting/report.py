@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from jaxtrain import atomic
 from jaxtrain.errors import JaxtrainError, UserError
-from jaxtrain.reporting import class_sections, run_sections
+from jaxtrain.reporting import run_sections
 from jaxtrain.reporting.advice import advise
 from jaxtrain.reporting.curves import Chart, Curves
 from jaxtrain.reporting.metrics_file import Record
@@ -22,17 +22,12 @@ if TYPE_CHECKING:
 
 def write_report(folders: Sequence[Path], out: Path) -> None:
     """Writes one run's page, or one that overlays several."""
-    out = Path(out)
-    if not folders:
-        raise UserError("A report needs a run. Give one or more run folders.")
     if out.is_dir():
         raise UserError(f"{out} is a folder. Name a file for the report, such as report.html.")
     runs = _open(folders)
     if len(runs) == 1:
         advice = advise(runs[0].summary, runs[0].records)
-        page = render(
-            "run.html", runs=runs, about=run_sections, classes=class_sections, advice=advice
-        )
+        page = render("run.html", runs=runs, about=run_sections, advice=advice)
     else:
         page = render("comparison.html", runs=runs, about=run_sections)
     try:

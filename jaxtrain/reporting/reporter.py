@@ -2,9 +2,11 @@
 
 import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
+
+import jax
 
 from jaxtrain.config.cache import cache_folder
 from jaxtrain.config.schema import Config, WandbConfig, settings_in_force
@@ -22,9 +24,6 @@ from jaxtrain.reporting.metrics_file import (
 from jaxtrain.reporting.progress import ProgressLines, open_progress
 from jaxtrain.reporting.system import SystemMonitor
 from jaxtrain.reporting.weights_and_biases import WandbWriter, api_key
-
-if TYPE_CHECKING:
-    from jax import Device
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +48,7 @@ class Reporter:
         steps_per_epoch: int,
         start_step: int,
         kept_records: int,
-        devices: Sequence["Device"],
+        devices: Sequence[jax.Device],
         own_optimizer: bool = False,
     ) -> None:
         show_messages()
@@ -67,7 +66,7 @@ class Reporter:
                 self._progress = open_progress(total_steps, steps_per_epoch, start_step, kept)
             except Exception as error:
                 self._drop_progress(error)
-            self._exits.callback(self._close_progress)
+            self._exits.callback(self._show, lambda progress: progress.close())
             self._monitor = SystemMonitor(devices, publish=self._record_system)
             self._exits.callback(self._monitor.close)
             self._exits = self._exits.pop_all()
@@ -83,20 +82,12 @@ class Reporter:
         record = dict(record)  # The loggers read it later, and a callback may change the original.
         for logger in self._loggers:
             logger.record(record)
-        try:
-            if self._progress:
-                self._progress.record(record)
-        except Exception as error:
-            self._drop_progress(error)
+        self._show(lambda progress: progress.record(record))
 
     def advance(self, step: int) -> None:
         """Says that training has reached `step`. Cheap enough to call at every one."""
         self._monitor.step = step
-        try:
-            if self._progress:
-                self._progress.advance(step)
-        except Exception as error:
-            self._drop_progress(error)
+        self._show(lambda progress: progress.advance(step))
 
     def flush(self) -> None:
         """Puts metrics.jsonl on disk, so that a checkpoint never counts a record that is lost."""
@@ -158,10 +149,10 @@ class Reporter:
         for logger in (self._system_file, *self._loggers):
             logger.record(sample)
 
-    def _close_progress(self) -> None:
+    def _show(self, update: Callable[[ProgressLines], None]) -> None:
         try:
             if self._progress:
-                self._progress.close()
+                update(self._progress)
         except Exception as error:
             self._drop_progress(error)
 

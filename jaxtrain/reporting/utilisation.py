@@ -30,8 +30,7 @@ class Utilisation:
             known = [percent for percent in self._percents() if percent is not None]
         except HelperError as error:
             self._errors += 1
-            is_lasting = not error.raised or "ImportError" in error.raised
-            if self._is_wanted and (is_lasting or self._errors >= MOST_ERRORS_IN_A_ROW):
+            if self._is_wanted and (error.is_lasting or self._errors >= MOST_ERRORS_IN_A_ROW):
                 message = "%s utilisation is not logged; the run is not affected. %s failed: %s."
                 log.warning(message, self._platform.upper(), _LIBRARIES[self._platform], error)
                 self.close()

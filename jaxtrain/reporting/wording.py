@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxtrain.reporting.metrics_file import Record, is_number, scores
+from jaxtrain.reporting.metrics_file import is_number
 
 _NAMES = {
     "bleu": "BLEU",
@@ -46,10 +46,6 @@ def duration(seconds: float) -> str:
     return (
         f"{minutes} min {rest:02} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60:02} min"
     )
-
-
-def score_list(record: Record) -> str:
-    return ", ".join(f"{key} {number(value)}" for key, value in scores(record).items())
 
 
 def shortened(text: Any, limit: int) -> str:

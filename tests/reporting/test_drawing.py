@@ -2,7 +2,7 @@ from contextlib import closing
 
 import pytest
 
-from jaxtrain.reporting import charts, drawing
+from jaxtrain.reporting import charts, rendering
 from jaxtrain.reporting.curves import Chart, Line
 from tests import stand_ins
 from tests.run.runs import ROOT, command, finish, settings, summary, write_config
@@ -12,14 +12,14 @@ CHART = Chart("Loss", [Line("train", [(0.5, 2.0), (1.0, 1.0)], "#2f6fde", marked
 
 @pytest.mark.core
 def test_the_helper_draws_what_this_process_would():
-    assert drawing.PAINTER.svg(CHART) == charts.svg(CHART)
+    assert rendering.PAINTER.svg(CHART) == charts.svg(CHART)
 
 
 @stand_ins.FAULTS
 def test_a_broken_matplotlib_costs_the_charts(tmp_path, monkeypatch, caplog, fault, cause):
     stand_ins.install(monkeypatch, tmp_path, "matplotlib", fault)
-    monkeypatch.setattr(drawing, "CHART_SECONDS", stand_ins.deadline(fault))
-    with closing(drawing.Painter()) as painter:
+    monkeypatch.setattr(rendering, "CHART_SECONDS", stand_ins.deadline(fault))
+    with closing(rendering.Painter()) as painter:
         assert painter.svg(CHART) == painter.svg(CHART) == ""
     (line,) = caplog.messages
     assert "matplotlib" in line and cause in line
