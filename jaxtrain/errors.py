@@ -34,11 +34,17 @@ def _message_alone(error: BaseException) -> list[str]:
     return [f"{type(error).__name__}: {error}"]
 
 
-def first_line(error: Exception) -> str:
-    """A library's error, short enough to quote in a message. Our own are quoted whole."""
+def quoted(error: BaseException) -> str:
+    """Our own error's message, or a library's after the name of its class."""
     if isinstance(error, JaxtrainError):
         return str(error)
-    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:200]
+    return f"{type(error).__name__}: {str(error).strip()}"
+
+
+def first_line(error: Exception) -> str:
+    """A library's error, short enough to quote in a message. Our own are quoted whole."""
+    text = quoted(error)
+    return text if isinstance(error, JaxtrainError) else text.splitlines()[0][:200]
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

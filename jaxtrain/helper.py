@@ -22,7 +22,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TextIO
 
-from jaxtrain.errors import JaxtrainError
+from jaxtrain.errors import JaxtrainError, quoted
 
 IMPORT_SECONDS = 180.0
 """From the cold disk of a new runtime, a large library can take a minute."""
@@ -43,7 +43,7 @@ class HelperError(JaxtrainError):
 
     def __init__(self, reason: str, raised: tuple[str, ...] = ()) -> None:
         self.reason = " ".join(reason.split()).rstrip(".")
-        """Whole, unlike the message."""
+        """Whole, unlike the message, so that a secret in it can be found and hidden."""
         super().__init__(self.reason[:MOST_CHARACTERS])
         self.raised = raised
         """The names of the exception's class and its bases. Empty if the child is gone."""
@@ -173,8 +173,8 @@ def load(name: str) -> None:
 
 
 def _failure(error: BaseException) -> dict[str, Any]:
-    reason = str(error) if isinstance(error, JaxtrainError) else f"{type(error).__name__}: {error}"
-    return {"reason": reason, "raised": tuple(kind.__name__ for kind in type(error).__mro__)}
+    # Not `first_line`: a failed import often gives its cause on a later line.
+    return {"reason": quoted(error), "raised": tuple(kind.__name__ for kind in type(error).__mro__)}
 
 
 def _serve(channel: socket.socket) -> None:

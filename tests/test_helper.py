@@ -38,6 +38,12 @@ def test_calls_share_one_child_that_sees_no_accelerator(helper, monkeypatch):
     assert not psutil.pid_exists(child)
 
 
+def test_an_error_keeps_the_cause_on_its_later_lines(helper):
+    with pytest.raises(HelperError) as caught:
+        helper.call(exec, "raise ImportError('Traceback:\\n  libfoo.so is missing')", seconds=120)
+    assert str(caught.value) == "ImportError: Traceback: libfoo.so is missing"
+
+
 def test_output_is_shown_only_on_request(helper, capfd):
     shown = io.StringIO()
     helper.call(print, "dropped", seconds=120)

@@ -119,6 +119,16 @@ def test_a_crashing_client_costs_one_line(tmp_path, monkeypatch, caplog):
     assert "it crashed" in line
 
 
+@pytest.mark.parametrize("start", [180, 380])
+def test_a_long_error_is_not_cut_in_the_middle_of_the_key(tmp_path, monkeypatch, caplog, start):
+    source = f"import os; raise OSError('x' * {start} + os.environ['WANDB_API_KEY'])"
+    stand_ins.install(monkeypatch, tmp_path, "wandb", source)
+    monkeypatch.setenv("WANDB_API_KEY", KEY)
+    with open_reporter(tmp_path / "run", wandb={"project": "tests"}, tensorboard=False):
+        pass
+    assert "x<key>" in caplog.text and KEY[:8] not in caplog.text
+
+
 def test_a_failing_client_gets_colabs_key_and_does_not_leak_it(tmp_path, monkeypatch, caplog):
     source = "import os; raise RuntimeError('refused ' + os.environ['WANDB_API_KEY'])"
     stand_ins.install(monkeypatch, tmp_path, "wandb", source)
