@@ -37,10 +37,12 @@ logger = logging.getLogger(__name__)
 
 
 class Download:
+    """Copies a mirror's whole files into a local folder."""
+
     def __init__(self, contents: Contents, folder: Path, is_cache: bool = False) -> None:
         """A folder that `is_cache` holds nothing of its own that could be lost."""
         self._remote, self._contents, self._folder = contents.remote, contents, folder
-        self._is_cache = is_cache
+        self._is_cache, self._is_in_place = is_cache, contents.remote.path == folder
 
     def catch_up(self) -> bool:
         """Brings the run back if the mirror has a newer whole checkpoint, and says if it did."""
@@ -161,9 +163,7 @@ class Download:
         is_kept = top in SEALED and not self._is_cache
         if not files and is_kept:
             # An earlier model that is whole is better than none.
-            if changed_files(path) or (
-                self._remote.path == self._folder and not sealed_files(path)
-            ):
+            if changed_files(path) or (self._is_in_place and not sealed_files(path)):
                 set_aside(self._folder, top)
         elif not files:
             (atomic.remove_folder if path.is_dir() else Path.unlink)(path)
@@ -172,7 +172,7 @@ class Download:
             with replacing(path) as target:
                 for name, checksum in files.items():
                     self._contents.fetch(name, checksum, target / Path(name).relative_to(top))
-                if is_kept and self._remote.path != self._folder:
+                if is_kept and not self._is_in_place:
                     rescue(path, target)
                 elif is_kept:  # Changed files are torn copies; only added ones are the user's.
                     for added in [p for p in path.glob("*") if not (target / p.name).exists()]:
@@ -180,6 +180,7 @@ class Download:
 
 
 def mend_from_checkpoint(folder: Path) -> None:
+    """Replaces damaged records with the newest checkpoint's copies of them."""
     if (checkpoint := newest_whole(folder / "checkpoints")) is None:
         return
     for name in checkpoint.files.keys() & COPIED:

@@ -109,7 +109,7 @@ class RemoteFolder:
         self._verified[name] = checksum
 
     def write(self, name: str, chunks: Iterable[bytes], checksum: Checksum) -> None:
-        """In place, since a remote may refuse renames. See `contents` for how a tear is found."""
+        """In place, since a remote may refuse renames. `contents.py` copes with a torn file."""
         self._make_folder(posixpath.dirname(name))
         self._verified.pop(name, None)
         started = time.monotonic()

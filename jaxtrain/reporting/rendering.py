@@ -41,7 +41,7 @@ class Painter:
             log.warning(
                 "Charts are left out; nothing else is affected. matplotlib failed: %s.", error
             )
-            self._has_failed = error.is_lasting  # One odd chart says nothing about the next.
+            self._has_failed = error.is_lasting  # Otherwise the next chart may still be drawn.
             return ""
 
     def close(self) -> None:
