@@ -15,7 +15,14 @@ from pathlib import Path
 from typing import Any
 
 from jaxtrain import atomic
-from jaxtrain.checkpoints.checksums import Checksum, DamagedError, checksum_of_path, seal, unseal
+from jaxtrain.checkpoints.checksums import (
+    Checksum,
+    DamagedError,
+    checksum_of_path,
+    checksums_in,
+    seal,
+    unseal,
+)
 from jaxtrain.checkpoints.manifest import CHECKPOINT_FILE, MANIFEST, read_manifest
 from jaxtrain.config.cache import MARKER
 
@@ -34,9 +41,11 @@ PREDICTIONS = {"validation": "validation_predictions.csv", "test": "fold_on_test
 WRITTEN = "prediction_checksums.json"
 """Tells our files of predictions from those that a user has edited, or has put in their place."""
 MISTAKES = "mistakes.json"
-SHOWN = ("report.html", MISTAKES, "augmented.json")
-FILES = (*RECORDS, SAMPLES, *SHOWN, *PREDICTIONS.values(), WRITTEN, "system.jsonl")
+RESULTS = ("report.html", MISTAKES, "augmented.json", *PREDICTIONS.values(), WRITTEN)
+FILES = (*RECORDS, SAMPLES, *RESULTS, "system.jsonl")
 FOLDERS = ("tensorboard", "base", "model")
+OUTCOME = ("summary.json", *RESULTS, "model")
+"""These describe one step's weights, so a copy must never have them ahead of its checkpoints."""
 SEALED = ("base", "model")
 SEAL = "checksums.json"
 """Lists what we wrote in a sealed folder. Runs of format 1 may have none."""
@@ -80,8 +89,12 @@ def is_whole_record(content: bytes) -> bool:
     return "id" in record and stated in (None, _crc32(record))
 
 
-def parse_run_id(content: bytes) -> str | None:
-    return parsed(content).get("id")
+def has_whole_record(folder: Path) -> bool:
+    return (folder / RECORD).is_file() and is_whole_record((folder / RECORD).read_bytes())
+
+
+def read_run_id(folder: Path) -> str | None:
+    return read_json(folder / RECORD).get("id")
 
 
 def parse_seal(content: bytes) -> dict[str, Checksum]:
@@ -115,9 +128,9 @@ def replacing_sealed(folder: Path) -> Iterator[Path]:
     """Yields an empty folder, which is sealed and then takes the place of `folder`."""
     with atomic.replacing_folder(folder) as new:
         yield new
-        files = {p.relative_to(new).as_posix(): p for p in sorted(new.rglob("*")) if p.is_file()}
+        files = checksums_in(new)
         files.pop(SEAL, None)
-        (new / SEAL).write_bytes(seal({name: checksum_of_path(files[name]) for name in files}))
+        (new / SEAL).write_bytes(seal(files))
         rescue(folder, new)
 
 
@@ -182,7 +195,7 @@ def replacing_predictions(path: Path) -> Iterator[Path]:
         # A kill may leave either the old file or the new one, so both are listed.
         both = [*filter(None, map(checksum_of_path, (path, new)))]
         listed = _written(path.parent) | {path.name: both}
-        atomic.write_text(path.with_name(WRITTEN), seal(listed).decode())
+        atomic.write_bytes(path.with_name(WRITTEN), seal(listed))
 
 
 def _written(run: Path) -> dict[str, Any]:
@@ -201,6 +214,11 @@ def set_aside(run: Path, name: str) -> None:
         aside = next(place for place in places if not place.exists())
         aside.parent.mkdir(parents=True, exist_ok=True)
         logger.warning("%s was not as jaxtrain wrote it, and is now %s.", name, path.rename(aside))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty unless it is a file that holds a JSON object."""
+    return parsed(path.read_bytes()) if path.is_file() else {}
 
 
 def parsed(content: bytes) -> dict[str, Any]:

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from jaxtrain.errors import JaxtrainError, UserError, writing
-from jaxtrain.reporting import class_sections, run_sections
+from jaxtrain import atomic
+from jaxtrain.errors import JaxtrainError, UserError
+from jaxtrain.reporting import run_sections
 from jaxtrain.reporting.advice import advise
 from jaxtrain.reporting.curves import Chart, Curves
-from jaxtrain.reporting.metrics_file import Record, replace_file
+from jaxtrain.reporting.metrics_file import Record
 from jaxtrain.reporting.rendering import render
 from jaxtrain.reporting.run_files import RunFiles
 from jaxtrain.reporting.wording import capitalised, metric_name
@@ -21,23 +22,16 @@ if TYPE_CHECKING:
 
 def write_report(folders: Sequence[Path], out: Path) -> None:
     """Writes one run's page, or one that overlays several."""
-    out = Path(out)
-    if not folders:
-        raise UserError("A report needs a run. Give one or more run folders.")
     if out.is_dir():
         raise UserError(f"{out} is a folder. Name a file for the report, such as report.html.")
     runs = _open(folders)
     if len(runs) == 1:
         advice = advise(runs[0].summary, runs[0].records)
-        page = render(
-            "run.html", runs=runs, about=run_sections, classes=class_sections, advice=advice
-        )
+        page = render("run.html", runs=runs, about=run_sections, advice=advice)
     else:
         page = render("comparison.html", runs=runs, about=run_sections)
     try:
-        with writing(out):
-            out.parent.mkdir(parents=True, exist_ok=True)
-            replace_file(out, page.encode(errors="replace"))
+        atomic.write_bytes(out, page.encode(errors="replace"))
     except OSError as error:
         raise JaxtrainError(f"Cannot write {out}: {error.strerror or error}.") from error
 
