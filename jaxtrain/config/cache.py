@@ -33,8 +33,9 @@ class Kind(NamedTuple):
 
 
 _COPY = r".*-[0-9a-f]{12}(\.old-\d+)?"
+_ENTRY_OR_UNFINISHED = r"[0-9a-f]{32}|\.[0-9a-f]{32}\.unfinished-\w+"
 KINDS = {
-    "data": Kind("encoded data", "[0-9a-f]{32}", ("manifest.json", MARKER)),
+    "data": Kind("encoded data", _ENTRY_OR_UNFINISHED, ("manifest.json", MARKER)),
     "compilation": Kind("compiled programs", r"jaxtrain-[0-9a-f]{32}\.zip|.+-[0-9a-f]{64}-cache"),
     "merged": Kind("adapters merged with their base", "[0-9a-f]{32}", ("config.json",)),
     "fetched": Kind("models fetched from mirrors", _COPY, ("run.json",)),

@@ -1,20 +1,24 @@
-"""Encoded columns, streamed to files and mapped back, so that data may be larger than memory."""
+"""Encoded columns, streamed to files and mapped back, so that data may be larger than memory.
+
+Each is in NumPy's `.npy` format, which maps as one array however many pieces were written. An Arrow
+IPC file maps as an array for each piece, from which a batch is slower to gather.
+"""
 
 import hashlib
 import json
 import logging
-import math
-import os
 import shutil
-import tempfile
 import zlib
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from tempfile import SpooledTemporaryFile
 from typing import IO, Any
 
 import numpy as np
+from numpy.lib.format import open_memmap, write_array_header_1_0
 
+from jaxtrain.atomic import replacing_folder
 from jaxtrain.config.cache import MARKER, cache_folder, mark_used, prune
 from jaxtrain.config.units import format_size
 from jaxtrain.data.dataset import Column, Ragged
@@ -22,7 +26,7 @@ from jaxtrain.errors import JaxtrainError
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 11
+FORMAT_VERSION = 12
 """Part of every key. Raise it when the same data and settings would be encoded differently."""
 _MANIFEST = "manifest.json"
 _SPILL_BYTES = 256 * 2**20
@@ -30,66 +34,69 @@ _CHECKED_WHOLE, _PROBES, _PROBE_BYTES = 2**30, 4096, 4096
 """A larger file is too slow to read at every start, so it is checked in that many places."""
 
 Arrays = dict[str, np.ndarray]
-Piece = Mapping[str, Column]
 
 
-class Store:
+class _NpyFile:
+    """An array that grows by rows. NumPy pads the header, so it can be rewritten in place."""
+
+    def __init__(self, file: IO[bytes], like: np.ndarray) -> None:
+        self._file, self._dtype, self.shape = file, like.dtype, (0, *like.shape[1:])
+        self._write_header()
+
+    def append(self, rows: np.ndarray) -> None:
+        assert rows.shape[1:] == self.shape[1:], "the rows changed shape"
+        self._file.write(np.ascontiguousarray(rows, self._dtype).reshape(-1).view(np.uint8).data)
+        self.shape = (self.shape[0] + len(rows), *self.shape[1:])
+
+    def read(self, always_map: bool) -> np.ndarray:
+        file, size = self._file, self._file.tell()
+        self._write_header()
+        if always_map or size > _SPILL_BYTES:
+            # A plain view, because the memmap subclass slows every index.
+            return np.asarray(np.memmap(file, self._dtype, "r", file.tell(), self.shape))
+        return np.frombuffer(file.read(), self._dtype).reshape(self.shape)
+
+    def _write_header(self) -> None:
+        header = {"descr": self._dtype.str, "fortran_order": False, "shape": self.shape}
+        self._file.seek(0)
+        write_array_header_1_0(self._file, header)
+        self._file.flush()
+
+
+class Store(ExitStack):
     """Named arrays that grow by rows. Without a folder, they stay in memory while small."""
 
     def __init__(self, folder: Path | None = None) -> None:
+        super().__init__()
         self._folder = folder
-        self._files: dict[str, IO[bytes]] = {}
-        self._open = ExitStack()
-        self.layout: dict[str, tuple[str, list[int]]] = {}
-
-    def __enter__(self) -> "Store":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._open.close()
+        self._files: dict[str, _NpyFile] = {}
 
     def append(self, name: str, rows: np.ndarray) -> None:
         if name not in self._files:
-            self._files[name] = self._open.enter_context(self._create(name))
-            self.layout[name] = (rows.dtype.str, [0, *rows.shape[1:]])
-        dtype, shape = self.layout[name]
-        assert list(rows.shape[1:]) == shape[1:], f"the rows of {name} changed shape"
-        self._files[name].write(np.ascontiguousarray(rows, dtype).reshape(-1).view(np.uint8).data)
-        shape[0] += len(rows)
+            self._files[name] = _NpyFile(self.enter_context(self._create(name)), rows)
+        self._files[name].append(rows)
 
-    def write(self, group: str, pieces: Iterable[Piece]) -> dict[str, Column]:
+    def write(self, group: str, pieces: Iterable[Mapping[str, Column]]) -> dict[str, Column]:
         """Joins the pieces of each column, and returns the whole columns."""
         for piece in pieces:
             for column, rows in piece.items():
                 name = f"{group}.{column}"
                 if isinstance(rows, Ragged):
-                    if name not in self.layout:
+                    if name not in self._files:
                         self.append(f"{name}.offsets", np.zeros(1, np.int64))
-                    written = self.layout[name][1][0] if name in self.layout else 0
+                    written = self._files[name].shape[0] if name in self._files else 0
                     self.append(f"{name}.offsets", rows.offsets[1:] + written)
                 self.append(name, rows.values if isinstance(rows, Ragged) else rows)
         return columns_of(group, self.arrays(f"{group}."))
 
     def arrays(self, prefix: str = "") -> Arrays:
-        return {name: self._read(name) for name in self._files if name.startswith(prefix)}
-
-    def sync(self) -> None:
-        for file in self._files.values():
-            file.flush()
-            os.fsync(file.fileno())
+        names = (name for name in self._files if name.startswith(prefix))
+        return {name: self._files[name].read(always_map=bool(self._folder)) for name in names}
 
     def _create(self, name: str) -> IO[bytes]:
         if self._folder is None:
-            return tempfile.SpooledTemporaryFile(_SPILL_BYTES)
+            return SpooledTemporaryFile(_SPILL_BYTES)
         return (self._folder / name).open("w+b")
-
-    def _read(self, name: str) -> np.ndarray:
-        file, (dtype, shape) = self._files[name], self.layout[name]
-        file.flush()
-        if self._folder or file.tell() > _SPILL_BYTES:
-            return _mapped(file, dtype, shape)
-        file.seek(0)
-        return np.frombuffer(file.read(), dtype).reshape(shape)
 
 
 def columns_of(group: str, arrays: Arrays) -> dict[str, Column]:
@@ -103,7 +110,7 @@ def columns_of(group: str, arrays: Arrays) -> dict[str, Column]:
 
 
 def cached(
-    key: object, build: Callable[[Store], Any], size: Callable[[], int] = int
+    key: object, build: Callable[[Store], Any], size: Callable[[], int] = lambda: 0
 ) -> tuple[Any, Arrays]:
     """What `build` returns, which must suit JSON, and what it stores; built once for each key.
 
@@ -115,62 +122,46 @@ def cached(
         return entry
     from filelock import FileLock
 
-    try:
+    with _explaining_disk_errors():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             # Another process may have built it while this one waited.
             return _load(folder) or _build(folder, build, size())
-    except OSError as error:
-        raise JaxtrainError(
-            f"Could not prepare the data in {folder.parent}: {error}. Free some space there "
-            "(`jaxtrain cache` shows what can go), or set JAXTRAIN_CACHE to another folder."
-        ) from error
 
 
 def _build(folder: Path, build: Callable[[Store], Any], size: int) -> tuple[Any, Arrays]:
-    shutil.rmtree(folder, ignore_errors=True)
-    prune("data", size)
-    if size > (free := shutil.disk_usage(folder.parent).free) / 2:
-        logger.warning(
-            "The encoded data will take %s in %s, which has %s free. To need less, lower "
-            "data.shape or set data.limit; or set JAXTRAIN_CACHE to a larger disk.",
-            *(format_size(size), folder.parent, format_size(free)),
-        )
-    folder.mkdir()
-    try:
-        (folder / MARKER).touch()
-        with Store(folder) as store:
-            details = build(store)
-            store.sync()
-            arrays = store.arrays()
-            # The manifest comes last: without it, the files are never read.
-            content = {"details": details, "arrays": store.layout}
-            manifest = json.dumps(content | {"crc32": _checksum(content, arrays)})
-            (folder / _MANIFEST).write_text(manifest, encoding="utf-8")
-            return details, arrays
-    except BaseException:
-        shutil.rmtree(folder, ignore_errors=True)
-        raise
+    shutil.rmtree(folder, ignore_errors=True)  # A damaged entry's room may be needed.
+    # Disk errors are explained inside, before `replacing_folder` gives its more general advice.
+    with replacing_folder(folder) as new, _explaining_disk_errors(), Store(new) as store:
+        prune("data", size)
+        if size > (free := shutil.disk_usage(new).free) / 2:
+            logger.warning(
+                "The encoded data will take %s in %s, which has %s free. To need less, lower "
+                "data.shape or set data.limit; or set JAXTRAIN_CACHE to a larger disk.",
+                *(format_size(size), folder.parent, format_size(free)),
+            )
+        (new / MARKER).touch()
+        details, arrays = build(store), store.arrays()
+        manifest = {"details": details, "arrays": [*arrays], "crc32": _checksum(details, arrays)}
+        (new / _MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
+    return details, arrays
 
 
 def _load(folder: Path) -> tuple[Any, Arrays] | None:
     """The entry in a folder, or None unless it is whole."""
     try:
         manifest = json.loads((folder / _MANIFEST).read_text(encoding="utf-8"))
-        stated, arrays = manifest.pop("crc32"), {}
-        for name, (dtype, shape) in manifest["arrays"].items():
-            if (folder / name).stat().st_size != math.prod(shape) * np.dtype(dtype).itemsize:
-                return None
-            with (folder / name).open("rb") as file:
-                arrays[name] = _mapped(file, dtype, shape)
+        details, names = manifest["details"], manifest["arrays"]
+        arrays = {name: np.asarray(open_memmap(folder / name, "r")) for name in names}
         mark_used(folder)
-        return (manifest["details"], arrays) if stated == _checksum(manifest, arrays) else None
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return (details, arrays) if manifest["crc32"] == _checksum(details, arrays) else None
+    except Exception:  # NumPy parses a header as Python, so damage raises errors of many kinds.
         return None
 
 
-def _checksum(manifest: Any, arrays: Arrays) -> int:
-    crc32 = zlib.crc32(json.dumps(manifest).encode())
+def _checksum(details: Any, arrays: Arrays) -> int:
+    layouts = {name: (array.dtype.str, array.shape) for name, array in arrays.items()}
+    crc32 = zlib.crc32(json.dumps([details, layouts]).encode())
     for array in arrays.values():
         content = array.reshape(-1).view(np.uint8)
         if len(content) > _CHECKED_WHOLE:
@@ -180,8 +171,12 @@ def _checksum(manifest: Any, arrays: Arrays) -> int:
     return crc32
 
 
-def _mapped(file: IO[bytes], dtype: str, shape: list[int]) -> np.ndarray:
-    if not math.prod(shape):
-        return np.zeros(shape, dtype)
-    # A plain view, because the memmap subclass slows every index.
-    return np.asarray(np.memmap(file, dtype, mode="r", shape=tuple(shape)))
+@contextmanager
+def _explaining_disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise JaxtrainError(
+            f"Could not prepare the data in {cache_folder('data')}: {error}. Free some space there "
+            "(`jaxtrain cache` shows what can go), or set JAXTRAIN_CACHE to another folder."
+        ) from error

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from jaxtrain.config.cache import entries
 from jaxtrain.data import cache, progress
 from jaxtrain.data.dataset import Ragged
 from jaxtrain.data.sources.streamed import StreamedSource
@@ -87,6 +88,36 @@ def test_a_damaged_entry_is_rebuilt(reviews, folder, name, keep):
         if keep is not None:
             path.write_bytes(content[:keep])
     assert rows_of(prepared("words", reviews).train) == expected
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [(b"<i4", b"<f4"), (b"(3, 2)", b"(2, 3)"), (b"), }", b"    "), (b"\5", b"\6")]
+)
+def test_a_changed_header_or_value_is_noticed(folder, old, new):
+    values = np.arange(6, dtype=np.int32).reshape(3, 2)
+    cache.cached("key", lambda store: store.append("a", values))
+    [path] = folder.glob("*/a")
+    path.write_bytes(path.read_bytes().replace(old, new))
+    assert cache.cached("key", lambda store: "built again") == ("built again", {})
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("shape", [(0,), (0, 3), (4, 0), (100_000, 2)])
+def test_an_entry_is_read_back_as_it_was_written(shape):
+    values = np.random.default_rng(0).random(shape)
+
+    def build(store):
+        for part in np.array_split(values, 3):
+            store.append("a", part)
+            store.arrays()
+
+    for _, arrays in (cache.cached("key", build), cache.cached("key", never)):
+        np.testing.assert_array_equal(arrays["a"], values, strict=True)
+        assert type(arrays["a"]) is np.ndarray
+
+
+def test_what_a_killed_build_would_leave_can_be_pruned():
+    assert cache.cached("key", lambda store: len(entries("data")))[0] == 1
 
 
 def test_a_failed_build_leaves_nothing_to_trust():
