@@ -83,9 +83,8 @@ def _target(targets: Column | None, encoder: Encoder) -> str:
         return f" -> {_printable(', '.join(str(labels[index]) for index in ids) or 'no label')}"
     target, values = encoder.target, values.reshape(-1)
     in_units = target.as_written(values[None])[0] if isinstance(target, ScaledTarget) else values
-    return (
-        f" -> {', '.join(f'{value:.6g}' for value in in_units[:8])}{', ...' * (len(in_units) > 8)}"
-    )
+    shown = ", ".join(f"{value:.6g}" for value in in_units[:8])
+    return f" -> {shown}, ..." if len(in_units) > 8 else f" -> {shown}"
 
 
 def _printable(text: str) -> str:
@@ -109,9 +108,8 @@ def _contents(examples: Dataset, source: Source, encoder: Encoder) -> list[dict[
     origins = examples.source_rows()
     shape = encoder.input_shape
     if len(shape) == 3 and shape[2] in (1, 3):
-        return [
-            {"image": _png(pixels)} for pixels in np.asarray(examples.column(examples.streams[0]))
-        ]
+        images = np.asarray(examples.column(examples.streams[0]))
+        return [{"image": _pngs(pixels)[0]} for pixels in images]
     columns = [
         c
         for c in encoder.inputs.find_columns(source)
@@ -144,7 +142,8 @@ def augmented(
         stored = np.asarray(row.targets)
         both = np.stack([stored.ravel(), target.ravel()]) * encoder.target_std + encoder.target_mean
         pairs.append(("target", *both.reshape(2, *stored.shape)))
-    images = [{"name": name, **_side_by_side(*pair)} for name, *pair in pairs]
+    pngs = [(name, *_pngs(before, after)) for name, before, after in pairs]
+    images = [{"name": name, "before": before, "after": after} for name, before, after in pngs]
     caption = _label(row, encoder) if target is None else ""
     if row.changes and row.changes.partner and row.changes.share is not None:
         other = _label(row.changes.partner, encoder) if target is None else ""
@@ -158,20 +157,19 @@ def _label(row: Batch, encoder: Encoder) -> str:
     return _target(targets, encoder).removeprefix(" -> ")
 
 
-def _side_by_side(before: np.ndarray, after: np.ndarray) -> dict[str, str]:
-    """Both on one scale. Of channels that are not colours, the first is shown."""
-    both = np.stack([before, after]).reshape(2, *before.shape[:2], -1).astype(np.float64)
-    both = both[..., : 3 if both.shape[3] in (3, 4) else 1]
-    if before.dtype != np.uint8:
-        both = 255 * (both - both.min()) / (np.ptp(both) or 1)
-    return dict(zip(("before", "after"), map(_png, both.round().astype(np.uint8)), strict=True))
+def _pngs(*images: np.ndarray) -> list[str]:
+    """In base64, on one scale: the first's if it is of uint8, else from their least to their most.
 
-
-def _png(pixels: np.ndarray) -> str:
-    if pixels.dtype != np.uint8:
-        pixels = (255 * (pixels - pixels.min()) / (np.ptp(pixels) or 1)).astype(np.uint8)
-    picture = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-    picture.thumbnail((128, 128))
-    file = io.BytesIO()
-    picture.save(file, "PNG")
-    return base64.b64encode(file.getvalue()).decode()
+    Of channels that are not colours, the first is shown.
+    """
+    stack = np.stack(images).reshape(len(images), *images[0].shape[:2], -1).astype(np.float64)
+    stack = stack[..., :3] if stack.shape[3] in (3, 4) else stack[..., 0]
+    if images[0].dtype != np.uint8:
+        stack = 255 * (stack - stack.min()) / (np.ptp(stack) or 1)
+    pngs = []
+    for pixels in stack.round().astype(np.uint8):
+        picture, file = Image.fromarray(pixels), io.BytesIO()
+        picture.thumbnail((128, 128))
+        picture.save(file, "PNG")
+        pngs.append(base64.b64encode(file.getvalue()).decode())
+    return pngs
