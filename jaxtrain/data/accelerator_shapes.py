@@ -8,23 +8,17 @@ as a step needs. Another shape is added only if it saves more time than it takes
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
+from jaxtrain.data.batches import Use
 from jaxtrain.data.packing import MAX_SHAPES, Packer, PassCosts, Placement, Shape, round_up
 
 _LENGTHS_TRIED = 6
 
 
-class Looped(NamedTuple):
-    shape: Shape
-    room: int
-    """The passes that the program has room for. With 1, it has no loop."""
-
-
 @dataclass
-class ShapeChooser:
+class AcceleratorShapes:
     packer: Packer
     costs: PassCosts
     steps: Sequence[np.ndarray]
@@ -35,8 +29,8 @@ class ShapeChooser:
     total_steps: int
     runs: int = 1
     """The folds that share these shapes. `steps` holds as many of each."""
-    _chosen: dict[int, list[Looped]] = field(default_factory=dict, init=False)
-    _timed: dict[Looped, np.ndarray] = field(default_factory=dict, init=False)
+    _chosen: dict[int, list[Use]] = field(default_factory=dict, init=False)
+    _timed: dict[Use, np.ndarray] = field(default_factory=dict, init=False)
     _needed: dict[int, np.ndarray] = field(default_factory=dict, init=False)
 
     @property
@@ -44,7 +38,7 @@ class ShapeChooser:
         return len(self.steps) // self.runs
 
     @cached_property
-    def unsplit(self) -> list[Looped]:
+    def unsplit(self) -> list[Use]:
         """The shapes that cost least in all, where memory lets most steps be one pass."""
         full, multiple = self.packer.full_length, self.packer.length_multiple
         firsts = []
@@ -53,10 +47,10 @@ class ShapeChooser:
             sizes = np.unique(np.quantile(needed, [0.5, 0.8, 0.95, 0.99, 1], method="higher"))
             firsts += [self._looped(Shape(int(rows), length)) for rows in sizes]
             if self.steps_seen >= self.total_steps:
-                firsts.append(Looped(Shape(int(needed.max()), length), 1))
+                firsts.append(Use(Shape(int(needed.max()), length), room=1, alone=True))
         return min(map(self._with_those_that_repay, firsts), key=self._whole_time)
 
-    def shapes(self, rows: int) -> list[Looped]:
+    def shapes(self, rows: int) -> list[Use]:
         """The shapes for this microbatch size. None is larger than the first."""
         if rows >= self.unsplit[0].shape.rows:
             return self.unsplit
@@ -65,7 +59,7 @@ class ShapeChooser:
             self._chosen[rows] = self._with_those_that_repay(first)
         return self._chosen[rows]
 
-    def cut(self, lengths: np.ndarray, rows: int) -> tuple[Placement, Looped]:
+    def cut(self, lengths: np.ndarray, rows: int) -> tuple[Placement, Use]:
         """A step's placement, in the shape that runs it fastest."""
         shapes = [each for each in self.shapes(rows) if each.shape.length >= lengths.max()]
         placements = {n: self.packer.pack(lengths, n) for n in {s.shape.length for s in shapes}}
@@ -75,11 +69,11 @@ class ShapeChooser:
             best = self._looped(shapes[0].shape)
         return placements[best.shape.length], best
 
-    def _whole_time(self, shapes: list[Looped]) -> float:
+    def _whole_time(self, shapes: list[Use]) -> float:
         per_step = np.min([self._seconds(each) for each in shapes], axis=0).mean()
         return per_step * self.total_steps + len(shapes) * self.costs.compiling
 
-    def _with_those_that_repay(self, first: Looped) -> list[Looped]:
+    def _with_those_that_repay(self, first: Use) -> list[Use]:
         chosen = [first]
         # An extra shape cannot save time in a run that is shorter than a compilation.
         is_short = self._whole_time(chosen) <= 2 * self.costs.compiling
@@ -91,14 +85,14 @@ class ShapeChooser:
             chosen = more
         return chosen
 
-    def _no_larger_than(self, first: Shape) -> list[Looped]:
+    def _no_larger_than(self, first: Shape) -> list[Use]:
         """These need no more memory than the first, so the plan holds for them."""
         multiple = self.packer.row_multiple
         options = []
         for length in sorted({first.length, *self._shorter_lengths}):
             most = first.rows * first.length // length // multiple * multiple
             needs = {int(rows) for rows in self._rows_needed(length) if rows <= most}
-            options += [Looped(Shape(rows, length), 1) for rows in sorted(needs)]
+            options += [Use(Shape(rows, length), room=1, alone=True) for rows in sorted(needs)]
             options.append(self._looped(Shape(min(most, first.rows), length)))
         return options
 
@@ -108,8 +102,10 @@ class ShapeChooser:
         spread = np.geomspace(shortest, self.packer.longest, _LENGTHS_TRIED).round()
         return {round_up(size, self.packer.length_multiple) for size in spread}
 
-    def _looped(self, shape: Shape) -> Looped:
-        return Looped(shape, -(-self.packer.most_rows(self.longest, shape.length) // shape.rows))
+    def _looped(self, shape: Shape) -> Use:
+        """With room for as many passes as any step could need."""
+        room = -(-self.packer.most_rows(self.longest, shape.length) // shape.rows)
+        return Use(shape, room, alone=room == 1)
 
     def _rows_needed(self, length: int) -> np.ndarray:
         if length not in self._needed:
@@ -118,14 +114,14 @@ class ShapeChooser:
             )
         return self._needed[length]
 
-    def _seconds(self, looped: Looped) -> np.ndarray:
+    def _seconds(self, use: Use) -> np.ndarray:
         """For each step."""
-        if looped not in self._timed:
-            self._timed[looped] = self._step_seconds(looped, self._rows_needed(looped.shape.length))
-        return self._timed[looped]
+        if use not in self._timed:
+            self._timed[use] = self._step_seconds(use, self._rows_needed(use.shape.length))
+        return self._timed[use]
 
-    def _step_seconds(self, looped: Looped, rows_needed: np.ndarray | int) -> np.ndarray:
-        (rows, length), room = looped
+    def _step_seconds(self, use: Use, rows_needed: np.ndarray | int) -> np.ndarray:
+        (rows, length), room, _ = use
         one = self.costs.of(rows / self.packer.row_multiple, length)
         passes = np.ceil(np.divide(rows_needed, rows))
         return np.where(passes <= room, passes * one + self.costs.looping * (room > 1), np.inf)

@@ -29,6 +29,7 @@ class Use(NamedTuple):
 
     shape: Shape
     room: int
+    """As in `Step`. With 1, the program has no loop."""
     alone: bool
     """Whether it holds the whole step."""
 
@@ -166,9 +167,8 @@ class DenseBatches(Batches):
         values = max(sum(math.prod(each.shape) for each in self.one_row().streams.values()), 1)
         ample = int(np.clip(2**18 // max(values, self.output_width // 8), 16, 1024))
         ample = 4 if self.dataset.is_audio else ample  # A clip is as much work as ten pictures.
-        return self._scoring_rows(
-            max(map(len, (self.dataset, *self.peers))), ample, ample // 8 or 1
-        )
+        needed = max(map(len, (self.dataset, *self.peers)))
+        return self._scoring_rows(needed, ample, few=ample // 8 or 1)
 
     def scoring_example(self, rows: int) -> Batch:
         return self._batch(*_filled(np.zeros(1, int), rows))
@@ -224,9 +224,9 @@ class DenseBatches(Batches):
         return weights * np.asarray(chosen.column(WEIGHT)) if self.is_weighted else weights
 
     def _dense(self, column: Column) -> Any:
-        return (
-            column.padded(self.padded_length) if isinstance(column, Ragged) else np.asarray(column)
-        )
+        if isinstance(column, Ragged):
+            return column.padded(self.padded_length)
+        return np.asarray(column)
 
 
 def _filled(examples: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray]:

@@ -6,12 +6,12 @@ gradient is that of the padded batch.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from jaxtrain.data.accelerator_shapes import ShapeChooser
+from jaxtrain.data.accelerator_shapes import AcceleratorShapes
 from jaxtrain.data.augment import TokenMasking
 from jaxtrain.data.batches import Batches, ScoringBatch, Step, Use
 from jaxtrain.data.cpu_shapes import CpuShapes
@@ -75,27 +75,25 @@ class PackedBatches(Batches):
     def _on_cpu(self) -> CpuShapes:
         # The sample ignores the run's length, which may grow.
         sampled = int(np.clip(_SAMPLED_EXAMPLES // self.order.batch_size, 8, _FEWEST_STEPS))
-        sample, later = self._foreseen(range(sampled)), range(sampled, self.sized_for)
+        sample = self._lengths_in(range(sampled), every_run=True)
         if not self.sized_for:
             return FirstCpuShapes(self._packer, COSTS, sample, self.order.steps_per_epoch, list)
-        steps = self.sized_for * len(self._runs)
-        return CpuShapes(self._packer, self.costs, sample, steps, lambda: self._foreseen(later))
+        later = partial(self._lengths_in, range(sampled, self.sized_for), every_run=True)
+        return CpuShapes(self._packer, self.costs, sample, self.sized_for * len(self._runs), later)
 
     @cached_property
-    def _chooser(self) -> ShapeChooser | None:
-        if not self.accelerated:
-            return None
-        steps = self._foreseen(range(max(_FORESEEN_GROWTH * self.sized_for, _FEWEST_STEPS)))
+    def _on_chip(self) -> AcceleratorShapes:
+        foreseen = max(_FORESEEN_GROWTH * self.sized_for, _FEWEST_STEPS)
+        steps = self._lengths_in(range(foreseen), every_run=True)
         tops = [np.sort(lengths)[-self.order.batch_size :] for lengths, _ in self._runs]
         longest = np.sort(np.concatenate(tops))[-self.order.batch_size :]
-        return ShapeChooser(
-            self._packer, self.costs, steps, longest, self.sized_for, len(self._runs)
-        )
+        runs = len(self._runs)
+        return AcceleratorShapes(self._packer, self.costs, steps, longest, self.sized_for, runs)
 
     @cached_property
     def rows_per_step(self) -> int:  # type: ignore[override]
-        if self._chooser:
-            return self._chooser.unsplit[0].shape.rows
+        if self.accelerated:
+            return self._on_chip.unsplit[0].shape.rows
         return self._on_cpu.rows_per_step
 
     def example(self, shape: Shape) -> Batch:
@@ -105,17 +103,17 @@ class PackedBatches(Batches):
         return self.example(Shape(1, self._packer.full_length))
 
     def largest(self, rows: int) -> Use:
-        if self._chooser:
-            return self._use(*self._chooser.shapes(rows)[0])
+        if self.accelerated:
+            return self._on_chip.shapes(rows)[0]
         return Use(self._on_cpu.shapes(rows)[0], 0, rows >= self.rows_per_step)
 
     def uses(self, rows: int, steps: range) -> set[Use]:
-        if self._chooser:
-            chosen, unforeseen = self._chooser.shapes(rows), range(0)
+        if self.accelerated:
+            chosen, unforeseen = self._on_chip.shapes(rows), range(0)
             if chosen[0].room == 1:
-                unforeseen = range(max(self._chooser.steps_seen, steps.start), steps.stop)
-            late = [self._chooser.cut(lengths, rows)[1] for lengths in self._lengths_in(unforeseen)]
-            return {self._use(*looped) for looped in chosen + late}
+                unforeseen = range(max(self._on_chip.steps_seen, steps.start), steps.stop)
+            late = (self._on_chip.cut(each, rows)[1] for each in self._lengths_in(unforeseen))
+            return {*chosen, *late}
         shapes, splits = self._on_cpu.shapes(rows), rows < self.rows_per_step
         found: set[Use] = set()
         for lengths in self._lengths_in(steps):
@@ -127,8 +125,8 @@ class PackedBatches(Batches):
 
     def step(self, step: int, rows: int) -> Step:
         examples = self.order.at(step)
-        if self._chooser:
-            placement, (shape, room) = self._chooser.cut(self._lengths[examples], rows)
+        if self.accelerated:
+            placement, (shape, room, _) = self._on_chip.cut(self._lengths[examples], rows)
             shapes = [shape] * -(-placement.rows // shape.rows)
         else:
             placement, shapes = self._on_cpu.cut(self._lengths[examples], self._on_cpu.shapes(rows))
@@ -173,10 +171,8 @@ class PackedBatches(Batches):
             texts = self._texts(examples, seeded(self.order.seed, "scoring mask", first))
             shape = Shape(round_up(placement.rows, rows), length)
             whole, indices = self._lay_out(texts, placement, shape, slots)
-            indices, done = (
-                np.where(indices < 0, -1, indices + done),
-                done + int((indices >= 0).sum()),
-            )
+            indices = np.where(indices < 0, -1, indices + done)
+            done += int((indices >= 0).sum())
             for start in range(0, shape.rows, rows):
                 batch = self._cut(whole, start, Shape(rows, length), slots)
                 yield ScoringBatch(batch, indices[start : start + rows])
@@ -206,17 +202,11 @@ class PackedBatches(Batches):
         length = min(length for length in choices if length >= longest)
         return length, min(length // 8, 32)
 
-    def _lengths_in(self, steps: range) -> list[np.ndarray]:
+    def _lengths_in(self, steps: range, every_run: bool = False) -> list[np.ndarray]:
+        """Of each step's texts: in this run, or in every run that takes these shapes."""
+        runs = self._runs if every_run else [(self._lengths, self.order)]
         most = max(_MOST_MEASURED_TEXTS // self.order.batch_size, 8)
-        return [self._lengths[self.order.at(step)] for step in steps[:most]]
-
-    def _foreseen(self, steps: range) -> list[np.ndarray]:
-        """The lengths in these steps of every run that takes these shapes."""
-        most = max(_MOST_MEASURED_TEXTS // self.order.batch_size, 8)
-        return [lengths[order.at(step)] for lengths, order in self._runs for step in steps[:most]]
-
-    def _use(self, shape: Shape, room: int) -> Use:
-        return Use(shape, room, room == 1)
+        return [lengths[order.at(step)] for lengths, order in runs for step in steps[:most]]
 
     def _first_text_in(self, shape: Shape, slots: int) -> Batch:
         texts = self._texts(np.array([self._lengths.argmin()]), seeded(0, "mask", 0))
@@ -250,7 +240,8 @@ class PackedBatches(Batches):
     def _lay_out(
         self, texts: dict[str, Any], placement: Placement, shape: Shape, slots: int
     ) -> ScoringBatch:
-        by_text, streams = (placement.row, placement.slot), {}
+        by_text, slot_grid = (placement.row, placement.slot), Shape(shape.rows, slots)
+        streams = {}
         for name in self.dataset.streams:
             ids, types, lengths = texts[name], texts.get(f"{name}+types"), texts[name].lengths()
             owner = np.repeat(np.arange(len(ids)), lengths)
@@ -262,13 +253,11 @@ class PackedBatches(Batches):
                 _scatter(placement.slot[owner] + 1, cells, shape),
                 _scatter(positions, cells, shape),
                 None if types is None else _scatter(types.values, cells, shape),
-                _scatter(reads, by_text, Shape(shape.rows, slots))
-                if self._one_output_each
-                else None,
+                _scatter(reads, by_text, slot_grid) if self._one_output_each else None,
             )
 
         if self._one_output_each:  # Else there is one for each token of the last stream.
-            cells, shape = by_text, Shape(shape.rows, slots)
+            cells, shape = by_text, slot_grid
         targets, weights = texts.get("targets"), np.ones(len(cells[0]), np.float32)
         if self.is_weighted:
             weights = texts[WEIGHT] if self._one_output_each else texts[WEIGHT][owner]
