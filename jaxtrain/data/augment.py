@@ -108,16 +108,15 @@ def _check_images(kinds: frozenset[str], images: Sequence[InputEncoder]) -> list
     for shape in (part.shape for part in images):
         if len(shape) > 3 or (len(shape) == 3 and shape[0] in (1, 3) and shape[2] > 4):
             fault = f"needs images as [height, width, channels], and these are {list(shape)}"
-            for kind in sorted(kinds - _WHOLE_PIXELS - {"mixup"}):
+            if kind := min(kinds - _WHOLE_PIXELS - {"mixup"}, default=None):
                 raise UserError(f"data.augment: {kind} {fault}. Put the channels last.")
-            for kind in sorted(kinds & _WHOLE_PIXELS)[:1]:
+            if kind := min(kinds & _WHOLE_PIXELS, default=None):
                 warnings.append(f"data.augment: {kind} {fault}, so it may move the wrong axes.")
-        if min(shape[:2]) < _SHORTEST_SIDE:
-            for kind in sorted(kinds - _WHOLE_PIXELS - {"mixup", "color"}):
-                raise UserError(
-                    f"data.augment: {kind} needs images of at least {_SHORTEST_SIDE} by "
-                    f"{_SHORTEST_SIDE}, and these are {shape[0]} by {shape[1]}. Remove it."
-                )
+        if min(shape[:2]) < _SHORTEST_SIDE and (bad := kinds - _WHOLE_PIXELS - {"mixup", "color"}):
+            raise UserError(
+                f"data.augment: {min(bad)} needs images of at least {_SHORTEST_SIDE} by "
+                f"{_SHORTEST_SIDE}, and these are {shape[0]} by {shape[1]}. Remove it."
+            )
     pixels = [part.shape for part in images if part.input_kind == "image"]
     if "color" in kinds and not pixels:
         raise UserError(

@@ -3,7 +3,7 @@
 import csv
 import json
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, takewhile
 from pathlib import Path
@@ -81,12 +81,12 @@ class PredictionFile:
         """`vector_width` is that of an embedding, where that is all that is predicted."""
         source = source.with_index() if keep or like else source
         self._suffix, self._source, self._kept = out.suffix.lower(), source, _kept(source, keep)
-        if self._suffix not in _WRITERS or out.is_dir():
+        if self._suffix not in (".csv", ".jsonl", ".parquet") or out.is_dir():
             raise UserError(f"--out: {out} must be a file that ends in .csv, .jsonl or .parquet.")
         if like and keep:
             raise UserError("--like decides the columns, so --keep cannot add any. Leave one out.")
         self._sample = Sample(like, source) if like else None
-        self._has_odds, self._vector_width = has_probabilities, vector_width
+        self._has_probabilities, self._vector_width = has_probabilities, vector_width
         self._has_many_classes = len(labels or ()) > 2
         if self._sample and (names := [str(name) for name in labels or target_names]):
             self._sample.outputs_for(names, one_column_fits=bool(labels))
@@ -94,10 +94,8 @@ class PredictionFile:
     def is_earlier_output(self, path: Path) -> bool:
         """It has our columns; or, for a submission, the sample's columns and ids."""
         try:
-            blocks = READERS[self._suffix](
-                File(path), ReadOptions(header=1, separator=",")
-            ).blocks()
-            names = list(cells := next(blocks).cells)
+            reader = READERS[self._suffix](File(path), ReadOptions(header=1, separator=","))
+            names = list(cells := next(reader.blocks()).cells)
             if self._sample and names == list(self._sample.cells):
                 earlier, ids = read_cells(path), self._sample.id_columns
                 return all(
@@ -108,33 +106,39 @@ class PredictionFile:
         # Ours come after any that were kept.
         ours = list(takewhile(_OUTPUT_NAME.fullmatch, reversed(names)))
         # Others write a `prediction` too, but seldom with our line ends, or our probabilities.
-        has_odds = any(name.startswith("probability_") for name in ours)
-        is_alike = b"\r\n" in File(path).head() if self._suffix == ".csv" else not self._has_odds
+        has_probabilities = any(name.startswith("probability_") for name in ours)
+        is_csv = self._suffix == ".csv"
+        is_alike = b"\r\n" in File(path).head() if is_csv else not self._has_probabilities
         if width := self._vector_width:  # Others write features too, but seldom just as many.
             first = cells["features"][0] if "features" in ours else None
             is_as_wide = hasattr(first, "__len__") and len(first) == width  # type: ignore[arg-type]
             return is_alike and (is_as_wide or ours[:1] == [f"feature_{width - 1}"])
-        return any(name.startswith("prediction") for name in ours) and (has_odds or is_alike)
+        has_prediction = any(name.startswith("prediction") for name in ours)
+        return has_prediction and (has_probabilities or is_alike)
 
     def write(self, path: Path, blocks: Iterable[Predictions]) -> None:
-        if sample := self._sample:
-            whole = Predictions.joined(
-                blocks, not self._has_many_classes or len(sample.outputs) > 1
-            )
-            self._check_count(len(whole.values))
-            names = [str(name) for name in whole.labels or whole.target_names]
-            values = whole.extras.get("similarity", whole.values)
-            columns = sample.filled(values, whole.probabilities, names, whole.positive)
-            _WRITERS[self._suffix](path, [columns], sample.id_columns)
+        sample = self._sample
+        tables = [self._filled(sample, blocks)] if sample else self._beside_kept(blocks)
+        if self._suffix == ".csv":
+            write_csv(path, tables, exact=sample.id_columns if sample else ())
+        elif self._suffix == ".jsonl":
+            _write_jsonl(path, tables)
         else:
-            _WRITERS[self._suffix](path, self._beside_kept(blocks), ())
+            _write_parquet(path, tables)
+
+    def _filled(self, sample: Sample, blocks: Iterable[Predictions]) -> Columns:
+        whole = Predictions.joined(blocks, not self._has_many_classes or len(sample.outputs) > 1)
+        self._check_count(len(whole.values))
+        names = [str(name) for name in whole.labels or whole.target_names]
+        values = whole.extras.get("similarity", whole.values)
+        return sample.filled(values, whole.probabilities, names, whole.positive)
 
     def _beside_kept(self, blocks: Iterable[Predictions]) -> Iterator[Columns]:
         kept, done = _read(self._source, self._kept, as_typed=self._suffix == ".csv"), 0
         if self._suffix == ".parquet":  # One block alone may not show a column's type.
             kept = {name: _to_arrow(cells) for name, cells in kept.items()}
         for block in blocks:
-            for name in kept.keys() & block.extras.keys():
+            if name := min(kept.keys() & block.extras.keys(), default=None):
                 raise UserError(f"--keep: an output is named {name!r} too. Rename that column.")
             rows, done = slice(done, done + len(block.values)), done + len(block.values)
             outputs = _outputs(block)
@@ -154,9 +158,9 @@ def write_scored(
 ) -> None:
     """Held-out rows as CSV: each one's number, any fold, its target, any file, and its outputs."""
     numbers = rows.source.rows[rows.rows] if isinstance(rows.source, Subset) else rows.rows
-    columns: Columns = {"row": numbers.tolist()} | (
-        {} if folds is None else {"fold": folds.tolist()}
-    )
+    columns: Columns = {"row": numbers.tolist()}
+    if folds is not None:
+        columns["fold"] = folds.tolist()
     outputs = _outputs(predictions)
     named = [*filter(None, map(rows.find, targets))] or [*{"label"} & rows.columns.keys()]
     for name in dict.fromkeys(named + _kept(rows, ())):
@@ -273,7 +277,7 @@ def _csv_id(cell: str) -> str:
     return cell if re.fullmatch(r"[\w.-]+", cell) else _csv_cell(cell)
 
 
-def _write_jsonl(path: Path, blocks: Iterable[Columns], exact: Collection[str]) -> None:
+def _write_jsonl(path: Path, blocks: Iterable[Columns]) -> None:
     with path.open("w", encoding="utf-8", newline="\n") as file:
         for columns in blocks:
             for row in zip(*columns.values(), strict=True):
@@ -289,7 +293,7 @@ def _json_value(cell: Any) -> Any:
     return cell.item() if isinstance(cell, np.generic) else cell
 
 
-def _write_parquet(path: Path, blocks: Iterable[Columns], exact: Collection[str]) -> None:
+def _write_parquet(path: Path, blocks: Iterable[Columns]) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -309,10 +313,3 @@ def _to_arrow(cells: Any) -> Any:
         return cells if isinstance(cells, pa.Array) else pa.array(cells)
     except (pa.ArrowException, OverflowError):  # a kept column of mixed types
         return pa.array(map(as_text, cells))
-
-
-_WRITERS: dict[str, Callable[[Path, Iterable[Columns], Collection[str]], None]] = {
-    ".csv": write_csv,
-    ".jsonl": _write_jsonl,
-    ".parquet": _write_parquet,
-}

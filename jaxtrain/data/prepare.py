@@ -24,11 +24,7 @@ from jaxtrain.data.display import first_examples, first_place
 from jaxtrain.data.earlier_run import differences
 from jaxtrain.data.encoders.base import Tally
 from jaxtrain.data.encoders.columns import as_names
-from jaxtrain.data.encoders.encoder import (
-    Encoder,
-    ModelNeeds,
-    no_examples,
-)
+from jaxtrain.data.encoders.encoder import Encoder, ModelNeeds, no_examples
 from jaxtrain.data.encoders.features import FeatureInput
 from jaxtrain.data.encoders.format_1 import TableInput
 from jaxtrain.data.encoders.quantities import ScaledTarget
@@ -137,7 +133,7 @@ def prepare(
     report = DataReport.model_validate(details["report"])
     if sources["train"].layout == "images":  # Not cached, as the files may move.
         report.example += f"\n{first_place(datasets['train'])}"
-    _say(config, task, needs, [*sources.values()], encoder, report)
+    _log_findings(config, task, needs, [*sources.values()], encoder, report)
     _check_order_of_y(encoder, *sources.values())
     if sources["train"].weights:  # A loader of (x1, x2, y) would otherwise be misread silently.
         logger.info(
@@ -186,7 +182,7 @@ def _key(config: Config, needs: ModelNeeds, fingerprints: dict[str, str], share:
     return [config.task, config.model.vocabulary, data, model, fingerprints, share, seed]
 
 
-def _say(
+def _log_findings(
     config: Config,
     task: Recipe,
     needs: ModelNeeds,
@@ -197,7 +193,7 @@ def _say(
     """At every start, since the work that found these things may come from the cache."""
     for warning in chain(
         encoder.warnings(),
-        report.warnings(encoder),
+        *(split.warnings(name, encoder.inputs) for name, split in report.splits.items()),
         unused_settings(config, task, encoder),
         _overruled_settings(config, sources),
         differences(config, needs, encoder, sources[0]),

@@ -20,12 +20,7 @@ from jaxtrain.data.encoders.base import (
 )
 from jaxtrain.data.encoders.classes import ClassTarget
 from jaxtrain.data.encoders.columns import named_inputs
-from jaxtrain.data.encoders.encoder import (
-    NO_TARGET,
-    Encoder,
-    ModelNeeds,
-    rows_with_targets,
-)
+from jaxtrain.data.encoders.encoder import NO_TARGET, Encoder, ModelNeeds, rows_with_targets
 from jaxtrain.data.encoders.quantities import ScaledTarget
 from jaxtrain.data.encoders.words import texts
 from jaxtrain.data.source import Source

@@ -9,13 +9,7 @@ from pydantic import BaseModel
 
 from jaxtrain.data.dataset import AUDIO, SAMPLE_RATE, Column, Dataset, Ragged
 from jaxtrain.data.encoders.base import InputEncoder
-from jaxtrain.data.encoders.encoder import Encoder
 from jaxtrain.errors import listing
-
-_COUNTED = (
-    *("missing", "unseen", "far", "unrendered", "omitted", "cut", "unknown", "unreadable"),
-    *("gapped", "dark", "rescaled"),
-)
 
 
 class SplitReport(BaseModel):
@@ -56,12 +50,12 @@ class SplitReport(BaseModel):
 
     @classmethod
     def of(cls, examples: int, counts: Mapping[tuple[str, str], int]) -> "SplitReport":
-        """`counts` says how many rows had each of a `Tally`'s events."""
-        fields = {name: name for name in _COUNTED} | {"dropped": "dropped_rows"}
-        counted: dict[str, Any] = {field: {} for field in fields.values()}
+        """`counts` says how many rows had each `Tally` event, which names its field."""
+        counted: dict[str, Any] = {}
         for (event, subject), count in counts.items():
-            if count and event in fields:
-                counted[fields[event]][subject] = count
+            field = "dropped_rows" if event == "dropped" else event
+            if count and field in cls.model_fields:
+                counted.setdefault(field, {})[subject] = count
         return cls(examples=examples, **counted)
 
     def lines(self, name: str) -> Iterator[str]:
@@ -161,13 +155,8 @@ class DataReport(BaseModel):
 
     def as_dict(self) -> dict[str, Any]:
         """Without examples, since a summary is often shared."""
-        return self.model_dump(exclude={"examples", "example"}) | {
-            "truncated_share": self.truncated_share
-        }
-
-    def warnings(self, encoder: Encoder) -> Iterator[str]:
-        for name, split in self.splits.items():
-            yield from split.warnings(name, encoder.inputs)
+        shared = self.model_dump(exclude={"examples", "example"})
+        return shared | {"truncated_share": self.truncated_share}
 
     def lines(self) -> list[str]:
         train = self.splits["train"]
@@ -202,9 +191,7 @@ def describe_split(
     dataset: Dataset, counts: Mapping[tuple[str, str], int], labels: list[Any] | None
 ) -> SplitReport:
     report = SplitReport.of(len(dataset), counts)
-    report.truncated_share = counts.get(("truncated", ""), 0) / len(
-        np.unique(dataset.source_rows())
-    )
+    report.truncated_share = counts.get(("truncated", ""), 0) / len(dataset.row_starts())
     if dataset.is_text:
         report.lengths = {name: int(each) for name, each in _spread(dataset.lengths()).items()}
     if isinstance(clips := dataset.columns.get(AUDIO), Ragged):

@@ -25,7 +25,8 @@ class Sample:
         self.path, self.cells = path, read_cells(path)
         names = list(self.cells)
         # The id is the first column, unless another one is clearly it.
-        known = [n for n in names if source.find(n) and _all_differ(self.cells[n])]
+        unique = [name for name, cells in self.cells.items() if len(set(cells)) == len(cells)]
+        known = [name for name in unique if source.find(name)]
         self.id_columns = (known or names)[:1] if len(names) > 1 else []
         self.outputs = [name for name in names if name not in self.id_columns]
         self.rows = np.array(self._matching_rows(source))
@@ -131,10 +132,6 @@ def read_cells(path: Path) -> dict[str, list[str]]:
 
 def _texts(source: Source, column: str) -> Iterator[str]:
     return (text for chunk in source.chunks([column]) for text in chunk.texts(column))
-
-
-def _all_differ(cells: list[str]) -> bool:
-    return len(set(cells)) == len(cells)
 
 
 def _spellings(text: str, is_path: bool) -> set[str]:
