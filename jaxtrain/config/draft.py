@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import yaml
 
+from jaxtrain.config.load import with_value
 from jaxtrain.config.schema import Config
 
 _RIVALS = [
@@ -31,9 +32,8 @@ class Draft:
     def override(self, settings: Mapping[str, Any]) -> None:
         """By dotted keys. Also drops what would contradict them."""
         kinds = _RIVALS[0] & settings.keys()
-        if kinds and not kinds & self.entries.keys() & {
-            "model.pretrained"
-        }:  # Another kind of model.
+        stays_pretrained = "model.pretrained" in kinds and "model.pretrained" in self.entries
+        if kinds and not stays_pretrained:  # Another kind of model.
             self._drop(*(key for key in self.entries if key.startswith(("model.", "optimizer."))))
         if settings.get("data.folds"):
             self._drop("data.validation")
@@ -42,10 +42,9 @@ class Draft:
         for dotted, value in settings.items():
             parts = dotted.split(".")
             key = ".".join(parts[:2])
-            self._drop(
-                *(rival for each in _RIVALS if key in each for rival in each - {key, *settings})
-            )
-            self.set(key, _merged(self.entries.get(key, [None])[0], parts[2:], value))
+            rivals = {rival for each in _RIVALS if key in each for rival in each}
+            self._drop(*rivals - {key, *settings})
+            self.set(key, with_value(self.entries.get(key, [None])[0], parts[2:], value))
 
     def text(self) -> str:
         lines = [f"# {' '.join(note.splitlines())}" for note in self.notes]
@@ -70,11 +69,6 @@ def by_dotted_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
         is_section = "." not in key and isinstance(value, Mapping)
         dotted |= {f"{key}.{k}": v for k, v in value.items()} if is_section else {key: value}
     return dotted
-
-
-def _merged(old: Any, path: list[str], value: Any) -> Any:
-    branch = old if isinstance(old, dict) else {}
-    return branch | {path[0]: _merged(branch.get(path[0]), path[1:], value)} if path else value
 
 
 def _yaml(value: Any) -> str:

@@ -35,7 +35,9 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
     """Reads `source`, sets each dotted key in `overrides`, and checks the result."""
     tree = read_tree(source)
     for key, value in (overrides or {}).items():
-        tree = _with_value(tree, key.split("."), value, _REPLACES.get(key))
+        tree = with_value(tree, key.split("."), value)
+        if key in _REPLACES and value is not None:
+            tree["training"].pop(_REPLACES[key], None)
     try:
         config = Config.model_validate(tree)
     except ValidationError as error:
@@ -75,10 +77,9 @@ def parse_overrides(settings: Sequence[str], flag: str = "--set") -> dict[str, A
             raise UserError(f"{flag} {setting}: write KEY=VALUE, such as training.epochs={value}.")
         overrides.pop(key, None)  # The last one given applies last.
         # YAML has its own uses for the star of a glob, and for a lone mark such as `,` or `|`.
-        is_text = value.startswith("*") or (
-            len(value) == 1 and not value.isalnum() and value != "~"
-        )
-        is_text |= key == "data.prefix" and value.rstrip().endswith(":")  # Not a mapping.
+        is_mark = len(value) == 1 and not value.isalnum() and value != "~"
+        is_prefix = key == "data.prefix" and value.rstrip().endswith(":")  # Not a mapping.
+        is_text = value.startswith("*") or is_mark or is_prefix
         overrides[key] = value if is_text else parse_yaml(value, f"{flag} {key}")
     return overrides
 
@@ -94,13 +95,12 @@ def sections(
                 yield from sections(kind, f"{prefix}{name}.")
 
 
-def _with_value(tree: Any, path: list[str], value: Any, replaces: str | None) -> dict[str, Any]:
+def with_value(tree: Any, path: list[str], value: Any) -> Any:
+    """A copy of nested mappings, with `value` at `path`."""
+    if not path:
+        return value
     branch = dict(tree) if isinstance(tree, Mapping) else {}
-    if len(path) > 1:
-        return branch | {path[0]: _with_value(branch.get(path[0]), path[1:], value, replaces)}
-    if replaces and value is not None:
-        branch.pop(replaces, None)
-    return branch | {path[0]: value}
+    return branch | {path[0]: with_value(branch.get(path[0]), path[1:], value)}
 
 
 def _explain(error: ValidationError, place: str, overrides: Mapping[str, Any]) -> str:

@@ -43,9 +43,9 @@ TEXT_METRICS = ("exact_match", "rouge_l", "bleu", "wer")
 NEW_TOKENS = 100
 """The longest answer, unless the user or the task says otherwise."""
 Share = Annotated[float, Field(gt=0, lt=1)]
+Text = Annotated[str, Field(min_length=1)]
 Location = Annotated[
-    str,
-    Field(min_length=1),
+    Text,
     BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value),
 ]
 Duration = Annotated[str, AfterValidator(lambda text: parse_duration(text) and text)]
@@ -62,7 +62,7 @@ class DataConfig(ReadOptions):
     """In place of `validation`: trains this many runs, and each row is held out from one."""
     fold: PositiveInt | None = None
     """Trains only this one of the folds, counted from 1, as an ordinary run."""
-    group: Annotated[str, Field(min_length=1)] | None = None
+    group: Text | None = None
     """A column. Rows that share a value in it stay on one side of any split."""
     test: Location | None = None
     """A source that is scored once, at the end."""
@@ -73,11 +73,11 @@ class DataConfig(ReadOptions):
     on several outputs."""
     target_transform: Literal["log1p"] | None = None
     """For `regression`: what the model learns. Predictions are in the target's own units."""
-    weight: Annotated[str, Field(min_length=1)] | None = None
+    weight: Text | None = None
     """A column that says how much each row counts in the training loss."""
     labels: Names | None = None
     """Names for labels or tags that are whole numbers, in their order."""
-    label_separator: Annotated[str, Field(min_length=1)] | None = None
+    label_separator: Text | None = None
     """What stands between several labels in one cell, such as `|`, or the word space."""
     categorical: Names | None = None
     """Input columns to encode as categories although they hold numbers."""
@@ -251,7 +251,7 @@ class GenerationConfig(Section):
     for `seq2seq`, `data.max_target_length`; for speech, all that the model can write."""
     beams: Annotated[int, Field(gt=0, le=64)] = 1
     """Above 1, beam search, for `seq2seq` and speech. 1 takes the likeliest token each time."""
-    answer_pattern: Annotated[str, Field(min_length=1)] | None = None
+    answer_pattern: Text | None = None
     """A regular expression. `exact_match` compares its group in the answer and in the reference."""
     samples: Annotated[int, Field(ge=0, le=100)] = 3
     """Held-out prompts that the report shows answered, before and after training."""
