@@ -16,19 +16,11 @@ def build_parser() -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
         if "config" in shared:
             added.add_argument("--config", required=True, metavar="FILE", help="the YAML config")
-            added.add_argument(
-                "--set",
-                action="append",
-                default=[],
-                metavar="KEY=VALUE",
-                help="override a dotted key with a YAML value; repeats",
-            )
+            _repeated(added, "--set", "KEY=VALUE", "override a dotted key with a YAML value")
         if "using" in shared:
             added.add_argument("--task", help="for a pretrained model; default: its own")
-            purpose = "such as data.separator=';' or generation.max_new_tokens=300; repeats"
-            added.add_argument(
-                "--set", action="append", default=[], metavar="KEY=VALUE", help=purpose
-            )
+            examples = "such as data.separator=';' or generation.max_new_tokens=300"
+            _repeated(added, "--set", "KEY=VALUE", examples)
         if "run" in shared:
             others = "; or a hub name, a transformers folder or an adapter" * ("using" in shared)
             added.add_argument("run", metavar="RUN", help=f"a run folder, or its mirror{others}")
@@ -61,28 +53,14 @@ def build_parser() -> argparse.ArgumentParser:
         "--data", metavar="SOURCE", help="default: the run's test, else validation, else train"
     )
 
-    predict = command(
-        "predict",
-        "Write a row for each input, as .csv, .jsonl or .parquet.",
-        "run",
-        "using",
-        "out",
-    )
+    purpose = "Write a row for each input, as .csv, .jsonl or .parquet."
+    predict = command("predict", purpose, "run", "using", "out")
     predict.add_argument("source", metavar="SOURCE", help="the inputs")
-    predict.add_argument(
-        "--keep", action="append", default=[], metavar="COLUMN", help="copy a column; repeats"
-    )
+    _repeated(predict, "--keep", "COLUMN", "copy a column")
     predict.add_argument(
         "--like", type=Path, metavar="SAMPLE", help="follow a Kaggle sample submission"
     )
-    predict.add_argument(
-        "--with",
-        dest="others",
-        action="append",
-        default=[],
-        metavar="RUN",
-        help="average with this run's predictions; repeats",
-    )
+    _repeated(predict, "--with", "RUN", "average with this run's predictions", dest="others")
     predict.add_argument("--features", action="store_true", help="add the vector before the head")
 
     generate = command("generate", "Write text with a language or seq2seq model.", "run", "using")
@@ -122,12 +100,8 @@ def build_parser() -> argparse.ArgumentParser:
     init = command("init", "Write a commented config that suits the data.", "out")
     init.add_argument("data", metavar="DATA", help="a file, folder or other source")
     init.add_argument("--target", metavar="COLUMN", help="the column to predict, or several as a,b")
-    init.add_argument(
-        "--set",
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="read the data with this setting, and write it into the config; repeats",
+    _repeated(
+        init, "--set", "KEY=VALUE", "read the data with this setting, and write it into the config"
     )
 
     command("devices", "Show the devices that JAX finds.", "json")
@@ -138,3 +112,11 @@ def build_parser() -> argparse.ArgumentParser:
     report = command("report", "Write an HTML page on a run, or on several side by side.", "out")
     report.add_argument("runs", nargs="+", metavar="RUN")
     return parser
+
+
+def _repeated(
+    parser: argparse.ArgumentParser, flag: str, metavar: str, purpose: str, dest: str | None = None
+) -> None:
+    parser.add_argument(
+        flag, action="append", default=[], dest=dest, metavar=metavar, help=f"{purpose}; repeats"
+    )

@@ -1,4 +1,4 @@
-"""A function for each command: it calls `api`, and prints the result."""
+"""A function named for each command: it calls `api`, and prints the result."""
 
 import json
 import logging
@@ -10,16 +10,8 @@ from jaxtrain import api
 from jaxtrain.cli import printing
 from jaxtrain.config.load import load_config, parse_overrides
 from jaxtrain.errors import UserError
-from jaxtrain.reporting.console import show_messages
 
 logger = logging.getLogger(__name__)
-
-
-def dispatch(options: Namespace) -> int:
-    show_messages()
-    commands = (train, sweep, evaluate, predict, generate, export, push, plan, init)
-    by_name = {command.__name__: command for command in (*commands, devices, cache, report)}
-    return by_name[options.command](options) or 0
 
 
 def train(options: Namespace) -> int:
@@ -38,7 +30,7 @@ def sweep(options: Namespace) -> int:
     started, settings = time.monotonic(), parse_overrides(options.set)
     tries = parse_overrides(options.tries, "--try")
     keys = [*settings, *(each.partition("=")[0].strip() for each in options.tries)]
-    for key in (key for key in tries if keys.count(key) > 1):
+    if key := next((key for key in tries if keys.count(key) > 1), None):
         raise UserError(f"--try {key}: that key is given twice. List all its values in one --try.")
     config = load_config(options.config, settings)
     try:
@@ -71,9 +63,8 @@ def generate(options: Namespace) -> None:
     if "generation.max_new_tokens" in parse_overrides(options.set):
         raise UserError("--set generation.max_new_tokens is for files. Use --max-new-tokens.")
     names = ("system", "max_new_tokens", "temperature", "top_k", "top_p", "seed")
-    print(
-        _load(options).generate(options.prompt, **{name: getattr(options, name) for name in names})
-    )
+    sampling = {name: getattr(options, name) for name in names}
+    print(_load(options).generate(options.prompt, **sampling))
 
 
 def export(options: Namespace) -> None:

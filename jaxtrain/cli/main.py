@@ -16,9 +16,11 @@ def run(arguments: Sequence[str]) -> int:
     options = build_parser().parse_args(arguments)
     try:
         from jaxtrain.cli import commands
+        from jaxtrain.reporting.console import show_messages
 
+        show_messages()
         with writing(getattr(options, "out", None) or "to the disk"):
-            return commands.dispatch(options)
+            return getattr(commands, options.command)(options) or 0
     except (JaxtrainError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
