@@ -85,9 +85,9 @@ def train(
 
     mount_again(checked.output, checked.checkpoint.mirror, *named_files(checked))
     given = {name: read_once(data) for name, data in given.items()}
-    objects = UserObjects(factory, loss, given, optimizer, metrics or {})
+    objects = UserObjects(factory, loss, given, optimizer, metrics or {}, listed)
     try:
-        folder, stopped_by, _ = folds.train(checked, objects, listed, restart, started)
+        folder, stopped_by, _ = folds.train(checked, objects, restart, started)
         if stopped_by == signal.SIGINT:
             raise interruption("The run has stopped. The same call continues it.")
         if stopped_by:
@@ -193,7 +193,7 @@ def train_command(config: Config, restart: bool, started: float) -> tuple[Run, i
     from jaxtrain.training import folds
     from jaxtrain.training.job import UserObjects
 
-    folder, stopped_by, _ = folds.train(config, UserObjects(), (), restart, started)
+    folder, stopped_by, _ = folds.train(config, UserObjects(), restart, started)
     return open_run(folder), stopped_by
 
 

@@ -11,12 +11,15 @@ from jaxtrain.compiler import Compiler, Program, program_name, shardings_of
 from jaxtrain.data.batches import Batches, Use
 from jaxtrain.data.streams import Batch
 from jaxtrain.hardware.planner import Strategy
-from jaxtrain.hardware.sharding import bytes_per_device, replicated
+from jaxtrain.hardware.sharding import bytes_per_device, replicated, to_device
 from jaxtrain.models.pure_model import Shapes
 from jaxtrain.run_dir.formats import Plan
-from jaxtrain.training.loss_scale import all_finite
-from jaxtrain.training.state import StepLog, TrainState
+from jaxtrain.training.state import StepLog, TrainState, all_finite
 from jaxtrain.training.step import Accumulator, TrainStep
+
+
+def strategy_of(plan: Plan) -> Strategy:
+    return Strategy(plan.sharding, plan.microbatch_size, plan.remat)
 
 
 class CompiledStep:
@@ -42,7 +45,7 @@ class CompiledStep:
         self.holds_accumulator = plan.microbatch_size < batches.rows_per_step and not compiler.chip
         """Whether most steps go pass by pass, as they do on the CPU alone."""
         self._state_and_log = shardings_of(self.state), self.everywhere
-        self._by_shape: dict[str, Program] = {}
+        self._by_name: dict[str, Program] = {}
 
     @property
     def weights(self) -> Shapes:
@@ -50,20 +53,21 @@ class CompiledStep:
         return self.frozen | changing
 
     @property
-    def strategy(self) -> Strategy:
-        return Strategy(self.plan.sharding, self.plan.microbatch_size, self.plan.remat)
-
-    @property
     def idle_bytes(self) -> int:
         """The most that each device holds between steps, besides the weights that are scored."""
         accumulator = None if self.compiler.chip else self.accumulator
         return bytes_per_device((self.state.optimizer, self.state.average, accumulator))
 
+    def replicate(self, value: Any, dtype: type) -> jax.Array:
+        """Uploads a small argument of a program to every device."""
+        return to_device(np.array(value, dtype), self.everywhere)
+
     def programs(self, steps: range) -> list[Program]:
         """All that these steps will call, the slowest first."""
-        uses = self.batches.uses(self.plan.microbatch_size, steps) if steps else set()
-        found = [self.program(use)[0] for use in sorted(uses, reverse=True)]
-        if split := [use for use in sorted(uses, reverse=True) if not (use.alone or use.room)]:
+        rows = self.plan.microbatch_size
+        uses = sorted(self.batches.uses(rows, steps), reverse=True) if steps else []
+        found = [self.program(use)[0] for use in uses]
+        if split := [use for use in uses if not (use.alone or use.room)]:
             found += [self.preview(self.program(use)[1]) for use in split if self.pure.comparison]
             found += [self.begin, self.apply]
         return found + ([] if steps.start else [self.first_state]) + [self.is_healthy]
@@ -97,28 +101,15 @@ class CompiledStep:
             accumulator = self.pure.accumulate(*arguments)
             return accumulator, accumulator.passes - 1  # Something for the host to wait on.
 
-        name = program_name("train one pass", batch)
-        if name not in self._by_shape:
-            self._by_shape[name] = self.compiler.compile(
-                accumulate,
-                *(self.accumulator, self.state, self.frozen, batch, self._small((), np.float32)),
-                outputs=(shardings_of(self.accumulator), self.everywhere),
-                donate=(0,),
-                name=name,
-            )
-        return self._by_shape[name]
+        weight = self._small((), np.float32)
+        arguments = self.accumulator, self.state, self.frozen, batch, weight
+        outputs = shardings_of(self.accumulator), self.everywhere
+        return self._once(program_name("train one pass", batch), accumulate, arguments, outputs)
 
     def preview(self, batch: Batch) -> Program:
         name, table = program_name("preview one pass", batch), self.accumulator.table
-        if name not in self._by_shape:
-            self._by_shape[name] = self.compiler.compile(
-                self.pure.preview,
-                *(table, self.state, self.frozen, batch, self._small((), np.int32)),
-                outputs=shardings_of(table),
-                donate=(0,),
-                name=name,
-            )
-        return self._by_shape[name]
+        arguments = table, self.state, self.frozen, batch, self._small((), np.int32)
+        return self._once(name, self.pure.preview, arguments, shardings_of(table))
 
     @cached_property
     def apply(self) -> Program:
@@ -172,17 +163,17 @@ class CompiledStep:
         return with_log
 
     def _for_batch(self, kind: str, function: Any, batch: Batch, *rest: Any) -> Program:
-        name = program_name(kind, batch)
-        if name not in self._by_shape:
-            self._by_shape[name] = self.compiler.compile(
-                function,
-                *(self.state, self.frozen, batch, *rest),
-                outputs=self._state_and_log,
-                donate=(0,),
-                name=name,
-                small_tiles=self.plan.small_tiles,
-            )
-        return self._by_shape[name]
+        name, arguments = program_name(kind, batch), (self.state, self.frozen, batch, *rest)
+        return self._once(name, function, arguments, self._state_and_log, self.plan.small_tiles)
+
+    def _once(
+        self, name: str, function: Any, arguments: Any, outputs: Any, small_tiles: bool = False
+    ) -> Program:
+        """The name holds the batch's shape. The first argument is donated."""
+        if name not in self._by_name:
+            options = {"outputs": outputs, "donate": (0,), "small_tiles": small_tiles}
+            self._by_name[name] = self.compiler.compile(function, *arguments, name=name, **options)
+        return self._by_name[name]
 
     def _small(self, shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=self.everywhere)

@@ -30,7 +30,6 @@ from jaxtrain.run_dir.group import OUT_OF_FOLD, GroupWriter, Kind, inside, recor
 from jaxtrain.run_dir.writer import as_yaml
 from jaxtrain.training import start
 from jaxtrain.training.job import UserObjects, check_same_run
-from jaxtrain.training.journal import Callback
 from jaxtrain.training.start import Outcome
 
 logger = logging.getLogger(__name__)
@@ -41,7 +40,6 @@ class Series:
     """Runs that one command trains in turn. They share its time limit and compiled programs."""
 
     given: UserObjects
-    callbacks: Sequence[Callback]
     started: float
     programs: SharedPrograms = field(default_factory=SharedPrograms)
     seconds_to_start: float = 0.0
@@ -70,7 +68,7 @@ class Series:
 
         self.programs.next_run()
         shared = self.started, self.programs, self.records
-        outcome = start.train(config, self.given, self.callbacks, restart, *shared, reopen)
+        outcome = start.train(config, self.given, restart, *shared, reopen)
         self.records[config.output] = RunDir(outcome.folder).record()
         self.seconds_to_start = outcome.seconds_to_start or self.seconds_to_start
         return outcome
@@ -82,13 +80,11 @@ class Series:
         return agree([is_late and self.seconds_to_start > 0])[0]
 
 
-def train(
-    config: Config, given: UserObjects, callbacks: Sequence[Callback], restart: bool, started: float
-) -> Outcome:
+def train(config: Config, given: UserObjects, restart: bool, started: float) -> Outcome:
     """One run, or its folds."""
     if config.data.folds and not config.data.fold:
-        return Series(given, callbacks, started).train(config, restart)
-    return start.train(config, given, callbacks, restart, started)
+        return Series(given, started).train(config, restart)
+    return start.train(config, given, restart, started)
 
 
 def member(config: Config, name: str, settings: dict[str, Any]) -> Config:

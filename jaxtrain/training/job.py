@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import logging
 import secrets
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -38,10 +38,10 @@ from jaxtrain.tasks.task import Comparison, FirstPass, Task
 from jaxtrain.training.calendar import Calendar
 from jaxtrain.training.flops import flops_per_example
 from jaxtrain.training.layer_decay import rate_shares
-from jaxtrain.training.moving_average import warn_if_too_slow
 from jaxtrain.training.optimizer import build_optimizer, warmup_steps
 from jaxtrain.training.own_model import check_habits
 from jaxtrain.training.own_optimizer import OwnOptimizer, check_form, describe_change, try_out
+from jaxtrain.training.progress import Callback
 from jaxtrain.training.same_run import (
     check_data_beside,
     data_changes,
@@ -68,6 +68,7 @@ class UserObjects(NamedTuple):
     splits: Mapping[str, object] = {}
     optimizer: Callable[[Any], optax.GradientTransformation] | None = None
     metrics: Mapping[str, Callable[..., Any]] = {}
+    callbacks: Sequence[Callback] = ()
 
 
 @dataclass(frozen=True)
@@ -176,7 +177,7 @@ def new_job(
     for warning in rows_seen_before(config, data, start or config.model.pretrained):
         logger.warning("%s", warning)
     if config.training.ema:
-        warn_if_too_slow(config.training.ema, calendar.total)
+        _warn_if_ema_is_too_slow(config.training.ema, calendar.total)
     record = RunRecord(
         id=run_id or secrets.token_hex(8),
         config=config,
@@ -293,6 +294,15 @@ def _unused_settings(config: Config, model: Model, given: UserObjects) -> Iterat
         yield f"model.revision has no effect, as {start} is not on the hub. Remove it."
     if config.training.evaluate_every != "epoch" and not config.data.is_validated:
         yield "training.evaluate_every has no effect without data.validation. Set that too."
+
+
+def _warn_if_ema_is_too_slow(decay: float, steps: int) -> None:
+    if (left := decay ** (steps - 1)) > 0.05 and steps >= 20:
+        logger.warning(
+            "With training.ema: %s, the first step's weights are still %.0f%% of the average after "
+            "all %d steps. About %s would suit a run this short.",
+            *(decay, 100 * left, steps, round(1 - 10 / steps, len(str(steps)) - 1)),
+        )
 
 
 def _trained_with(run_dir: RunDir) -> Encoder | Literal[1, 2]:

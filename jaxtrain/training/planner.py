@@ -24,7 +24,7 @@ from jaxtrain.kernels.convolution import is_slow_in_a_loop
 from jaxtrain.models.pure_model import Mode, Shapes
 from jaxtrain.run_dir.formats import Plan
 from jaxtrain.training.calendar import Calendar
-from jaxtrain.training.compile import CompiledStep
+from jaxtrain.training.compile import CompiledStep, strategy_of
 from jaxtrain.training.costs import pass_costs, scan_saves_time, small_tiles_save_time
 from jaxtrain.training.evaluation import Evaluator
 from jaxtrain.training.job import Job
@@ -80,7 +80,7 @@ class Planner:
     def choose(self) -> Programs:
         """The fastest that fits."""
         if saved := self._saved:
-            strategy, limit = _strategy_of(saved), self._compiler.memory_limit
+            strategy, limit = strategy_of(saved), self._compiler.memory_limit
             # Another version of JAX may need more for the same program.
             if (peak := measure_or_read_error(lambda: self._measure(strategy), limit)) > limit:
                 _say_outgrown(peak, limit)
@@ -95,7 +95,7 @@ class Planner:
         self, hardware: HardwareConfig, measure: Callable[[Strategy], int], has_batch_norm: bool
     ) -> Strategy:
         if saved := self._saved:
-            return _strategy_of(saved)
+            return strategy_of(saved)
         state_bytes = sum(self._state_bytes)
         return choose_strategy(
             hardware,
@@ -209,10 +209,6 @@ class Planner:
             return 1
         room = min(_STACK_BYTES, self._compiler.memory_limit // 50)
         return max(min(room // total_bytes(batch), _LONGEST_STACK), 1)
-
-
-def _strategy_of(plan: Plan) -> Strategy:
-    return Strategy(plan.sharding, plan.microbatch_size, plan.remat)
 
 
 def _say_outgrown(needed: int, limit: int) -> None:

@@ -1,7 +1,7 @@
 """A JAX profiler trace of chosen steps. If it fails, the run goes on without one."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -10,16 +10,16 @@ import jax
 
 from jaxtrain.errors import first_line
 from jaxtrain.hardware.guard import Guard
-from jaxtrain.training.in_flight import InFlight
 
 logger = logging.getLogger(__name__)
 
 
 class Profiler:
-    def __init__(self, edges: Sequence[int], folder: Path, in_flight: InFlight) -> None:
-        """`edges` holds the steps after which the trace starts and stops, or nothing."""
+    def __init__(self, edges: Sequence[int], folder: Path, drain: Callable[[], None]) -> None:
+        """`edges` holds the steps after which the trace starts and stops, or nothing. `drain` waits
+        for the devices."""
         self._steps = range(*edges) if edges else range(0)
-        self._folder, self._in_flight = folder, in_flight
+        self._folder, self._drain = folder, drain
         self._guard = Guard("profiler", jax.__version__, folder)
         self._exits = ExitStack()
         self._tracing = False
@@ -27,7 +27,7 @@ class Profiler:
     def at(self, step: int) -> None:
         if (step in self._steps) == self._tracing:
             return
-        self._in_flight.drain()  # The trace holds whole steps, and only the chosen ones.
+        self._drain()  # The trace holds whole steps, and only the chosen ones.
         if self._tracing:
             self.close()
             return

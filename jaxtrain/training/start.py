@@ -22,7 +22,6 @@ from jaxtrain.run_dir.formats import Plan, RunRecord
 from jaxtrain.run_dir.writer import RunWriter
 from jaxtrain.tasks import TASKS
 from jaxtrain.training.job import Job, UserObjects, check_same_run, continued_job, new_job
-from jaxtrain.training.journal import Callback
 from jaxtrain.training.summary import job_lines
 from jaxtrain.training.trainer import Float16OverflowError, Trainer
 
@@ -51,7 +50,6 @@ def check(config: Config, given: UserObjects, reading_data: bool) -> None:
 def train(
     config: Config,
     given: UserObjects,
-    callbacks: Sequence[Callback],
     restart: bool,
     started: float,
     shared: SharedPrograms | None = None,
@@ -88,7 +86,7 @@ def train(
             compiler = Compiler.for_devices(devices, hardware, precision, job.attends, **options)
             with closing(compiler), closing(Trainer(job, compiler, plan, continues)) as trainer:
                 ready = time.monotonic()
-                signal = trainer.fit(run_dir, callbacks, started, machine)
+                signal = trainer.fit(run_dir, started, machine)
                 return Outcome(run_dir.path, signal, ready - began)
 
         if plan:

@@ -1,17 +1,23 @@
 """All the device state that a run needs in order to continue."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 
 from jaxtrain.hardware.sharding import to_device, to_host
 from jaxtrain.models.pure_model import Weights
 from jaxtrain.tasks.metrics import Averages, WeightedAverage
-from jaxtrain.training.loss_scale import LossScale
-from jaxtrain.training.moving_average import MovingAverage
+
+FIRST_SCALE, SMALLEST_SCALE, LARGEST_SCALE = 2.0**15, 1.0, 2.0**24
+CALM_STEPS_TO_GROW = 1000
+HOPELESS_SKIPS = 30
+"""More overflows in a row than it takes to halve the largest scale down to the smallest."""
 
 
 class TrainState(NamedTuple):
@@ -37,6 +43,51 @@ class TrainState(NamedTuple):
         return self.average.weights if self.average else self.buffers | self.params
 
 
+class LossScale(NamedTuple):
+    """Dynamic loss scaling, which keeps small float16 gradients from rounding to zero."""
+
+    scale: Float[Array, ""]
+    streak: Int[Array, ""]
+    """Finite steps in a row if positive, overflows in a row if negative."""
+
+    @classmethod
+    def first(cls) -> LossScale:
+        return cls(jnp.float32(FIRST_SCALE), jnp.int32(0))
+
+    @property
+    def hopeless(self) -> Bool[Array, ""]:
+        return self.streak <= -HOPELESS_SKIPS
+
+    def after(self, finite: Bool[Array, ""]) -> LossScale:
+        streak = jnp.where(finite, jnp.maximum(self.streak, 0) + 1, jnp.minimum(self.streak, 0) - 1)
+        grows = streak >= CALM_STEPS_TO_GROW
+        scale = self.scale * jnp.where(finite, jnp.where(grows, 2.0, 1.0), 0.5)
+        scale = jnp.clip(scale, SMALLEST_SCALE, LARGEST_SCALE)
+        return LossScale(scale, jnp.where(grows, 0, streak))
+
+
+class MovingAverage(NamedTuple):
+    """PyTorch's `AveragedModel` with `get_ema_multi_avg_fn(decay)` and `use_buffers=True`, updated
+    after each step. BatchNorm's statistics are averaged too, to suit the averaged weights."""
+
+    weights: Weights
+    has_begun: Bool[Array, ""]
+    """The first update copies the weights. Float16 may skip steps, so the step does not tell."""
+
+    @classmethod
+    def first(cls, weights: Weights) -> MovingAverage:
+        return cls({path: jnp.copy(weight) for path, weight in weights.items()}, jnp.bool_(False))
+
+    def after(self, weights: Weights, decay: float) -> MovingAverage:
+        def moved(old: Shaped[Array, "*shape"], new: Shaped[Array, "*shape"]) -> Array:
+            if not jnp.issubdtype(new.dtype, jnp.floating):  # A count has no average.
+                return new
+            return jnp.where(self.has_begun, old + (1 - decay) * (new - old), new)
+
+        averaged = {path: moved(old, weights[path]) for path, old in self.weights.items()}
+        return MovingAverage(averaged, jnp.bool_(True))
+
+
 class StepLog(NamedTuple):
     """What a training record takes from the devices."""
 
@@ -44,6 +95,10 @@ class StepLog(NamedTuple):
     rate: Float[Array, ""]
     hopeless: Bool[Array, ""]
     """Whether float16 has overflowed too many times in a row to recover."""
+
+
+def all_finite(tree: Any) -> Bool[Array, ""]:
+    return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
 
 
 def as_arrays(state: TrainState) -> dict[str, dict[str, Any]]:

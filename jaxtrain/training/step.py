@@ -22,11 +22,9 @@ from jaxtrain.models.pure_model import Mode, PureModel, Weights
 from jaxtrain.tasks.metrics import Averages, WeightedAverage, merged
 from jaxtrain.tasks.task import Comparison
 from jaxtrain.training.layer_decay import scaled_by_layer
-from jaxtrain.training.loss_scale import LossScale, all_finite
-from jaxtrain.training.moving_average import MovingAverage
 from jaxtrain.training.optimizer import rate_factor
 from jaxtrain.training.own_optimizer import OwnOptimizer
-from jaxtrain.training.state import StepLog, TrainState
+from jaxtrain.training.state import LossScale, MovingAverage, StepLog, TrainState, all_finite
 
 Loss = Callable[[Any, Batch], tuple[Float[Array, ""], Averages]]
 """From a module and a batch to the weighted sum of the losses, and the metrics."""

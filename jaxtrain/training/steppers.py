@@ -1,8 +1,14 @@
-"""Two ways to send steps to the devices: one at a time, or many to a dispatch."""
+"""Two ways to send steps to the devices: one at a time, or many to a dispatch.
+
+JAX returns from a call before the devices have done the work. That keeps them busy, but a signal
+or a timer can act only after the queue has emptied. So `InFlight` holds it to about a second.
+"""
 
 import time
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -11,10 +17,9 @@ import numpy as np
 from jaxtrain.data.batches import Batches, DenseBatches
 from jaxtrain.data.streams import Batch
 from jaxtrain.hardware.prefetch import prefetched
-from jaxtrain.hardware.sharding import shard_rows, to_device
+from jaxtrain.hardware.sharding import shard_rows
 from jaxtrain.models.pure_model import Weights
 from jaxtrain.training.compile import CompiledStep
-from jaxtrain.training.in_flight import InFlight
 from jaxtrain.training.state import StepLog, TrainState
 from jaxtrain.training.step import Accumulator
 
@@ -22,6 +27,67 @@ IsDue = Callable[[int], bool]
 """Whether a training record is due when this many steps are done."""
 
 _SECONDS_PER_DISPATCH = 0.25
+MOST_SECONDS = 1.0
+MOST_DISPATCHES = 8
+"""Programs, not steps. With many more queued, CPU devices that wait for each other deadlock."""
+
+
+@dataclass
+class _Dispatch:
+    marker: Any
+    steps: float
+    sent: float
+    afterwards: list[Callable[[], None]] = field(default_factory=list)
+
+
+class InFlight:
+    """The dispatches that the devices have yet to finish."""
+
+    def __init__(self) -> None:
+        self._queue: deque[_Dispatch] = deque()
+        self._last_done = 0.0
+        self._recent_seconds = self._recent_steps = 0.0
+
+    @property
+    def seconds_per_step(self) -> float:
+        """A running estimate. Until a step has been timed, each counts as filling the queue."""
+        return self._recent_seconds / self._recent_steps if self._recent_steps else 2 * MOST_SECONDS
+
+    @property
+    def seconds(self) -> float:
+        return self.seconds_per_step * sum(dispatch.steps for dispatch in self._queue)
+
+    def add(self, marker: jax.Array, steps: float, sent: float) -> None:
+        """Notes a dispatch by one of its outputs, and waits only if too much is queued."""
+        self._queue.append(_Dispatch(marker, steps, sent))
+        while self._queue and (
+            len(self._queue) > MOST_DISPATCHES
+            or self.seconds > MOST_SECONDS
+            or self._queue[0].marker.is_ready()
+        ):
+            self._retire()
+
+    def then(self, action: Callable[[], None]) -> None:
+        """Runs `action` once the work sent so far is done, when reading its results is free."""
+        if self._queue:
+            self._queue[-1].afterwards.append(action)
+        else:
+            action()
+
+    def drain(self) -> None:
+        while self._queue:
+            self._retire()
+
+    def _retire(self) -> None:
+        dispatch = self._queue.popleft()
+        dispatch.marker.block_until_ready()
+        now = time.monotonic()
+        seconds = now - max(dispatch.sent, self._last_done)
+        self._recent_seconds = 0.9 * self._recent_seconds + seconds
+        self._recent_steps = 0.9 * self._recent_steps + dispatch.steps
+        self._last_done = now
+        for action in dispatch.afterwards:
+            action()
 
 
 class Sent(NamedTuple):
@@ -40,7 +106,6 @@ class Stepper(ABC):
     def __init__(self, compiled: CompiledStep, frozen: Weights, uploads: Iterator[Any]) -> None:
         self.compiled, self.frozen, self.in_flight = compiled, frozen, InFlight()
         self._uploads = prefetched(uploads)
-        self._stopwatch = compiled.compiler.stopwatch
 
     @staticmethod
     def of(compiled: CompiledStep, frozen: Weights, batches: Batches, steps: range) -> "Stepper":
@@ -55,7 +120,7 @@ class Stepper(ABC):
         self._uploads.close()
 
     def _next_upload(self) -> Any:
-        with self._stopwatch.phase("data_wait"):
+        with self.compiled.compiler.stopwatch.phase("data_wait"):
             return next(self._uploads)
 
 
@@ -74,11 +139,11 @@ class SingleSteps(Stepper):
             if not weight:
                 return "skip", ()
             if room > 1:
-                count = to_device(np.array(len(passes), np.int32), compiled.everywhere)
+                count = compiled.replicate(len(passes), np.int32)
                 return "in_passes", (shard_rows(_stacked(passes, room), mesh, axis=1), count)
             if len(passes) == 1 and (room or not compiled.holds_accumulator):
                 return "whole", (shard_rows(passes[0], mesh),)
-            total = to_device(np.array(weight, np.float32), compiled.everywhere)
+            total = compiled.replicate(weight, np.float32)
             return "accumulate", (shard_rows(list(passes), mesh), total)
 
         super().__init__(compiled, frozen, map(upload, steps))
@@ -87,10 +152,7 @@ class SingleSteps(Stepper):
         (state, log), step = self._step(state), step + 1
         if not is_due(step):
             return Sent(state, step, {})
-        everywhere = self.compiled.everywhere
-        empty = jax.tree.map(
-            lambda _: to_device(np.zeros((), np.float32), everywhere), state.metrics
-        )
+        empty = jax.tree.map(lambda _: self.compiled.replicate(0, np.float32), state.metrics)
         return Sent(state._replace(metrics=empty), step, {step: 0}, log)
 
     def _step(self, state: TrainState) -> tuple[TrainState, StepLog]:
@@ -116,7 +178,7 @@ class SingleSteps(Stepper):
         if self.compiled.pure.comparison:
             table = accumulator.table
             for index, batch in enumerate(passes[1:], 1):
-                number = to_device(np.array(index, np.int32), self.compiled.everywhere)
+                number = self.compiled.replicate(index, np.int32)
                 table = self.compiled.preview(batch)(table, state, self.frozen, batch, number)
             accumulator = accumulator._replace(table=table)
         for accumulate, batch in zip(programs, passes, strict=True):

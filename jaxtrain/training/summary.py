@@ -10,7 +10,7 @@ from jaxtrain.hardware.planner import describe_strategy
 from jaxtrain.hardware.sharding import describe_placement
 from jaxtrain.reporting.console import parameter_table
 from jaxtrain.run_dir.formats import Status
-from jaxtrain.training.compile import CompiledStep
+from jaxtrain.training.compile import CompiledStep, strategy_of
 from jaxtrain.training.costs import Costs
 from jaxtrain.training.job import Job
 from jaxtrain.training.progress import Progress
@@ -31,7 +31,7 @@ def job_lines(job: Job, layers: bool = True) -> list[str]:
 
 def plan_lines(job: Job, step: CompiledStep) -> list[str]:
     plan, compiler = step.plan, step.compiler
-    strategy = describe_strategy(step.strategy)
+    strategy = describe_strategy(strategy_of(plan))
     memory = f"{format_size(plan.peak_bytes)} of {format_size(compiler.memory_limit)}"
     packing = f"Microbatches count packed rows: a step fills about {step.batches.rows_per_step}."
     return [
@@ -64,12 +64,8 @@ def _advice(job: Job, step: CompiledStep) -> list[str]:
         flops = job.flops_per_example * examples / devices
         share = costs.optimiser_share(config.optimizer.name, flops, sharers)
         seconds = job.calendar.total * costs.update_seconds(config.optimizer.name, sharers)
-        if (
-            flops
-            and share > 0.5
-            and seconds > _WORTH_ADVICE
-            and 4 * examples <= len(job.data.train)
-        ):
+        is_worthwhile = flops and share > 0.5 and seconds > _WORTH_ADVICE
+        if is_worthwhile and 4 * examples <= len(job.data.train):
             lines.append(
                 f"The optimiser will take about {round(share, 1):.0%} of each step, whatever the "
                 f"batch holds. A new run with training.batch_size: {4 * examples} would get "
@@ -116,7 +112,7 @@ def summarise(
     """`summary.json`, but for the results."""
     stopwatch = step.compiler.stopwatch
     seconds = stopwatch.training_seconds()
-    best = progress.leader(job.config.training.monitor, job.maximize)
+    best = progress.leader
     work = work_between(job, step, 0, progress.step) if progress.step and seconds else {}
     return {
         "status": status,

@@ -24,7 +24,7 @@ from jaxtrain.tasks import TASKS
 from jaxtrain.training import start
 from jaxtrain.training.folds import Series, member, write_page, writing_group
 from jaxtrain.training.job import UserObjects
-from jaxtrain.training.journal import DivergedError
+from jaxtrain.training.trainer import DivergedError
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def sweep(
     config: Config, tries: Mapping[str, Any], restart: bool, started: float
 ) -> tuple[dict[str, Any], int | None]:
     """The summary, and the signal that stopped the sweep, if one did."""
-    combinations, series = _combinations(config, tries), Series(UserObjects(), (), started)
+    combinations, series = _combinations(config, tries), Series(UserObjects(), started)
     configs = {name: member(config, name, settings) for name, settings in combinations.items()}
     for number, own in enumerate(configs.values()):
         start.check(own, series.given, reading_data=restart and not number)

@@ -3,7 +3,6 @@ import signal
 import subprocess
 import sys
 import threading
-from types import SimpleNamespace
 
 import jax
 import pytest
@@ -19,7 +18,7 @@ def cache(tmp_path, monkeypatch):
 
 
 def profile(folder, take_step=int):
-    profiler = Profiler([1, 3], folder, SimpleNamespace(drain=int))
+    profiler = Profiler([1, 3], folder, int)
     for step in range(5):
         profiler.at(step)
         take_step()
@@ -51,10 +50,10 @@ def test_a_profiler_that_fails_or_hangs_costs_one_line(tmp_path, monkeypatch, ca
 
 
 CRASH_WHILE_TRACING = f"""
-import pathlib, sys, types
+import pathlib, sys
 from jaxtrain.training.profiler import Profiler
 
-Profiler([1, 3], pathlib.Path(sys.argv[1]), types.SimpleNamespace(drain=int)).at(1)
+Profiler([1, 3], pathlib.Path(sys.argv[1]), int).at(1)
 {stand_ins.SEGFAULT}
 """
 

@@ -11,10 +11,10 @@ from jaxtrain.config.schema import OptimizerConfig
 from jaxtrain.data.streams import Batch
 from jaxtrain.models.pure_model import Mode, PureModel
 from jaxtrain.tasks.metrics import average
-from jaxtrain.training.in_flight import MOST_DISPATCHES, InFlight
-from jaxtrain.training.loss_scale import FIRST, LARGEST, LossScale
 from jaxtrain.training.optimizer import build_optimizer, rate_factor, warmup_steps
+from jaxtrain.training.state import FIRST_SCALE, LARGEST_SCALE, LossScale
 from jaxtrain.training.step import TrainStep
+from jaxtrain.training.steppers import MOST_DISPATCHES, InFlight
 
 pytestmark = pytest.mark.core
 
@@ -58,7 +58,11 @@ def test_microbatches_are_weighed_by_their_tokens_and_an_empty_one_changes_nothi
 def test_an_overflowing_batch_is_skipped_and_lowers_the_scale():
     step, state = start("float16")
     skipped = step.whole(state, {}, batch(jnp.inf, 9))
-    assert (skipped.step, skipped.params["weight"], skipped.loss_scale.scale) == (1, 1, FIRST / 2)
+    assert (skipped.step, skipped.params["weight"], skipped.loss_scale.scale) == (
+        1,
+        1,
+        FIRST_SCALE / 2,
+    )
     assert step.whole(skipped, {}, batch(0.25, 9)).params["weight"] == pytest.approx(0.75)
 
 
@@ -66,7 +70,7 @@ def test_the_loss_scale_stays_finite_over_a_long_calm_stretch():
     calm = jax.lax.fori_loop(
         0, 200_000, lambda _, scale: scale.after(jnp.bool_(True)), LossScale.first()
     )
-    assert calm.scale == LARGEST
+    assert calm.scale == LARGEST_SCALE
 
 
 @pytest.mark.parametrize("schedule", ["constant", "linear", "cosine"])
