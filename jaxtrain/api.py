@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 
+from jaxtrain.atomic import write_text
 from jaxtrain.config.load import ConfigSource, load_config, read_tree
 from jaxtrain.config.schema import Config, named_files
 from jaxtrain.errors import JaxtrainError, UserError, interruption, listing
@@ -218,17 +219,12 @@ def open_data(run: Run, location: str, key: str) -> Source:
 
 
 def plan(config: Config, target: str | None) -> dict[str, Any]:
-    require_jax_and_flax()
-    from jaxtrain.checkpoints.program_folder import choose_folder
-    from jaxtrain.training.dry_run import plan_for, plan_here
+    from jaxtrain.training.dry_run import plan
 
-    # Only to refuse what training would.
-    choose_folder(config.hardware.program_cache, config.output, config.checkpoint.mirror, "cpu")
-    return plan_for(config, target) if target else plan_here(config)
+    return plan(config, target)
 
 
 def write_config(data: str, target: str | None, name: str, overrides: Mapping[str, Any]) -> None:
-    from jaxtrain.atomic import write_text
     from jaxtrain.run_dir.outputs import check_out, file_named
     from jaxtrain.training.suggest import suggest_config
 
@@ -239,7 +235,6 @@ def write_config(data: str, target: str | None, name: str, overrides: Mapping[st
 
 
 def write_report(runs: Sequence[str], name: str) -> None:
-    from jaxtrain.atomic import write_text
     from jaxtrain.reporting import report
     from jaxtrain.reporting.group_report import group_page
     from jaxtrain.run_dir.folder import RunDir

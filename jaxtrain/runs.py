@@ -9,9 +9,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from jaxtrain.atomic import replacing_file
 from jaxtrain.config.reading import ReadOptions
 from jaxtrain.config.schema import NEW_TOKENS, named_files
 from jaxtrain.errors import UserError, did_you_mean
+from jaxtrain.reporting.metrics_file import history
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -46,8 +48,6 @@ class Run:
     @property
     def history(self) -> dict[str, list[Any]]:
         """`loss`, `val_loss` and the rest, with an entry per evaluation, or else per epoch."""
-        from jaxtrain.reporting.metrics_file import history
-
         return history(self._records)
 
     @property
@@ -324,12 +324,8 @@ class FoldedRun(Run):
     """A run with folds. It predicts with all of them, and has no one model."""
 
     def __init__(self, group: RunGroup, *own: Any) -> None:
-        self.folder, self.summary, self._group, self._own = (
-            group.folder,
-            group.summary(),
-            group,
-            own,
-        )
+        self.folder, self.summary = group.folder, group.summary()
+        self._group, self._own = group, own
 
     @cached_property
     def folds(self) -> list[Run]:  # type: ignore[override]
@@ -425,7 +421,6 @@ def predict_to_file(
     features: bool,
 ) -> int:
     """Averages the runs, if there are several. Returns the number of rows."""
-    from jaxtrain.atomic import replacing_file
     from jaxtrain.data.predictions import PredictionFile
     from jaxtrain.inference.ensemble import Ensemble
     from jaxtrain.run_dir.outputs import check_out

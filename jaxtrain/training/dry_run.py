@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 
+from jaxtrain.checkpoints.program_folder import choose_folder
 from jaxtrain.compiler import Compiler, Program, abstract, first_precision
 from jaxtrain.config.load import load_config
 from jaxtrain.config.schema import Config, Precision
@@ -37,12 +38,17 @@ from jaxtrain.training.summary import facts, job_lines, plan_lines
 logger = logging.getLogger("jaxtrain.training.dry_run")  # In the child, __name__ is __main__.
 
 
+def plan(config: Config, target: str | None) -> dict[str, Any]:
+    # Only to refuse what training would.
+    choose_folder(config.hardware.program_cache, config.output, config.checkpoint.mirror, "cpu")
+    return plan_for(config, target) if target else plan_here(config)
+
+
 def plan_here(config: Config) -> dict[str, Any]:
     """The summary's facts, and under `lines` the same for people."""
     devices = start_backend(config.hardware)
     job, precision = new_job(config, len(devices)), first_precision(config.hardware, devices)
-    attends = job.attends
-    compiler = Compiler.for_devices(devices, config.hardware, precision, attends, timed=True)
+    compiler = Compiler.for_devices(devices, config.hardware, precision, job.attends, timed=True)
     return _describe(job, compiler, describe(devices)) | {"estimated": False}
 
 
@@ -149,27 +155,23 @@ def _describe(job: Job, compiler: Compiler, heading: str) -> dict[str, Any]:
         lines += [f"  {program.name:{width}} {program.seconds:7.1f} s" for program in programs]
     else:  # The CPU compiler's times say nothing of an accelerator's.
         lines += ["Programs:", *(f"  {program.name}" for program in programs)]
-    chip = compiler.chip
-    times = forecast(job, step, evaluator, chip) if chip and chip.clock else {}
-    if times:
+    figures, chip = facts(job, step), compiler.chip
+    if chip and chip.clock and (times := forecast(job, step, evaluator, chip)):
+        figures |= times
         lines.append(
             f"By the compiler's estimate, a step takes "
             f"{1000 * times['estimated_seconds_per_step']:.3g} ms, at "
             f"{times['estimated_utilisation']:.0%} of the chip's peak, and training and scoring "
             f"take {times['estimated_seconds']:,.0f} s."
         )
-    return (
-        facts(job, step)
-        | times
-        | {
-            "steps": job.calendar.total,
-            "examples": job.data.report.examples,
-            "batch_size": job.order.batch_size,
-            "programs": [{"name": each.name, "compile_seconds": each.seconds} for each in programs],
-            "compile_seconds": compiling,
-            "lines": lines,
-        }
-    )
+    return figures | {
+        "steps": job.calendar.total,
+        "examples": job.data.report.examples,
+        "batch_size": job.order.batch_size,
+        "programs": [{"name": each.name, "compile_seconds": each.seconds} for each in programs],
+        "compile_seconds": compiling,
+        "lines": lines,
+    }
 
 
 def _in_child(

@@ -25,11 +25,7 @@ def flops_per_example(model: Model, task: Task, dataset: Dataset) -> float:
     if dataset.is_text and task.traits.reads_at:
         return _text_flops(model, task, dataset.select(np.arange(min(len(dataset), _SAMPLE))))
     if dataset.is_audio:
-        head = (
-            path
-            for path, like in model.params.items()
-            if path.startswith("head/") and like.ndim == 2
-        )
+        head = [p for p, like in model.params.items() if p.startswith("head/") and like.ndim == 2]
         return audio_encoder_flops(model) + sum(_matrix_flops(model, path) for path in head)
 
     def loss(params: Any, rest: Any, batch: Any) -> Any:

@@ -238,11 +238,9 @@ def check_same_run(
         location, key = getattr(config.data, split), f"data.{split}"
         if location != getattr(first.config.data, split) and not isinstance(location, float):
             data = given.splits.get(split, location)
-            now = (
-                {}
-                if data is None
-                else {split: TASKS[config.task].open(data, config.data, key).fingerprint}
-            )
+            now = {}
+            if data is not None:
+                now[split] = TASKS[config.task].open(data, config.data, key).fingerprint
             before = {name: first.data[name] for name in first.data.keys() & {split}}
             if changes := data_changes(before, now):
                 raise refusal(place, changes)
@@ -266,9 +264,8 @@ def _assemble(
     else:
         needs = replace(source.needs(), format_version=encoder)
         data = prepare(config, source.task, needs, given.splits, check=check)
-    task = source.task.of(config, data.encoder, source.traits, given.loss).with_metrics(
-        given.metrics
-    )
+    task = source.task.of(config, data.encoder, source.traits, given.loss)
+    task = task.with_metrics(given.metrics)
     task.check_splits(data.splits())
     model = Model(source, data.encoder, config.seed)
     _rate_shares(config, model)  # Refuses a model with no layers, before anything is moved.

@@ -20,7 +20,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from jaxtyping import Array, Float
 
 from jaxtrain.config.schema import OPTIMIZERS_OWN, Config
-from jaxtrain.errors import UserError
+from jaxtrain.errors import UserError, first_line
 from jaxtrain.hardware.stacks import layer_paths, stack_of
 from jaxtrain.models.pure_model import Shapes, Weights
 from jaxtrain.training.optimizer import clipped
@@ -95,18 +95,16 @@ def try_out(build: Callable[[Rate], Any], params: Shapes, config: Config) -> str
     except UserError:
         raise
     except Exception as error:
-        cause = f"failed when given the rate, a JAX scalar ({_brief(error)})"
+        cause = f"failed when given the rate, a JAX scalar ({first_line(error)})"
         raise _wrong_form(cause, _IS_SCHEDULED) from error
     try:
-        start, state = jax.make_jaxpr(lambda r, p: build(r).init(p), return_shape=True)(
-            rate, params
-        )
-        step = jax.make_jaxpr(lambda r, g, s, p: build(r).update(g, s, p))(
-            rate, params, state, params
-        )
+        init = jax.make_jaxpr(lambda r, p: build(r).init(p), return_shape=True)
+        update = jax.make_jaxpr(lambda r, g, s, p: build(r).update(g, s, p))
+        start, state = init(rate, params)
+        step = update(rate, params, state, params)
     except Exception as error:
         raise UserError(
-            f"optimizer= failed in a trial step ({_brief(error)}). A step calls "
+            f"optimizer= failed in a trial step ({first_line(error)}). A step calls "
             "`update(gradients, state, params)`, with dicts of arrays by path. It has no loss "
             "value or function to give, as lbfgs and polyak_sgd need, and no second set of "
             f"weights, as lookahead needs. Use one that needs neither, such as {_RIGHT_FORM}."
@@ -204,10 +202,6 @@ def _is_optimizer(candidate: Any) -> bool:
 
 def _hash(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()
-
-
-def _brief(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).partition(chr(10))[0].rstrip('.')[:200]}"
 
 
 def _wrong_form(cause: str, note: str = "") -> UserError:

@@ -193,9 +193,6 @@ def _saved_plan(record: RunRecord, machine: dict[str, Any]) -> Plan | None:
         return plan
     if record.total_steps >= _GROWTH_TO_PLAN_AGAIN * plan.sized_for:
         return None
-    # On the CPU, sizing for a longer run can only add a row.
-    return (
-        plan.model_copy(update={"sized_for": max(record.total_steps, plan.sized_for)})
-        if machine["kind"] == "cpu"
-        else plan
-    )
+    if machine["kind"] == "cpu":  # There, sizing for a longer run can only add a row.
+        return plan.model_copy(update={"sized_for": max(record.total_steps, plan.sized_for)})
+    return plan

@@ -5,9 +5,9 @@ import logging
 import os
 import re
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +74,42 @@ _PICTURE_SHAPES = {
 _LEFT_OUT = "Left out: "
 
 Target = str | Sequence[str] | None
-OpenModel = Callable[[str, str | None], Pretrained | None]
+
+
+class _NamedModel:
+    """The model that the user's settings name, if they name one."""
+
+    def __init__(self, overrides: Mapping[str, Any]) -> None:
+        def text(key: str) -> str | None:
+            value = overrides.get(key)  # YAML reads a short hash of digits alone as a number.
+            return str(value) if isinstance(value, str | int | float) else None
+
+        self.built_in, self.pretrained = text("model.name"), text("model.pretrained")
+        self._revision = text("model.revision")
+
+    @cached_property
+    def opened(self) -> Pretrained | None:
+        """None for a run, or a model that is not at hand yet: `train` explains what it cannot open.
+
+        Each opening asks the hub for its newest commit.
+        """
+        with suppress(JaxtrainError):
+            return Pretrained.open(self.pretrained, self._revision) if self.pretrained else None
+        return None
+
+    def is_t5(self) -> bool:
+        if (name := self.pretrained) is None:
+            return False
+        with suppress(JaxtrainError):
+            return ModelCard.read(RunDir(Path(name).expanduser()).saved_model()).task == "seq2seq"
+        if re.search(r"\bt5\b", name, re.IGNORECASE):  # It need not be at hand yet.
+            return True
+        return self.opened is not None and self.opened.family.name == "T5"
+
+    def reads_text(self) -> bool:
+        if self.opened:
+            return self.opened.family.modality == "text"
+        return self.built_in in ("lstm", "gpt")
 
 
 def suggest_config(
@@ -160,17 +195,19 @@ def _draft(
         # A few repeated ids are enough when the task is given, but not for a guess.
         is_by_word = has_tags(source, named) and len(sentences) < 2 * len(source) / 3
         source = sentences if is_by_word else source
-    open_model = cache(_try_open)  # Each opening asks the hub for its newest commit.
-    is_t5 = "task" not in overrides and _names_t5(overrides, open_model)
+    model = _NamedModel(overrides)
+    is_t5 = "task" not in overrides and model.is_t5()
     implied = "seq2seq" if is_t5 else "regression" if asked.data.target_transform else None
-    _choose(draft, source, asked, overrides.get("task", implied), named, overrides, open_model)
+    _choose(draft, source, asked, overrides.get("task", implied), named, model)
     if TASKS[draft.entries["task"][0]].averages:
         share, comment = draft.entries["data.validation"]
         draft.set("data.validation", share, f"{comment}; or in its place, folds: 5")
-    suggested = dict(draft.entries)
     draft.override(overrides)
     config = load_config(parse_yaml(draft.text(), "The config"))
-    _fit_length(draft, config, suggested, open_model)
+    # The suggested length suits the suggested model, and the user's may have fewer positions.
+    length = None if "data.max_length" in overrides else config.data.max_length
+    if length and model.opened and (limit := model.opened.max_positions) and limit < length:
+        draft.set("data.max_length", limit, "all the positions that this model has")
     left_out, advice = _try_out(config, source)
     draft.notes += advice
     if left_out:
@@ -178,50 +215,6 @@ def _draft(
     if "free text" in left_out.values():
         draft.notes[-1] += ". For a model that reads text too, give init data.inputs with --set."
     return draft
-
-
-def _try_open(name: str, revision: str | None) -> Pretrained | None:
-    """None for a run, or a model that is not at hand yet. `train` explains what it cannot open."""
-    with suppress(JaxtrainError):
-        return Pretrained.open(name, revision)
-    return None
-
-
-def _revision(overrides: Mapping[str, Any]) -> str | None:
-    """YAML reads a short hash of digits alone as a number."""
-    revision = overrides.get("model.revision")
-    return None if revision is None else str(revision)
-
-
-def _names_t5(overrides: Mapping[str, Any], open_model: OpenModel) -> bool:
-    if not isinstance(name := overrides.get("model.pretrained"), str):
-        return False
-    with suppress(JaxtrainError):
-        return ModelCard.read(RunDir(Path(name).expanduser()).saved_model()).task == "seq2seq"
-    if re.search(r"\bt5\b", name, re.IGNORECASE):  # It need not be at hand yet.
-        return True
-    model = open_model(name, _revision(overrides))
-    return model is not None and model.family.name == "T5"
-
-
-def _names_text_model(overrides: Mapping[str, Any], open_model: OpenModel) -> bool:
-    name = overrides.get("model.pretrained")
-    if isinstance(name, str) and (model := open_model(name, _revision(overrides))):
-        return model.family.modality == "text"
-    return overrides.get("model.name") in ("lstm", "gpt")
-
-
-def _fit_length(
-    draft: Draft, config: Config, suggested: Mapping[str, tuple[Any, str]], open_model: OpenModel
-) -> None:
-    """The suggested length suits the suggested model, and the user's may have fewer positions."""
-    name, length = config.model.pretrained, config.data.max_length
-    changed = {key for key, entry in draft.entries.items() if entry != suggested.get(key)}
-    if not (name and length) or "model.pretrained" not in changed or "data.max_length" in changed:
-        return
-    model = open_model(name, config.model.revision)
-    if model and (limit := model.max_positions) and limit < length:
-        draft.set("data.max_length", limit, "all the positions that this model has")
 
 
 def _open(draft: Draft, given: object, data: DataConfig) -> Source:
@@ -251,8 +244,7 @@ def _choose(
     asked: Config,
     task: str | None,
     named: list[str],
-    overrides: Mapping[str, Any],
-    open_model: OpenModel,
+    model: _NamedModel,
 ) -> None:
     """Settles the task, its columns and the model. `asked` has the user's data settings."""
     data = asked.data
@@ -261,18 +253,19 @@ def _choose(
     task = task or likely_task(source, targets, inputs, data)
     if task:
         draft.set("task", task)
+
+    def asking_for(target: Target) -> Config:
+        return asked.model_copy(update={"data": data.model_copy(update={"target": target or None})})
+
     if task == "causal_lm":
+        answer = targets[0] if len(targets) == 1 else targets
         if targets:
-            draft.set("data.target", targets[0] if len(targets) == 1 else targets, "the answer")
-        answer = {"target": draft.entries["data.target"][0] if targets else None}
-        asked = asked.model_copy(update={"data": data.model_copy(update=answer)})
-        _language_model(draft, source, conversation_form(asked, source, inputs))
+            draft.set("data.target", answer, "the answer")
+        _language_model(draft, source, conversation_form(asking_for(answer), source, inputs))
     elif task == "preference":
         if targets:
             draft.set("data.target", targets, "the better answer, and the worse")
-        answer = {"target": targets or None}
-        asked = asked.model_copy(update={"data": data.model_copy(update=answer)})
-        _language_model(draft, source, preference_form(asked, source, inputs)[0])
+        _language_model(draft, source, preference_form(asking_for(targets), source, inputs)[0])
         draft.set("training.epochs", 1)
         draft.set("training.beta", 0.1, "higher keeps the model nearer to where it started")
         draft.set("optimizer.learning_rate", 5e-5, "for LoRA; without it, about 1e-6")
@@ -287,14 +280,12 @@ def _choose(
         scored = data.model_copy(update={"target": targets or data.target})
         _embedding_model(draft, source, EmbeddingInput.of(scored, source, inputs))
     elif task in ("seq2seq", "speech_recognition"):
-        written = data.model_copy(update={"target": targets or None})
-        asked = asked.model_copy(update={"task": task, "data": written})
-        _encoder_decoder(draft, source, asked, TASKS[task].target_columns(asked, source))
+        _encoder_decoder(draft, source, asking_for(targets).model_copy(update={"task": task}))
     elif task == "token_classification":
         draft.set("data.target", (targets or [tag_column(source)])[0], "one tag for each word")
         _text_model(draft, source)
     else:
-        _supervised(draft, source, data, task, targets, inputs, overrides, open_model)
+        _supervised(draft, source, data, task, targets, inputs, model)
 
 
 def _try_out(config: Config, source: Source) -> tuple[dict[str, str], list[str]]:
@@ -326,7 +317,8 @@ def _try_out(config: Config, source: Source) -> tuple[dict[str, str], list[str]]
     return left_out, metric_advice(config, target, chosen.sources["train"])
 
 
-def _encoder_decoder(draft: Draft, source: Source, asked: Config, targets: list[str]) -> None:
+def _encoder_decoder(draft: Draft, source: Source, asked: Config) -> None:
+    targets = TASKS[asked.task].target_columns(asked, source)
     draft.set("data.target", targets[0], "the text to write")
     draft.set("data.inputs", TASKS[asked.task].read_through(asked, source, targets))
     if asked.task == "speech_recognition":
@@ -398,8 +390,7 @@ def _supervised(
     task: str | None,
     given: list[str],
     inputs: list[str],
-    overrides: Mapping[str, Any],
-    open_model: OpenModel,
+    model: _NamedModel,
 ) -> None:
     roles = role_columns(source, data)
     targets = given or submitted_columns(source) or [likely_target(source, inputs + roles)]
@@ -448,13 +439,13 @@ def _supervised(
     elif shape := _picture_shape(source, pixel_columns(source, others)):
         draft.set("data.shape", shape, "each row holds a picture's pixels")
         _fresh_model(draft, source, "cnn")
-    elif overrides.get("model.name") == "mlp":
+    elif model.built_in == "mlp":
         _fresh_model(draft, source, "mlp")
     else:
-        reads_text = _names_text_model(overrides, open_model)
+        reads_text = model.reads_text()
         if texts := main_text(source, others, numbers, is_asked=reads_text or bool(inputs)):
             draft.set("data.inputs", texts, "a text or a pair; or add columns, to be read by name")
-        if texts or (reads_text and "model.pretrained" in overrides):
+        if texts or (reads_text and model.pretrained):
             _text_model(draft, source)
         else:
             _fresh_model(draft, source, "mlp")

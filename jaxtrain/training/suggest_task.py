@@ -51,11 +51,8 @@ def likely_task(
     words = first_named(source, WORD_NAMES)
     if source.layout == "text":
         return "causal_lm"
-    if (
-        words
-        and _is_listed(source, words)
-        and _is_listed(source, (targets or [tag_column(source)])[0])
-    ):
+    has_words = words and _is_listed(source, words)
+    if has_words and _is_listed(source, (targets or [tag_column(source)])[0]):
         return "token_classification"
     if any(_holds_entity_tags(source, name) for name in targets or _named_for_tags(source)):
         return "token_classification"
@@ -88,11 +85,8 @@ def likely_task(
         return "causal_lm"
     roles = role_columns(source, data)
     useful = [name for name in source.columns if not (is_id_name(name) or name in roles)]
-    return (
-        "causal_lm"
-        if len(useful) == 1 and (named_text(source, useful) or free_text(source, useful))
-        else None
-    )
+    is_one_text = len(useful) == 1 and (named_text(source, useful) or free_text(source, useful))
+    return "causal_lm" if is_one_text else None
 
 
 def role_columns(source: Source, data: DataConfig) -> list[str]:
@@ -134,11 +128,8 @@ def _is_written(source: Source, column: str, as_answer: bool = False) -> bool:
         return False
     if kind == "number" or looks_continuous(list_labels(counts), counts):
         return as_answer and len(counts) > 10
-    return (
-        has_a_class_a_row(counts)
-        or (as_answer and len(counts) > 50)
-        or bool(free_text(source, [column]))
-    )
+    is_varied = has_a_class_a_row(counts) or (as_answer and len(counts) > 50)
+    return is_varied or bool(free_text(source, [column]))
 
 
 def _has_transcripts(source: Source, targets: list[str]) -> bool:
