@@ -171,8 +171,14 @@ class CompiledStep:
     ) -> Program:
         """The name holds the batch's shape. The first argument is donated."""
         if name not in self._by_name:
-            options = {"outputs": outputs, "donate": (0,), "small_tiles": small_tiles}
-            self._by_name[name] = self.compiler.compile(function, *arguments, name=name, **options)
+            self._by_name[name] = self.compiler.compile(
+                function,
+                *arguments,
+                outputs=outputs,
+                donate=(0,),
+                name=name,
+                small_tiles=small_tiles,
+            )
         return self._by_name[name]
 
     def _small(self, shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:

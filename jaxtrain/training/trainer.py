@@ -92,7 +92,10 @@ class Trainer:
         """The first state takes these over."""
 
     def fit(
-        self, run_dir: RunWriter, started: float | None = None, machine: Any = None
+        self,
+        run_dir: RunWriter,
+        started: float | None = None,
+        machine: dict[str, Any] | None = None,
     ) -> int | None:
         """Trains from the folder's newest checkpoint. Returns the signal that stopped it, if any.
 
