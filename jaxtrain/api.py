@@ -26,7 +26,7 @@ from jaxtrain.runs import predict_to_file as predict_to_file
 from jaxtrain.versions import require_jax_and_flax
 
 if TYPE_CHECKING:
-    from jaxtrain.data.source import Source
+    from jaxtrain.data.sources.base import Source
 
 logger = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from jaxtrain.data.dataset import Dataset
-    from jaxtrain.data.source import Source
+    from jaxtrain.data.sources.base import Source
     from jaxtrain.hf.files import ModelFiles
     from jaxtrain.inference.ensemble import Ensemble
     from jaxtrain.inference.predictor import Predictor

@@ -5,7 +5,7 @@ import re
 from jaxtrain.config.reading import ReadOptions
 from jaxtrain.data.encoders.columns import of_kind
 from jaxtrain.data.encoders.profile import is_id_name
-from jaxtrain.data.source import Source
+from jaxtrain.data.sources.base import Source
 from jaxtrain.data.sources.files import File
 from jaxtrain.data.sources.pictures import SUFFIXES
 from jaxtrain.data.sources.table import READERS

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxtrain.data.source import Source
+from jaxtrain.data.sources.base import Source
 
 IGNORE = -100
 """The target of a token that is not scored."""

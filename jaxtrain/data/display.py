@@ -14,7 +14,7 @@ from jaxtrain.data.encoders.encoder import Encoder
 from jaxtrain.data.encoders.quantities import ScaledTarget
 from jaxtrain.data.encoders.written import WrittenTarget
 from jaxtrain.data.predictions import names_files
-from jaxtrain.data.source import Source
+from jaxtrain.data.sources.base import Source
 from jaxtrain.data.splits import Subset, read
 from jaxtrain.data.streams import Batch
 

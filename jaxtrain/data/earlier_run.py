@@ -14,7 +14,7 @@ from jaxtrain.data.encoders.language import LanguageInput, LanguageModelInput
 from jaxtrain.data.encoders.named import NamedInputs
 from jaxtrain.data.encoders.quantities import ScaledTarget
 from jaxtrain.data.encoders.turns import find_form, judged_columns
-from jaxtrain.data.source import Source, column_key
+from jaxtrain.data.sources.base import Source, column_key
 from jaxtrain.errors import UserError, listing
 
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.config.reading import ReadOptions
-from jaxtrain.data.source import Source
-from jaxtrain.data.sources.column_chunk import as_text
+from jaxtrain.data.sources.base import Source
+from jaxtrain.data.sources.cells import as_text
 from jaxtrain.data.sources.files import File
 from jaxtrain.data.sources.numerals import is_number
 from jaxtrain.data.sources.table import READERS

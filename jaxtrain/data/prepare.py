@@ -30,7 +30,7 @@ from jaxtrain.data.encoders.format_1 import TableInput
 from jaxtrain.data.encoders.quantities import ScaledTarget
 from jaxtrain.data.recipe import SPLITS, Recipe, choose_examples, fit_encoder, store_rows
 from jaxtrain.data.report import DataReport, count_overlap, describe_split
-from jaxtrain.data.source import Source
+from jaxtrain.data.sources.base import Source
 from jaxtrain.data.sources.iterables import ReadOnce
 from jaxtrain.data.splits import Subset, choose_rows
 from jaxtrain.errors import UserError, listing

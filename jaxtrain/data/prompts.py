@@ -9,7 +9,7 @@ from jaxtrain.data.dataset import Dataset
 from jaxtrain.data.encoders.conversation import left_out
 from jaxtrain.data.encoders.language import LanguageModelInput
 from jaxtrain.data.encoders.turns import Conversation, Form, Turn, as_conversation
-from jaxtrain.data.source import Source
+from jaxtrain.data.sources.base import Source
 from jaxtrain.data.splits import Subset, read
 from jaxtrain.errors import UserError
 

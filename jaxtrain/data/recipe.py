@@ -23,7 +23,7 @@ from jaxtrain.data.encoders.columns import named_inputs
 from jaxtrain.data.encoders.encoder import NO_TARGET, Encoder, ModelNeeds, rows_with_targets
 from jaxtrain.data.encoders.quantities import ScaledTarget
 from jaxtrain.data.encoders.words import texts
-from jaxtrain.data.source import Source
+from jaxtrain.data.sources.base import Source
 from jaxtrain.data.sources.numerals import is_missing
 from jaxtrain.data.splits import Subset, choose_folds, choose_rows, read
 from jaxtrain.errors import UserError

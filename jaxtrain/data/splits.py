@@ -9,8 +9,6 @@ from jaxtrain.data.order import seeded
 from jaxtrain.data.sources.base import Chunk, ColumnFacts, Outline, Source
 from jaxtrain.errors import UserError
 
-Rows = Chunk
-
 
 def choose_rows(
     strata: np.ndarray,

@@ -23,7 +23,7 @@ from jaxtrain.data.encoders.image_processor import processor_settings
 from jaxtrain.data.encoders.match_labels import Labelled
 from jaxtrain.data.prepare import unused_settings
 from jaxtrain.data.recipe import InputChoice
-from jaxtrain.data.source import Source
+from jaxtrain.data.sources.base import Source
 from jaxtrain.errors import UserError, did_you_mean, listing
 from jaxtrain.hardware.devices import start_backend
 from jaxtrain.hf.files import ModelFiles

@@ -11,7 +11,7 @@ from jaxtyping import Float
 from jaxtrain.data.dataset import Dataset
 from jaxtrain.data.encoders.encoder import NO_TARGET, rows_with_targets
 from jaxtrain.data.predictions import Predictions
-from jaxtrain.data.source import Source
+from jaxtrain.data.sources.base import Source
 from jaxtrain.data.splits import Subset
 from jaxtrain.errors import UserError, listing
 from jaxtrain.inference.predictor import Predictor, refuse_weights

@@ -23,7 +23,7 @@ from jaxtrain.data.predictions import Predictions
 from jaxtrain.data.prepare import prepare
 from jaxtrain.data.prompts import Prompt
 from jaxtrain.data.report import SplitReport
-from jaxtrain.data.source import Source
+from jaxtrain.data.sources.base import Source
 from jaxtrain.errors import UserError
 from jaxtrain.hardware.devices import start_backend
 from jaxtrain.hardware.precision import native_precisions, wide_range

@@ -22,7 +22,7 @@ from jaxtrain.data.encoders.fit_labels import fit_classes
 from jaxtrain.data.encoders.labels import list_labels, meaning
 from jaxtrain.data.encoders.match_labels import Labelled, match_classes, output_names
 from jaxtrain.data.predictions import Predictions
-from jaxtrain.data.source import Source
+from jaxtrain.data.sources.base import Source
 from jaxtrain.data.streams import Batch
 from jaxtrain.errors import UserError, did_you_mean, listing
 from jaxtrain.hf.trained_head import TrainedHead

@@ -17,7 +17,7 @@ from jaxtrain.data.encoders.columns import of_kind, target_columns
 from jaxtrain.data.encoders.encoder import Encoder, ModelNeeds
 from jaxtrain.data.encoders.fit_labels import fit_classes
 from jaxtrain.data.encoders.quantities import RawTarget
-from jaxtrain.data.source import Source
+from jaxtrain.data.sources.base import Source
 from jaxtrain.data.streams import Batch
 from jaxtrain.errors import UserError, listing
 from jaxtrain.tasks.classification import Classification

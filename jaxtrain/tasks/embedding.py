@@ -25,7 +25,7 @@ from jaxtrain.data.order import ExampleOrder
 from jaxtrain.data.predictions import Predictions
 from jaxtrain.data.recipe import InputChoice
 from jaxtrain.data.separate_texts import separately
-from jaxtrain.data.source import Source
+from jaxtrain.data.sources.base import Source
 from jaxtrain.data.streams import Batch
 from jaxtrain.errors import UserError
 from jaxtrain.hf.heads import EMBEDDING

@@ -20,7 +20,7 @@ from jaxtrain.data.encoders.language import LanguageInput, LanguageModelInput
 from jaxtrain.data.encoders.turns import Form, chat_columns, find_form, refuse_judged
 from jaxtrain.data.prompts import Prompter
 from jaxtrain.data.recipe import InputChoice
-from jaxtrain.data.source import Source
+from jaxtrain.data.sources.base import Source
 from jaxtrain.data.splits import read
 from jaxtrain.data.streams import Batch
 from jaxtrain.errors import UserError

@@ -31,8 +31,8 @@ from jaxtrain.data.encoders.turns import (
     judged_columns,
 )
 from jaxtrain.data.recipe import InputChoice
-from jaxtrain.data.source import Source
-from jaxtrain.data.splits import Rows, read
+from jaxtrain.data.sources.base import Chunk, Source
+from jaxtrain.data.splits import read
 from jaxtrain.data.streams import Batch
 from jaxtrain.errors import UserError
 from jaxtrain.tasks.chunked_loss import chunked_cross_entropy, token_losses
@@ -64,7 +64,7 @@ class PreferenceInput(ConversationInput):
             assert isinstance(ids, Ragged) and isinstance(marks, Ragged)
             yield side, ids, marks
 
-    def encode(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
+    def encode(self, rows: Chunk, columns: list[str], tally: Tally) -> Columns:
         kept, pairs = [], []
         for index, pair in enumerate(_pairs(rows, *self._within(rows.source))):
             if not pair or pair[0].turns == pair[1].turns:
@@ -149,7 +149,7 @@ def _columns(form: Form, rejected: str) -> list[str]:
     return [*form.columns, rejected]
 
 
-def _pairs(rows: Rows, form: Form, rejected: str) -> Iterator[list[Conversation]]:
+def _pairs(rows: Chunk, form: Form, rejected: str) -> Iterator[list[Conversation]]:
     """Each row's two conversations, or none if their prompts differ. No shared turn is scored."""
     others = form.model_copy(update={"answer": rejected}).read(rows)
     if not (form.prompt or form.transcripts or any(map(is_chat, rows.values(rejected)))):

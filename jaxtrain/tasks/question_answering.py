@@ -30,11 +30,11 @@ from jaxtrain.data.encoders.subwords import Subwords, TokenInput
 from jaxtrain.data.encoders.words import spaced, texts
 from jaxtrain.data.predictions import Predictions
 from jaxtrain.data.recipe import InputChoice
-from jaxtrain.data.source import Source
-from jaxtrain.data.sources.column_chunk import as_text
+from jaxtrain.data.sources.base import Chunk, Source
+from jaxtrain.data.sources.cells import as_text
 from jaxtrain.data.sources.in_memory import ColumnSource
 from jaxtrain.data.sources.literals import parse_literal
-from jaxtrain.data.splits import Rows, Subset, read
+from jaxtrain.data.splits import Subset, read
 from jaxtrain.data.streams import Batch
 from jaxtrain.errors import UserError
 from jaxtrain.tasks.metrics import HIGH, RUNNING_LOW, Averages, Scores, average
@@ -122,7 +122,7 @@ class QuestionInput(TokenInput):
         found = [*filter(None, map(source.find, names))] if source.find(names[0]) else []
         return super().find_columns(source) + found
 
-    def read_answers(self, rows: Rows, columns: list[str]) -> list[list[Answer]]:
+    def read_answers(self, rows: Chunk, columns: list[str]) -> list[list[Answer]]:
         """Each question's accepted answers."""
         if len(columns) == 2:
             raise UserError(
@@ -142,7 +142,7 @@ class QuestionInput(TokenInput):
                 ) from None
         return found
 
-    def encode(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
+    def encode(self, rows: Chunk, columns: list[str], tally: Tally) -> Columns:
         """`inputs+starts` and `inputs+ends` place each token in the context; others have -1."""
         windows: list[Any] = []
         origins: list[int] = []
@@ -164,7 +164,7 @@ class QuestionInput(TokenInput):
             encoded["inputs+types"] = Ragged.of([window.type_ids for window in windows])
         return encoded
 
-    def encode_scored(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
+    def encode_scored(self, rows: Chunk, columns: list[str], tally: Tally) -> Columns:
         """A window's one target is at the answer's first token: how many more tokens it has."""
         answers, encoded = self.read_answers(rows, columns), self.encode(rows, columns, tally)
         windows, targets = Dataset.of(encoded), []
@@ -184,7 +184,7 @@ class QuestionInput(TokenInput):
             marks[first : first + targets.values[first] + 1] = True
         yield "inputs", ids, Ragged(marks, ids.offsets)
 
-    def _tokenise(self, rows: Rows, columns: list[str], tally: Tally) -> list[Any]:
+    def _tokenise(self, rows: Chunk, columns: list[str], tally: Tally) -> list[Any]:
         backend, length = self.tokens.backend, self.shape[0]
         questions, most = [text.strip() for text in texts(rows, columns[0])], length // 4
         alone = backend.encode_batch(questions, add_special_tokens=False)

@@ -18,7 +18,7 @@ from jaxtrain.data.encoders.encoder import Encoder, ModelNeeds
 from jaxtrain.data.encoders.match_labels import Labelled, match_columns
 from jaxtrain.data.encoders.quantities import ScaledTarget, log1p_columns
 from jaxtrain.data.predictions import Predictions
-from jaxtrain.data.source import Source
+from jaxtrain.data.sources.base import Source
 from jaxtrain.data.streams import Batch
 from jaxtrain.errors import UserError
 from jaxtrain.hf.trained_head import TrainedHead

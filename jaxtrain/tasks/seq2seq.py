@@ -25,7 +25,7 @@ from jaxtrain.data.encoders.written import PrefixedInput, WrittenTarget
 from jaxtrain.data.packed_batches import PackedBatches
 from jaxtrain.data.prompts import Prompt, PromptReader
 from jaxtrain.data.recipe import InputChoice
-from jaxtrain.data.source import Source
+from jaxtrain.data.sources.base import Source
 from jaxtrain.data.splits import Subset, read, spread
 from jaxtrain.data.streams import Batch, Tokens
 from jaxtrain.errors import UserError

@@ -18,7 +18,7 @@ from jaxtrain.data.encoders.subwords import Subwords
 from jaxtrain.data.encoders.written import WrittenTarget
 from jaxtrain.data.prompts import Prompt, PromptReader
 from jaxtrain.data.recipe import InputChoice
-from jaxtrain.data.source import Source
+from jaxtrain.data.sources.base import Source
 from jaxtrain.errors import UserError
 from jaxtrain.hf.trained_head import TrainedHead
 from jaxtrain.tasks.seq2seq import Seq2Seq, WrittenAnswers, sample_of

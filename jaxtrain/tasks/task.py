@@ -38,8 +38,8 @@ from jaxtrain.data.packing import PassCosts, Shape
 from jaxtrain.data.predictions import Predictions
 from jaxtrain.data.prompts import PromptReader
 from jaxtrain.data.recipe import InputChoice
-from jaxtrain.data.source import Source
 from jaxtrain.data.sources import open_source
+from jaxtrain.data.sources.base import Source
 from jaxtrain.data.streams import Batch
 from jaxtrain.errors import UserError
 from jaxtrain.hardware.sharding import DATA, local_rows

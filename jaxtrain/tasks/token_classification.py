@@ -29,7 +29,7 @@ from jaxtrain.data.encoders.match_labels import Labelled, match_tags, output_nam
 from jaxtrain.data.encoders.text import SentenceInput
 from jaxtrain.data.predictions import Predictions
 from jaxtrain.data.recipe import InputChoice
-from jaxtrain.data.source import Source
+from jaxtrain.data.sources.base import Source
 from jaxtrain.data.sources.word_rows import in_sentences
 from jaxtrain.data.splits import read
 from jaxtrain.hf.trained_head import TrainedHead

@@ -7,7 +7,7 @@ from pathlib import Path
 from jaxtrain.config.schema import Config
 from jaxtrain.data.encoders.columns import as_names
 from jaxtrain.data.prepare import PreparedData
-from jaxtrain.data.source import column_key
+from jaxtrain.data.sources.base import column_key
 from jaxtrain.errors import UserError
 from jaxtrain.run_dir.formats import RunRecord
 

@@ -30,8 +30,8 @@ from jaxtrain.data.encoders.sentences import EmbeddingInput
 from jaxtrain.data.encoders.turns import Form
 from jaxtrain.data.prepare import open_splits, prepare
 from jaxtrain.data.recipe import choose_examples
-from jaxtrain.data.source import Source
 from jaxtrain.data.sources import open_source
+from jaxtrain.data.sources.base import Source
 from jaxtrain.data.sources.word_rows import in_sentences
 from jaxtrain.data.splits import read
 from jaxtrain.errors import JaxtrainError, UserError, listing

@@ -11,7 +11,7 @@ from jaxtrain.data.encoders.base import TargetEncoder
 from jaxtrain.data.encoders.classes import ClassTarget, MultiLabelTarget
 from jaxtrain.data.encoders.labels import meaning
 from jaxtrain.data.encoders.quantities import ScaledTarget
-from jaxtrain.data.source import Source
+from jaxtrain.data.sources.base import Source
 from jaxtrain.data.splits import read, spread
 from jaxtrain.tasks.classification import positive_class
 from jaxtrain.tasks.optional_metrics import are_grades

@@ -27,7 +27,7 @@ from jaxtrain.data.encoders.labels import holds_lists, list_labels, lists
 from jaxtrain.data.encoders.profile import is_id_name, profile
 from jaxtrain.data.encoders.sentences import is_for_embedding
 from jaxtrain.data.encoders.turns import chat_columns, find_form, judged_columns
-from jaxtrain.data.source import Source
+from jaxtrain.data.sources.base import Source
 from jaxtrain.data.sources.plain_text import ENTITY_TAG
 from jaxtrain.data.splits import read, spread
 from jaxtrain.errors import UserError

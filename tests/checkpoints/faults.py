@@ -16,6 +16,7 @@ import runpy
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -154,7 +155,8 @@ def full_disk(largest_bytes):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (largest_bytes, limits[1]))
     try:
-        yield
+        with mock.patch("sys.dont_write_bytecode", True):  # An import would leave half a .pyc.
+            yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxtrain.data.encoders.base import Fitted
-from jaxtrain.data.source import Source
-from jaxtrain.data.sources.column_chunk import LARGEST, NUMBER_TYPES, as_text
+from jaxtrain.data.sources.base import Chunk, Source
+from jaxtrain.data.sources.cells import LARGEST, NUMBER_TYPES, as_text
 from jaxtrain.data.sources.numerals import is_missing, parse_number
-from jaxtrain.data.splits import Rows, read, spread
+from jaxtrain.data.splits import read, spread
 from jaxtrain.errors import UserError
 
 _CURRENCY = (
@@ -91,7 +91,7 @@ class NumberFormat(Fitted):
                 f"data.decimal: '{',' if self.decimal == '.' else '.'}'."
             )
 
-    def read(self, rows: Rows, column: str) -> np.ndarray:
+    def read(self, rows: Chunk, column: str) -> np.ndarray:
         """As float64, with NaN where a value is missing."""
         if self.unit is None:
             return rows.numbers(column, self.decimal)

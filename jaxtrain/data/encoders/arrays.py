@@ -15,8 +15,8 @@ from jaxtrain.data.encoders.base import (
     exact_cast,
     finite_float32,
 )
-from jaxtrain.data.source import Source
-from jaxtrain.data.splits import Rows, read
+from jaxtrain.data.sources.base import Chunk, Source
+from jaxtrain.data.splits import read
 from jaxtrain.errors import UserError
 
 _OTHER_SCALE = 10
@@ -43,7 +43,7 @@ class ArrayInput(InputEncoder):
     def find_columns(self, source: Source) -> list[str]:
         return ["inputs"] if source.layout == "arrays" else super().find_columns(source)
 
-    def encode(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
+    def encode(self, rows: Chunk, columns: list[str], tally: Tally) -> Columns:
         values = self._values(rows, columns)
         if self.peaks:
             peaks, (low, high) = _peaks(values), self.peaks
@@ -51,7 +51,7 @@ class ArrayInput(InputEncoder):
             tally.note("rescaled", columns[0], rows, is_tiny | (peaks > high * _OTHER_SCALE))
         return {"inputs": values}
 
-    def _values(self, rows: Rows, columns: list[str]) -> np.ndarray:
+    def _values(self, rows: Chunk, columns: list[str]) -> np.ndarray:
         values = cells(rows, columns)
         if self.channels_first and values.ndim == 4:
             values = np.moveaxis(values, 1, -1)
@@ -66,7 +66,7 @@ def _peaks(values: np.ndarray) -> np.ndarray:
     return np.maximum(flat.max(axis=1, initial=0), -flat.min(axis=1, initial=0))
 
 
-def reshaped(values: np.ndarray, shape: tuple[int, ...], rows: Rows) -> np.ndarray:
+def reshaped(values: np.ndarray, shape: tuple[int, ...], rows: Chunk) -> np.ndarray:
     """Rows in `shape`, if that only flattens them, unflattens them or adds an axis of 1."""
     given, wanted = ([size for size in sizes if size != 1] for sizes in (values.shape[1:], shape))
     one_is_flat = min(len(given), len(wanted)) == 1
@@ -96,7 +96,7 @@ class IdInput(InputEncoder):
     def show(self, example: np.ndarray) -> str:
         return " ".join(map(str, example))
 
-    def encode(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
+    def encode(self, rows: Chunk, columns: list[str], tally: Tally) -> Columns:
         ids = _ids(rows, columns[0])
         owner = np.repeat(np.arange(len(ids)), ids.lengths())[ids.values != 0]
         values = np.minimum(ids.values[ids.values != 0], self.vocabulary_size - 1)
@@ -116,7 +116,7 @@ class IdInput(InputEncoder):
         return {"inputs": Ragged(tokens, offsets)}
 
 
-def _ids(rows: Rows, column: str) -> Ragged:
+def _ids(rows: Chunk, column: str) -> Ragged:
     if rows.source.columns[column] == "array":
         table = rows.arrays(column)
         values, lengths = table.reshape(-1), np.full(len(table), table[0].size)

@@ -11,8 +11,7 @@ import numpy as np
 from jaxtrain.data.dataset import AUDIO, ROW, SAMPLE_RATE, Dataset, Ragged
 from jaxtrain.data.encoders.base import Columns, InputEncoder, InputKind, Tally
 from jaxtrain.data.encoders.columns import audio_columns
-from jaxtrain.data.source import Source
-from jaxtrain.data.splits import Rows
+from jaxtrain.data.sources.base import Chunk, Source
 
 Item = TypeVar("Item")
 _PAUSE = SAMPLE_RATE // 10
@@ -37,12 +36,12 @@ class AudioInput(InputEncoder):
         peak = np.abs(example / 32768).max()
         return f"{len(example) / SAMPLE_RATE:.2f} s of audio, peaking at {peak:.0%} of full scale"
 
-    def encode(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
+    def encode(self, rows: Chunk, columns: list[str], tally: Tally) -> Columns:
         """A long clip gives several examples, in order."""
         clips = _decoded(rows, columns[0], tally, math.inf)
         return _examples(rows, [_pieces(clip, self.shape[0]) for clip in clips])
 
-    def encode_scored(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
+    def encode_scored(self, rows: Chunk, columns: list[str], tally: Tally) -> Columns:
         """A long clip gives none, since its target need not be true of any one piece."""
         (most,) = self.shape
         clips = _decoded(rows, columns[0], tally, most)
@@ -66,7 +65,7 @@ def by_clip(items: Sequence[Item], examples: Dataset) -> list[Sequence[Item]]:
     return [items[a:b] for a, b in zip(starts, [*starts[1:], len(items)], strict=True)]
 
 
-def _decoded(rows: Rows, column: str, tally: Tally, most: float) -> list[np.ndarray]:
+def _decoded(rows: Chunk, column: str, tally: Tally, most: float) -> list[np.ndarray]:
     # libsndfile and scipy let other threads run while they work.
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         sounds = list(
@@ -90,7 +89,7 @@ def _pieces(clip: np.ndarray, most: int) -> list[np.ndarray]:
     return [*pieces, clip]
 
 
-def _examples(rows: Rows, by_row: list[list[np.ndarray]]) -> Columns:
+def _examples(rows: Chunk, by_row: list[list[np.ndarray]]) -> Columns:
     pieces = [piece for own in by_row for piece in own]
     origins = np.repeat(rows.start + np.arange(len(rows)), [len(own) for own in by_row])
     return {AUDIO: Ragged.of(pieces, np.int16), ROW: origins}

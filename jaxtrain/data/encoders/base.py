@@ -11,9 +11,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, SerializeAsAny
 
 from jaxtrain.data.cache import Store
 from jaxtrain.data.dataset import IGNORE, ROW, Column, Dataset, Ragged
-from jaxtrain.data.source import Source, column_key
+from jaxtrain.data.sources.base import Chunk, Source, column_key
 from jaxtrain.data.sources.numerals import is_missing
-from jaxtrain.data.splits import Rows
 from jaxtrain.errors import UserError, did_you_mean
 
 InputKind = Literal["array", "image", "audio", "tokens"]
@@ -28,14 +27,14 @@ class Tally:
         self._store = store
         self.events: dict[tuple[str, str], int] = {}
 
-    def truncated(self, rows: Rows, flags: Iterable[bool]) -> None:
+    def truncated(self, rows: Chunk, flags: Iterable[bool]) -> None:
         self.note("truncated", "", rows, list(flags))
 
-    def note(self, event: str, subject: str, rows: Rows, flags: ArrayLike) -> None:
+    def note(self, event: str, subject: str, rows: Chunk, flags: ArrayLike) -> None:
         """A cell is `missing` or `unseen`, something is `unrendered`, or a clip has a `rate`."""
         self.note_rows((event, subject), rows.start + np.flatnonzero(flags))
 
-    def dropped(self, reason: str, rows: Rows, index: int) -> None:
+    def dropped(self, reason: str, rows: Chunk, index: int) -> None:
         self.note_rows(("dropped", reason), np.array([rows.start + index]))
 
     def note_rows(self, event: tuple[str, str], rows: np.ndarray) -> None:
@@ -147,14 +146,14 @@ class InputEncoder(Fitted):
         yield name, ids, Ragged(scored, ids.offsets)
 
     @abstractmethod
-    def encode(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
+    def encode(self, rows: Chunk, columns: list[str], tally: Tally) -> Columns:
         """The examples to predict on. Unless each row gives one, they come with a `ROW` column."""
 
-    def encode_scored(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
+    def encode_scored(self, rows: Chunk, columns: list[str], tally: Tally) -> Columns:
         """The examples to train or evaluate on, for which rows may be left out."""
         return self.encode(rows, columns, tally)
 
-    def count(self, examples: Columns, rows: Rows, tally: Tally) -> None:
+    def count(self, examples: Columns, rows: Chunk, tally: Tally) -> None:
         """Notes what the encoded examples show of their rows."""
 
     def by_row(self, outputs: np.ndarray, examples: Dataset) -> np.ndarray:
@@ -184,9 +183,9 @@ class TargetEncoder(Fitted):
         return is_missing(text)
 
     @abstractmethod
-    def encode(self, rows: Rows, columns: list[str]) -> np.ndarray: ...
+    def encode(self, rows: Chunk, columns: list[str]) -> np.ndarray: ...
 
-    def aligned(self, targets: np.ndarray, examples: Columns, rows: Rows, tally: Tally) -> Column:
+    def aligned(self, targets: np.ndarray, examples: Columns, rows: Chunk, tally: Tally) -> Column:
         """The encoded targets of `rows`, as a column of their `examples`."""
         return targets[np.asarray(examples[ROW]) - rows.start] if ROW in examples else targets
 
@@ -233,7 +232,7 @@ def find_column(source: Source, name: str, key: str) -> str:
     raise UserError(f"{lack}. {did_you_mean(name, source.columns)}")
 
 
-def cells(rows: Rows, columns: list[str]) -> np.ndarray:
+def cells(rows: Chunk, columns: list[str]) -> np.ndarray:
     """An array column as it is, or columns of numbers side by side."""
     kind = rows.source.columns[columns[0]]
     if kind == "array":
@@ -257,7 +256,7 @@ def is_row_of_numbers(text: str) -> bool:
     return len(parts) >= 64 and all(part.isdecimal() and len(part) <= 3 for part in parts)
 
 
-def _rows_of_numbers(rows: Rows, column: str) -> np.ndarray:
+def _rows_of_numbers(rows: Chunk, column: str) -> np.ndarray:
     texts = rows.texts(column)
     values = np.empty((len(texts), len(texts[0].split())), np.float32)
     for index, text in enumerate(texts):
@@ -271,7 +270,7 @@ def _rows_of_numbers(rows: Rows, column: str) -> np.ndarray:
     return values
 
 
-def finite_float32(values: np.ndarray, rows: Rows, what: str) -> np.ndarray:
+def finite_float32(values: np.ndarray, rows: Chunk, what: str) -> np.ndarray:
     with np.errstate(over="ignore"):
         values = values.astype(np.float32, copy=False)
     bad = ~np.isfinite(values).reshape(len(values), -1).all(axis=1)
@@ -283,7 +282,7 @@ def finite_float32(values: np.ndarray, rows: Rows, what: str) -> np.ndarray:
     return values
 
 
-def exact_cast(values: np.ndarray, dtype: str, rows: Rows) -> np.ndarray:
+def exact_cast(values: np.ndarray, dtype: str, rows: Chunk) -> np.ndarray:
     """The values as integers of a type that must hold them all."""
     if values.dtype == dtype:
         return values

@@ -11,8 +11,8 @@ from pydantic import Field
 from jaxtrain.data.dataset import IGNORE, ROW, Ragged
 from jaxtrain.data.encoders.base import Columns, Tally, TargetEncoder, cells
 from jaxtrain.data.encoders.labels import Label, LabelIds, distinct, lists, meaning
+from jaxtrain.data.sources.base import Chunk
 from jaxtrain.data.sources.numerals import is_missing
-from jaxtrain.data.splits import Rows
 from jaxtrain.errors import UserError
 
 _FLAGS = {0: 0.0, 1: 1.0, "no": 0.0, "yes": 1.0}
@@ -41,7 +41,7 @@ class LabelledTarget(TargetEncoder):
     def ids(self) -> LabelIds:
         return LabelIds(self.labels, self.numbered, self.aliases)
 
-    def lists(self, rows: Rows, column: str) -> list[list[str]]:
+    def lists(self, rows: Chunk, column: str) -> list[list[str]]:
         return lists(rows, column, self.literals, self.separator)
 
     def lacks_value(self, text: str, among_numbers: bool) -> bool:
@@ -67,7 +67,7 @@ class LabelledTarget(TargetEncoder):
         )
 
     def ids_of_lists(
-        self, rows: Rows, column: str, unscored: str | None = None
+        self, rows: Chunk, column: str, unscored: str | None = None
     ) -> list[np.ndarray]:
         """`unscored` gives `IGNORE`, unless it is one of the labels."""
         found = []
@@ -106,7 +106,7 @@ class ClassTarget(LabelledTarget):
         for label in {"NA", "N/A", "NaN", "nan", "null", "NULL", "?", "."} & set(self.labels):
             yield f"The label {label!r} is read as a class. If it means none, empty those cells."
 
-    def encode(self, rows: Rows, columns: list[str]) -> np.ndarray:
+    def encode(self, rows: Chunk, columns: list[str]) -> np.ndarray:
         if holds_vectors(rows, columns[0], self.literals):
             flags = flags_in(rows, columns, self.outputs)
             if (wrong := flags.sum(axis=1) != 1).any():
@@ -130,7 +130,7 @@ class MultiLabelTarget(LabelledTarget):
     def describe(self) -> str:
         return f"labels (any of {self.outputs:,})" if len(self.columns) == 1 else "flag"
 
-    def encode(self, rows: Rows, columns: list[str]) -> np.ndarray:
+    def encode(self, rows: Chunk, columns: list[str]) -> np.ndarray:
         if not self.named or rows.source.columns[columns[0]] == "array":
             return flags_in(rows, columns, self.outputs)
         flags = np.zeros((len(rows), self.outputs), np.float32)
@@ -153,11 +153,11 @@ class TagTarget(LabelledTarget):
                 "in order, as in data.labels: [O, B-PER, I-PER]."
             )
 
-    def encode(self, rows: Rows, columns: list[str]) -> np.ndarray:
+    def encode(self, rows: Chunk, columns: list[str]) -> np.ndarray:
         """The tag of every word, end to end."""
         return np.concatenate(self.ids_of_lists(rows, columns[0], UNSCORED_TAG))
 
-    def aligned(self, targets: np.ndarray, examples: Columns, rows: Rows, tally: Tally) -> Ragged:
+    def aligned(self, targets: np.ndarray, examples: Columns, rows: Chunk, tally: Tally) -> Ragged:
         """Each tag at its word's first token."""
         starts = examples["inputs+word_starts"]
         assert isinstance(starts, Ragged)
@@ -169,7 +169,7 @@ class TagTarget(LabelledTarget):
         return Ragged(by_token, starts.offsets)
 
 
-def check_tag_counts(rows: Rows, words: list[int], tags: list[list[str]]) -> None:
+def check_tag_counts(rows: Chunk, words: list[int], tags: list[list[str]]) -> None:
     for index in (index for index in range(len(rows)) if words[index] != len(tags[index])):
         raise UserError(
             f"{rows.locate(index)}: there are {words[index]} words but {len(tags[index])} tags. "
@@ -206,20 +206,20 @@ def _are_combined(texts: set[str]) -> bool:
     return are_few and len(added) > len(cells) / 2 and min(map(len, cells)) == 1
 
 
-def holds_vectors(rows: Rows, column: str, literals: bool = False) -> bool:
+def holds_vectors(rows: Chunk, column: str, literals: bool = False) -> bool:
     if rows.source.columns[column] == "text":
         return literals
     return rows.source.columns[column] in ("array", "list") and cells(rows, [column])[0].size > 1
 
 
-def labels_in(rows: Rows, column: str) -> tuple[list[str], np.ndarray]:
+def labels_in(rows: Chunk, column: str) -> tuple[list[str], np.ndarray]:
     if rows.source.columns[column] not in ("array", "list"):
         return distinct(rows, column)
     values, which = np.unique(cells(rows, [column]).reshape(-1), return_inverse=True)
     return ["" if value != value else str(value) for value in values], which
 
 
-def flags_in(rows: Rows, columns: list[str], width: int) -> np.ndarray:
+def flags_in(rows: Chunk, columns: list[str], width: int) -> np.ndarray:
     """Targets given as a 0 or 1 for each label."""
     if rows.source.columns[columns[0]] in ("array", "list"):
         flags = cells(rows, columns).astype(np.float32)
@@ -244,7 +244,7 @@ def flags_in(rows: Rows, columns: list[str], width: int) -> np.ndarray:
     return flags
 
 
-def _flag_column(rows: Rows, column: str) -> np.ndarray:
+def _flag_column(rows: Chunk, column: str) -> np.ndarray:
     texts, which = distinct(rows, column)
     return np.array([*map(_flag, texts)], np.float32)[which]
 

@@ -27,8 +27,8 @@ from jaxtrain.data.encoders.language import (
 from jaxtrain.data.encoders.subwords import Subwords
 from jaxtrain.data.encoders.text import SPELLED_LISTS, spells_texts
 from jaxtrain.data.encoders.turns import Conversation, Form, Turn, assistant_places, bad_verdict
-from jaxtrain.data.source import Source
-from jaxtrain.data.splits import Rows, read
+from jaxtrain.data.sources.base import Chunk, Source
+from jaxtrain.data.splits import read
 from jaxtrain.errors import UserError
 
 Span = tuple[int, int]
@@ -152,7 +152,7 @@ class ConversationInput(LanguageModelInput):
                 return ids[:-1]
         return ids
 
-    def encode(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
+    def encode(self, rows: Chunk, columns: list[str], tally: Tally) -> Columns:
         inputs, targets, kept = [], [], []
         for index, chat in enumerate(self.form.within(rows.source).read(rows)):
             if example := self.example(chat, rows, index, tally):
@@ -163,7 +163,7 @@ class ConversationInput(LanguageModelInput):
         return causal_columns(inputs, targets) | {ROW: np.array(kept, np.int64)}
 
     def example(
-        self, chat: Conversation, rows: Rows, index: int, tally: Tally
+        self, chat: Conversation, rows: Chunk, index: int, tally: Tally
     ) -> tuple[list[int], np.ndarray] | None:
         """The ids of one of `rows`, and which of them are scored. None if it is dropped."""
         from jinja2 import TemplateError

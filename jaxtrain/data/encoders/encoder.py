@@ -19,8 +19,8 @@ from jaxtrain.data.encoders.language import LanguageInput
 from jaxtrain.data.encoders.subwords import Subwords
 from jaxtrain.data.encoders.written import WrittenTarget
 from jaxtrain.data.progress import with_progress
-from jaxtrain.data.source import Source
-from jaxtrain.data.splits import Rows, Subset, read
+from jaxtrain.data.sources.base import Chunk, Source
+from jaxtrain.data.splits import Subset, read
 from jaxtrain.errors import UserError
 
 FILE_NAME = "preprocessing.json"
@@ -174,7 +174,7 @@ class Encoder(Fitted):
         except UserError as error:
             raise _unlabelled(source, str(error)) from None
 
-    def _targets(self, rows: Rows, columns: list[str]) -> np.ndarray:
+    def _targets(self, rows: Chunk, columns: list[str]) -> np.ndarray:
         assert self.target is not None
         try:
             return self.target.encode(rows, columns)
@@ -277,7 +277,7 @@ def _unlabelled(source: Source, cause: str) -> UserError:
     )
 
 
-def _is_blank(rows: Rows, column: str) -> bool:
+def _is_blank(rows: Chunk, column: str) -> bool:
     if rows.source.columns[column] == "array":
         values = rows.arrays(column)
         return bool(((values == -1) | (values != values)).all())

@@ -20,8 +20,8 @@ from jaxtrain.data.encoders.dates import DateOrder, date_order, is_blank_date, p
 from jaxtrain.data.encoders.labels import distinct, meaning
 from jaxtrain.data.encoders.profile import MOST_CATEGORIES, Profile
 from jaxtrain.data.encoders.quantities import Moments
-from jaxtrain.data.source import Source
-from jaxtrain.data.splits import Rows, read, spread
+from jaxtrain.data.sources.base import Chunk, Source
+from jaxtrain.data.splits import read, spread
 from jaxtrain.errors import UserError
 
 _DAY = 86_400
@@ -53,7 +53,7 @@ class _Standardised(Fitted):
         self.mean, self.std = float(moments.mean[0]), float(moments.std[0])
         self.missing_share = 1 - float(moments.count[0]) / rows
 
-    def standardised(self, values: np.ndarray, rows: Rows, column: str) -> np.ndarray:
+    def standardised(self, values: np.ndarray, rows: Chunk, column: str) -> np.ndarray:
         scaled = np.nan_to_num((values - self.mean) / self.std)
         if (far := np.abs(scaled) > 1e30).any():
             raise UserError(
@@ -117,7 +117,7 @@ class Number(_Standardised):
             number.extremes = float(moments.low[0]), float(moments.high[0])
         return number
 
-    def encode(self, rows: Rows, column: str) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    def encode(self, rows: Chunk, column: str) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """The vectors, and which rows are missing, unseen or far."""
         values = self.format.read(rows, column)
         parts = [self.standardised(values, rows, column)]
@@ -157,7 +157,7 @@ class Date(_Standardised):
         date.cycles = [c for c, varies in zip(_CYCLES, moments.varies[1:], strict=True) if varies]
         return date
 
-    def read(self, rows: Rows, column: str) -> np.ndarray:
+    def read(self, rows: Chunk, column: str) -> np.ndarray:
         order = rows.source.options.date_order or self.order or date_order(rows.source, column)
         texts, which = distinct(rows, column)
         seconds = np.full(len(texts), np.nan)
@@ -173,7 +173,7 @@ class Date(_Standardised):
                 seconds[index] = parsed
         return seconds[which]
 
-    def encode(self, rows: Rows, column: str) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    def encode(self, rows: Chunk, column: str) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         seconds = self.read(rows, column)
         angles = 2 * np.pi * (seconds[:, None] / [_CYCLES[cycle] for cycle in self.cycles] % 1)
         parts = self.standardised(seconds, rows, column), np.sin(angles), np.cos(angles)
@@ -235,7 +235,7 @@ class Category(Fitted):
         loose = {_loosely(name): exact[name] for name in (*self.names, *self.usual)}
         return exact, loose, set(self.rare)
 
-    def encode(self, rows: Rows, column: str) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    def encode(self, rows: Chunk, column: str) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         (exact, loose, rare), (texts, which) = self._places, distinct(rows, column)
         # In Parquet, a `ClassLabel` has ids, where the data set itself has names.
         coded = {str(code): name for code, name in enumerate(rows.source.about(column).names)}
@@ -291,7 +291,7 @@ class FeatureInput(InputEncoder):
     def find_columns(self, source: Source) -> list[str]:
         return [find_column(source, name, "data.inputs") for name in self.columns]
 
-    def encode(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
+    def encode(self, rows: Chunk, columns: list[str], tally: Tally) -> Columns:
         parts = []
         for name, column, feature in zip(self.columns, columns, self.features, strict=True):
             vectors, flags = feature.encode(rows, column)

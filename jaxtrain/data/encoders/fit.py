@@ -25,7 +25,7 @@ from jaxtrain.data.encoders.image_processor import processor_settings, resized
 from jaxtrain.data.encoders.images import ImageInput, natural_shape
 from jaxtrain.data.encoders.named import NamedInputs
 from jaxtrain.data.encoders.profile import is_id_name, profile
-from jaxtrain.data.source import Source
+from jaxtrain.data.sources.base import Source
 from jaxtrain.data.splits import Subset, read
 from jaxtrain.errors import UserError
 

@@ -31,8 +31,8 @@ from jaxtrain.data.encoders.labels import (
     meaning,
 )
 from jaxtrain.data.encoders.profile import count_words
-from jaxtrain.data.source import Source
-from jaxtrain.data.sources.column_chunk import as_text
+from jaxtrain.data.sources.base import Source
+from jaxtrain.data.sources.cells import as_text
 from jaxtrain.data.sources.literals import parse_literal
 from jaxtrain.data.splits import read
 from jaxtrain.errors import UserError

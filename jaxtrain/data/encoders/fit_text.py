@@ -11,7 +11,7 @@ from jaxtrain.data.encoders.language import passages
 from jaxtrain.data.encoders.subwords import Subwords, TokenInput
 from jaxtrain.data.encoders.text import FieldsInput, TextInput
 from jaxtrain.data.encoders.words import WordInput, texts
-from jaxtrain.data.source import Source
+from jaxtrain.data.sources.base import Source
 from jaxtrain.data.splits import read
 from jaxtrain.errors import UserError
 

@@ -13,8 +13,7 @@ from jaxtrain.data.encoders.profile import MOST_CATEGORIES, Profile
 from jaxtrain.data.encoders.subwords import Subwords
 from jaxtrain.data.encoders.turns import Conversation, Form, Turn, assistant_places
 from jaxtrain.data.encoders.words import texts
-from jaxtrain.data.source import Source
-from jaxtrain.data.splits import Rows
+from jaxtrain.data.sources.base import Chunk, Source
 from jaxtrain.errors import UserError
 
 _ROLES = {"human": "user", "gpt": "assistant"}
@@ -49,7 +48,7 @@ class ChatInput(LanguageModelInput):
     def _encode_text(self, text: str) -> list[int]:
         return self.tokens.bare([self._render([{"role": "user", "content": text}], ask=True)])[0]
 
-    def encode(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
+    def encode(self, rows: Chunk, columns: list[str], tally: Tally) -> Columns:
         conversations = self._conversations(rows, columns)
         rendered = [text for text, _ in conversations]
         encodings = self.tokens.backend.encode_batch(rendered, add_special_tokens=False)
@@ -70,7 +69,7 @@ class ChatInput(LanguageModelInput):
         return causal_columns(inputs, targets) | {ROW: np.array(kept, np.int64)}
 
     def _conversations(
-        self, rows: Rows, columns: list[str]
+        self, rows: Chunk, columns: list[str]
     ) -> list[tuple[str, list[tuple[int, int]]]]:
         """Each row's text, and where in it the answers are."""
         from jinja2 import TemplateError
@@ -129,7 +128,7 @@ class CompletionInput(LanguageModelInput):
         """Its prompts never went through the model's template."""
         return super().encode_chat(chat._replace(is_text=True))
 
-    def encode(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
+    def encode(self, rows: Chunk, columns: list[str], tally: Tally) -> Columns:
         inputs, targets, kept = [], [], []
         # Tokenised apart, so that a prompt has the same tokens here as when generating.
         prompts, completions = (self.tokens.bare(texts(rows, column)) for column in columns)
@@ -165,7 +164,7 @@ class TableInput(InputEncoder):
     def find_columns(self, source: Source) -> list[str]:
         return [find_column(source, name, "data.inputs") for name in self.columns]
 
-    def encode(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
+    def encode(self, rows: Chunk, columns: list[str], tally: Tally) -> Columns:
         parts = []
         for name, column in zip(self.columns, columns, strict=True):
             if name in self.scales:
@@ -182,7 +181,7 @@ class TableInput(InputEncoder):
             tally.note("missing", name, rows, missing)
         return {"inputs": np.concatenate(parts, axis=1, dtype=np.float32)}
 
-    def _as_read(self, texts: list[str], name: str, rows: Rows) -> list[str]:
+    def _as_read(self, texts: list[str], name: str, rows: Chunk) -> list[str]:
         """pandas turns a file's `NA` into a missing value, which is still that category."""
         if rows.source.paths or "" in self.categories[name]:
             return texts

@@ -12,8 +12,8 @@ from PIL import Image
 from jaxtrain.data.encoders.arrays import reshaped
 from jaxtrain.data.encoders.base import Columns, InputEncoder, InputKind, Tally, cells, exact_cast
 from jaxtrain.data.encoders.columns import pixel_columns
-from jaxtrain.data.source import Source
-from jaxtrain.data.splits import Rows, read, spread
+from jaxtrain.data.sources.base import Chunk, Source
+from jaxtrain.data.splits import read, spread
 from jaxtrain.errors import UserError
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
@@ -60,13 +60,13 @@ class ImageInput(InputEncoder):
             )
         return columns
 
-    def encode(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
+    def encode(self, rows: Chunk, columns: list[str], tally: Tally) -> Columns:
         pixels = self._pixels(rows, columns)
         brightest = pixels.reshape(len(pixels), -1).max(axis=1)
         tally.note("dark", columns[0], rows, brightest <= _DARK)
         return {"inputs": pixels}
 
-    def _pixels(self, rows: Rows, columns: list[str]) -> np.ndarray:
+    def _pixels(self, rows: Chunk, columns: list[str]) -> np.ndarray:
         if rows.source.columns[columns[0]] == "image":
             return self._fit_all(lambda i: rows.image(columns[0], i), rows)
         pixels = exact_cast(cells(rows, columns), "uint8", rows)
@@ -81,7 +81,7 @@ class ImageInput(InputEncoder):
             return reshaped(pixels, self.shape, rows)
         return self._fit_all(lambda i: Image.fromarray(pixels[i]), rows)
 
-    def _fit_all(self, picture: Callable[[int], Image.Image], rows: Rows) -> np.ndarray:
+    def _fit_all(self, picture: Callable[[int], Image.Image], rows: Chunk) -> np.ndarray:
         if len(self.mean) not in _MODES:
             raise UserError("Pictures have 1, 3 or 4 channels. Correct the end of data.shape.")
         pixels = np.empty((len(rows), *self.shape), np.uint8)

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrain.data.source import Source
-from jaxtrain.data.sources.column_chunk import as_text
+from jaxtrain.data.sources.base import Chunk, Source
+from jaxtrain.data.sources.cells import as_text
 from jaxtrain.data.sources.literals import parse_literal
-from jaxtrain.data.splits import Rows, read
+from jaxtrain.data.splits import read
 from jaxtrain.errors import UserError
 
 # bool comes first, or pydantic would save True as 1.
@@ -36,7 +36,7 @@ def tidy(text: str) -> str:
     return unicodedata.normalize("NFC", text.strip())
 
 
-def distinct(rows: Rows, column: str) -> tuple[list[str], np.ndarray]:
+def distinct(rows: Chunk, column: str) -> tuple[list[str], np.ndarray]:
     """The different cells of a column, as text, and which of them each row holds."""
     numeric = rows.source.columns[column] == "number"
     if numeric and rows.source.layout == "arrays":
@@ -58,7 +58,7 @@ def distinct(rows: Rows, column: str) -> tuple[list[str], np.ndarray]:
 
 
 def lists(
-    rows: Rows, column: str, literals: bool = False, separator: str | None = None
+    rows: Chunk, column: str, literals: bool = False, separator: str | None = None
 ) -> list[list[str]]:
     """A column of lists as texts. A text is a list of its words, unless it spells a list."""
 

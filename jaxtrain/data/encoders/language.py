@@ -8,8 +8,8 @@ from jaxtrain.data.encoders.base import Columns, Tally
 from jaxtrain.data.encoders.subwords import Subwords, TokenInput
 from jaxtrain.data.encoders.turns import Conversation, Form, Turn
 from jaxtrain.data.encoders.words import texts
-from jaxtrain.data.source import Source
-from jaxtrain.data.splits import Rows, read
+from jaxtrain.data.sources.base import Chunk, Source
+from jaxtrain.data.splits import read
 
 CUT_OFF = "the answer is cut off by data.max_length"
 MARK = "\ue000\ue001"
@@ -139,7 +139,7 @@ class LanguageInput(LanguageModelInput):
         fields = {"columns": columns, "shape": (length,), "tokens": tokens, "closer_ids": closers}
         return cls(**fields, causal=True, may_be_marked=True)
 
-    def encode(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
+    def encode(self, rows: Chunk, columns: list[str], tally: Tally) -> Columns:
         documents = self.tokens.bare(texts(rows, columns[0]))
         # A document that is cut short loses its end token, as it should: it has not ended.
         if self.may_be_marked:

@@ -18,7 +18,7 @@ from jaxtrain.data.encoders.classes import (
 )
 from jaxtrain.data.encoders.fit_labels import are_flags, count_labels, separator
 from jaxtrain.data.encoders.labels import Label, holds_lists, lists, meaning, tidy
-from jaxtrain.data.source import Source
+from jaxtrain.data.sources.base import Source
 from jaxtrain.data.splits import read
 from jaxtrain.errors import UserError, listing
 

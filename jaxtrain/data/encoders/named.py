@@ -8,8 +8,7 @@ import numpy as np
 
 from jaxtrain.data.dataset import Ragged
 from jaxtrain.data.encoders.base import AnyInput, Columns, InputEncoder, Tally
-from jaxtrain.data.source import Source
-from jaxtrain.data.splits import Rows
+from jaxtrain.data.sources.base import Chunk, Source
 from jaxtrain.errors import UserError, listing
 
 
@@ -66,7 +65,7 @@ class NamedInputs(InputEncoder):
     def show(self, example: np.ndarray) -> str:
         return listing([f"{key!r}: {list(p.shape)} of {p.dtype}" for key, p in self.parts.items()])
 
-    def encode(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
+    def encode(self, rows: Chunk, columns: list[str], tally: Tally) -> Columns:
         streams: Columns = {}
         for (stream, key), column in zip(self._keys().items(), columns, strict=True):
             part = self.parts[key]

@@ -11,8 +11,8 @@ from jaxtrain.data.encoders.amounts import NumberFormat
 from jaxtrain.data.encoders.dates import holds_dates
 from jaxtrain.data.encoders.labels import distinct
 from jaxtrain.data.encoders.quantities import Moments
-from jaxtrain.data.source import Source
-from jaxtrain.data.splits import Rows, read
+from jaxtrain.data.sources.base import Chunk, Source
+from jaxtrain.data.splits import read
 
 MOST_CATEGORIES = 100
 _FEW = 20
@@ -33,7 +33,7 @@ class Profile:
     counts: Counter[str] = field(default_factory=Counter)
     """Its cells. Once there are very many, no new ones are added."""
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: Chunk) -> None:
         if self.numeric:
             self.moments.add(rows.numbers(self.name)[:, None])
         may_be_id = is_id_name(self.name) or self.name.lower().endswith("id")

@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxtrain.data.encoders.amounts import NumberFormat
 from jaxtrain.data.encoders.base import TargetEncoder, cells, exact_cast, finite_float32
-from jaxtrain.data.source import Source
-from jaxtrain.data.splits import Rows, read
+from jaxtrain.data.sources.base import Chunk, Source
+from jaxtrain.data.splits import read
 from jaxtrain.errors import UserError
 
 _MOST_DECIMALS = 6
@@ -104,7 +104,7 @@ class ScaledTarget(TargetEncoder):
         number = (self.formats or [NumberFormat()])[0].describe()
         return f"{number}, learned as log1p" if self.is_log else number
 
-    def encode(self, rows: Rows, columns: list[str]) -> np.ndarray:
+    def encode(self, rows: Chunk, columns: list[str]) -> np.ndarray:
         values = self._read(rows, columns)
         if values.shape[1] != self.outputs:
             raise UserError(
@@ -142,7 +142,7 @@ class ScaledTarget(TargetEncoder):
     def restored(self, learned: Any, library: ModuleType = np) -> Any:
         return library.expm1(learned) if self.is_log else learned
 
-    def _read(self, rows: Rows, columns: list[str]) -> np.ndarray:
+    def _read(self, rows: Chunk, columns: list[str]) -> np.ndarray:
         formats, are_cells = self.formats, rows.source.columns[columns[0]] in ("number", "text")
         if formats and are_cells and len(formats) == len(columns):
             values = np.stack([f.read(rows, c) for f, c in zip(formats, columns, strict=True)], 1)
@@ -192,12 +192,12 @@ class RawTarget(TargetEncoder):
     def lacks_value(self, text: str, among_numbers: bool) -> bool:
         return False
 
-    def encode(self, rows: Rows, columns: list[str]) -> np.ndarray:
+    def encode(self, rows: Chunk, columns: list[str]) -> np.ndarray:
         values = _raw(rows, columns)
         as_floats = finite_float32(values, rows, "the target")
         return as_floats if self.dtype == "float32" else exact_cast(values, self.dtype, rows)
 
 
-def _raw(rows: Rows, columns: list[str]) -> np.ndarray:
+def _raw(rows: Chunk, columns: list[str]) -> np.ndarray:
     single = len(columns) == 1 and rows.source.columns[columns[0]] == "number"
     return rows.numbers(columns[0]) if single else cells(rows, columns)

@@ -28,8 +28,8 @@ from jaxtrain.data.encoders.labels import holds_lists, meaning
 from jaxtrain.data.encoders.subwords import Subwords, TokenInput
 from jaxtrain.data.encoders.text import note_blanks
 from jaxtrain.data.encoders.words import texts
-from jaxtrain.data.source import Source, column_key
-from jaxtrain.data.splits import Rows, read
+from jaxtrain.data.sources.base import Chunk, Source, column_key
+from jaxtrain.data.splits import read
 from jaxtrain.errors import UserError, listing
 
 EMPTY_TEXT, NO_SCORE = "a text is empty", "there is no score"
@@ -168,12 +168,12 @@ class EmbeddingInput(TokenInput):
             if isinstance(ids := examples.get(name), Ragged):
                 yield name, ids, Ragged(0 * ids.values, ids.offsets)
 
-    def encode(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
+    def encode(self, rows: Chunk, columns: list[str], tally: Tally) -> Columns:
         """A row's first two texts, which is all that a prediction reads."""
         columns = [name for name in columns if name != self._score_in(rows.source)]
         return self._streams(rows, columns[:2], tally)
 
-    def encode_scored(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
+    def encode_scored(self, rows: Chunk, columns: list[str], tally: Tally) -> Columns:
         columns, scores = self._texts_and_scores(rows, columns)
         kept = np.ones(len(rows), bool)
         for index, reason in self._flaws(rows, columns, scores):
@@ -229,7 +229,7 @@ class EmbeddingInput(TokenInput):
         return given_y(source, "number") or first_named(source, names)
 
     def _texts_and_scores(
-        self, rows: Rows, columns: list[str]
+        self, rows: Chunk, columns: list[str]
     ) -> tuple[list[str], np.ndarray | None]:
         source, score = rows.source, self._score_in(rows.source)
         columns = [name for name in columns if name != score]
@@ -255,7 +255,7 @@ class EmbeddingInput(TokenInput):
         return columns, None
 
     def _flaws(
-        self, rows: Rows, columns: list[str], scores: np.ndarray | None
+        self, rows: Chunk, columns: list[str], scores: np.ndarray | None
     ) -> Iterator[tuple[int, str]]:
         for index, has_texts in enumerate(_has_texts(rows, columns)):
             if not has_texts:
@@ -263,7 +263,7 @@ class EmbeddingInput(TokenInput):
             elif scores is not None and not np.isfinite(scores[index]):
                 yield index, NO_SCORE
 
-    def _streams(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
+    def _streams(self, rows: Chunk, columns: list[str], tally: Tally) -> Columns:
         note_blanks(rows, columns, tally)
         streams: Columns = {}
         prompt, is_cut = self.settings.prompt, np.zeros(len(rows), bool)
@@ -359,7 +359,7 @@ def _is_verdict(source: Source, column: str) -> bool:
     return column_key(column) == "gold_label" or meanings in ({0, 1}, {"yes", "no"})
 
 
-def _has_texts(rows: Rows, columns: Sequence[str]) -> np.ndarray:
+def _has_texts(rows: Chunk, columns: Sequence[str]) -> np.ndarray:
     filled = [[bool(text.strip()) for text in texts(rows, name)] for name in columns]
     return np.all([[True] * len(rows), *filled], axis=0)
 

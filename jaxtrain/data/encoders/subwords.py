@@ -10,7 +10,7 @@ from pydantic import Field, PrivateAttr
 
 from jaxtrain.data.dataset import ROW, Dataset, Ragged
 from jaxtrain.data.encoders.base import Columns, Fitted, InputEncoder, InputKind, Tally
-from jaxtrain.data.splits import Rows
+from jaxtrain.data.sources.base import Chunk
 from jaxtrain.errors import JaxtrainError, UserError
 
 END_OF_TEXT = "<|endoftext|>"
@@ -151,11 +151,11 @@ class TokenInput(InputEncoder):
         """As much of a text as fits, between the special tokens."""
         return self.tokens.wrap(ids[: self.room])
 
-    def truncated(self, whole: list[list[int]], rows: Rows, tally: Tally) -> Ragged:
+    def truncated(self, whole: list[list[int]], rows: Chunk, tally: Tally) -> Ragged:
         tally.truncated(rows, (len(ids) > self.room for ids in whole))
         return Ragged.of([self.fitted(ids) for ids in whole])
 
-    def count(self, examples: Columns, rows: Rows, tally: Tally) -> None:
+    def count(self, examples: Columns, rows: Chunk, tally: Tally) -> None:
         if (unknown := self.tokens.unknown_id) is None:
             return
         origins = np.asarray(examples.get(ROW, rows.start + np.arange(len(rows))))

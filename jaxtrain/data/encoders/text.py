@@ -11,9 +11,9 @@ from jaxtrain.data.encoders.base import Columns, Tally
 from jaxtrain.data.encoders.labels import holds_lists, lists
 from jaxtrain.data.encoders.subwords import TokenInput
 from jaxtrain.data.encoders.words import texts
-from jaxtrain.data.source import Source
+from jaxtrain.data.sources.base import Chunk, Source
 from jaxtrain.data.sources.numerals import is_missing
-from jaxtrain.data.splits import Rows, read
+from jaxtrain.data.splits import read
 
 SPELLED_LISTS = (
     "Each cell of {!r} spells a list, and is learned with its brackets and quotes. Unless that is "
@@ -24,7 +24,7 @@ _SHORT_CELL = 8
 """In tokens. Such a cell may be a name or a code, whose meaning changes if it is cut."""
 
 
-def note_blanks(rows: Rows, columns: list[str], tally: Tally) -> None:
+def note_blanks(rows: Chunk, columns: list[str], tally: Tally) -> None:
     for column in columns:
         tally.note("missing", column, rows, [not text.strip() for text in texts(rows, column)])
 
@@ -42,7 +42,7 @@ class TextInput(TokenInput):
     reads_any_column: ClassVar[bool] = True
     token_types: bool = False
 
-    def encode(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
+    def encode(self, rows: Chunk, columns: list[str], tally: Tally) -> Columns:
         note_blanks(rows, columns, tally)
         if len(columns) == 1:
             whole = self.tokens.bare(texts(rows, columns[0]))
@@ -53,7 +53,7 @@ class TextInput(TokenInput):
             encoded["inputs+types"] = Ragged.of([pair.type_ids or [0] for pair in pairs])
         return encoded
 
-    def _pairs(self, rows: Rows, columns: list[str], tally: Tally) -> list[Any]:
+    def _pairs(self, rows: Chunk, columns: list[str], tally: Tally) -> list[Any]:
         backend = self.tokens.backend
         pairs = list(zip(*(texts(rows, column) for column in columns), strict=True))
         encodings = backend.encode_batch_fast(pairs)
@@ -79,7 +79,7 @@ class FieldsInput(TokenInput):
     def column_types(self) -> dict[str, str]:
         return dict.fromkeys(self.columns, "text, after its name")
 
-    def encode(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
+    def encode(self, rows: Chunk, columns: list[str], tally: Tally) -> Columns:
         fields = []
         for name, column, is_numeric in zip(self.columns, columns, self.numeric, strict=True):
             cells = [_written(cell.strip(), is_numeric) for cell in texts(rows, column)]
@@ -136,13 +136,13 @@ class SentenceInput(TokenInput):
     def column_types(self) -> dict[str, str]:
         return dict.fromkeys(self.columns, "words")
 
-    def encode(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
+    def encode(self, rows: Chunk, columns: list[str], tally: Tally) -> Columns:
         """Cuts a long sentence into several examples, so that no word is lost."""
         sentences = [self._windows(words) for words in self._subwords(rows, columns[0])]
         origins = rows.start + np.repeat(np.arange(len(rows)), [len(each) for each in sentences])
         return self._columns([part for parts in sentences for part in parts]) | {ROW: origins}
 
-    def _subwords(self, rows: Rows, column: str) -> list[list[list[int]]]:
+    def _subwords(self, rows: Chunk, column: str) -> list[list[list[int]]]:
         """The ids of each word of each sentence. Every word gets at least one."""
         backend, sentences = self.tokens.backend, lists(rows, column, self.literals)
         # A byte-level vocabulary, such as RoBERTa's, knows a word by the space before it.

@@ -14,10 +14,10 @@ from pydantic import Field
 from jaxtrain.data.encoders.base import Fitted, find_column
 from jaxtrain.data.encoders.columns import all_named, first_group, first_named, not_ids, of_kind
 from jaxtrain.data.encoders.labels import meaning
-from jaxtrain.data.source import Source, column_key
-from jaxtrain.data.sources.column_chunk import as_text
+from jaxtrain.data.sources.base import Chunk, Source, column_key
+from jaxtrain.data.sources.cells import as_text
 from jaxtrain.data.sources.literals import parse_literal
-from jaxtrain.data.splits import Rows, read
+from jaxtrain.data.splits import read
 from jaxtrain.errors import UserError
 
 Turn = dict[str, Any]
@@ -130,7 +130,7 @@ class Form(Fitted):
         found = Form.of(source, list(dict.fromkeys(prompt and prompt + more)), answer)
         return found.model_copy(update={"transcripts": self.transcripts})
 
-    def read(self, rows: Rows) -> Iterator[Conversation]:
+    def read(self, rows: Chunk) -> Iterator[Conversation]:
         cells = {name: rows.values(name) for name in self.columns}
         for name in cells:
             if rows.source.about(name).is_padded:

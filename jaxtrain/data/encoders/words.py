@@ -12,9 +12,9 @@ import numpy as np
 
 from jaxtrain.data.dataset import Ragged
 from jaxtrain.data.encoders.base import Columns, InputEncoder, InputKind, Tally
-from jaxtrain.data.source import Source
-from jaxtrain.data.sources.column_chunk import as_text
-from jaxtrain.data.splits import Rows, read
+from jaxtrain.data.sources.base import Chunk, Source
+from jaxtrain.data.sources.cells import as_text
+from jaxtrain.data.splits import read
 from jaxtrain.errors import UserError
 
 PADDING, UNKNOWN = 0, 1
@@ -80,7 +80,7 @@ class WordInput(InputEncoder):
     def show(self, example: np.ndarray) -> str:
         return " ".join(self.words[i - 2] if i > UNKNOWN else "<unknown>" for i in example)
 
-    def encode(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
+    def encode(self, rows: Chunk, columns: list[str], tally: Tally) -> Columns:
         encoded, cut, find = [], [], self.ids.get
         for text in joined_texts(rows, columns):
             words = split_words(text)
@@ -92,7 +92,7 @@ class WordInput(InputEncoder):
         return {"inputs": Ragged.of([ids or [UNKNOWN] for ids in encoded])}
 
 
-def texts(rows: Rows, column: str) -> list[str]:
+def texts(rows: Chunk, column: str) -> list[str]:
     """A column of texts. A list of words counts as one."""
     kind = rows.source.columns[column]
     if kind == "list":
@@ -106,5 +106,5 @@ def texts(rows: Rows, column: str) -> list[str]:
     return rows.texts(column)
 
 
-def joined_texts(rows: Rows, columns: list[str]) -> list[str]:
+def joined_texts(rows: Chunk, columns: list[str]) -> list[str]:
     return [" ".join(parts) for parts in zip(*(texts(rows, c) for c in columns), strict=True)]

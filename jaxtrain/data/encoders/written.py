@@ -11,7 +11,7 @@ from jaxtrain.data.encoders.base import Columns, Tally, TargetEncoder
 from jaxtrain.data.encoders.subwords import Subwords, TokenInput
 from jaxtrain.data.encoders.text import SPELLED_LISTS, note_blanks
 from jaxtrain.data.encoders.words import texts
-from jaxtrain.data.splits import Rows
+from jaxtrain.data.sources.base import Chunk
 from jaxtrain.errors import UserError
 
 
@@ -20,7 +20,7 @@ class PrefixedInput(TokenInput):
     reads_any_column: ClassVar[bool] = True
     prefix: str = ""
 
-    def encode(self, rows: Rows, columns: list[str], tally: Tally) -> Columns:
+    def encode(self, rows: Chunk, columns: list[str], tally: Tally) -> Columns:
         note_blanks(rows, columns, tally)
         whole = self.whole(texts(rows, columns[0]))
         inputs = self.truncated(whole, rows, tally)
@@ -73,7 +73,7 @@ class WrittenTarget(TargetEncoder):
         return not text.strip()  # `None` and `NA` may be just what is to be written.
 
     @staticmethod
-    def references(rows: Rows, column: str) -> list[str]:
+    def references(rows: Chunk, column: str) -> list[str]:
         if rows.source.columns[column] == "list" or rows.source.about(column).is_nested:
             raise UserError(
                 f"{rows.source.name}: {column!r} holds lists or objects, and the model writes one "
@@ -81,13 +81,13 @@ class WrittenTarget(TargetEncoder):
             )
         return [text.strip() for text in texts(rows, column)]
 
-    def encode(self, rows: Rows, columns: list[str]) -> Any:
+    def encode(self, rows: Chunk, columns: list[str]) -> Any:
         references = self.references(rows, columns[0])
         if "" in references:
             raise UserError(f"{rows.locate(references.index(''))}: {columns[0]!r} is empty.")
         return self.tokens.bare([self.space + text for text in references])
 
-    def aligned(self, targets: Any, examples: Columns, rows: Rows, tally: Tally) -> Column:
+    def aligned(self, targets: Any, examples: Columns, rows: Chunk, tally: Tally) -> Column:
         is_long = np.array([len(ids) >= self.max_length for ids in targets])
         if is_long.any() and not self.may_cut:
             raise UserError(

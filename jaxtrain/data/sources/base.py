@@ -15,7 +15,7 @@ import numpy as np
 from PIL.Image import Image
 
 from jaxtrain.config.reading import ReadOptions
-from jaxtrain.data.sources.column_chunk import as_list, as_numbers, as_text, as_texts
+from jaxtrain.data.sources.cells import as_list, as_numbers, as_text, as_texts
 from jaxtrain.data.sources.pictures import decode_picture
 from jaxtrain.data.sources.sounds import Sound, decode_sound
 from jaxtrain.data.sources.survey import ColumnKind, ColumnSurvey, decimal_marks

@@ -11,7 +11,7 @@ from typing import Any
 
 from jaxtrain.data.sources import limits
 from jaxtrain.data.sources.base import Chunk
-from jaxtrain.data.sources.column_chunk import in_batches
+from jaxtrain.data.sources.cells import in_batches
 from jaxtrain.data.sources.reader import SAMPLE_ROWS, Header, Reader, Record, find_header
 from jaxtrain.data.sources.text_file import too_long
 from jaxtrain.errors import UserError

@@ -10,7 +10,7 @@ from typing import Any
 
 from jaxtrain.data.sources import limits
 from jaxtrain.data.sources.base import Chunk, ColumnFacts, Source
-from jaxtrain.data.sources.column_chunk import with_fields
+from jaxtrain.data.sources.cells import with_fields
 from jaxtrain.data.sources.files import File
 from jaxtrain.data.sources.frames import PANDAS_INDEX, from_arrow
 from jaxtrain.data.sources.libraries import importing

@@ -8,7 +8,7 @@ from typing import IO, Any, NamedTuple
 
 from jaxtrain.data.sources import limits
 from jaxtrain.data.sources.base import Chunk
-from jaxtrain.data.sources.column_chunk import in_batches
+from jaxtrain.data.sources.cells import in_batches
 from jaxtrain.data.sources.reader import Reader
 from jaxtrain.errors import UserError
 

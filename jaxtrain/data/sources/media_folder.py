@@ -12,7 +12,7 @@ from typing import Any
 
 from jaxtrain.data.sources import limits
 from jaxtrain.data.sources.base import Chunk, Outline, Source
-from jaxtrain.data.sources.column_chunk import as_text
+from jaxtrain.data.sources.cells import as_text
 from jaxtrain.data.sources.files import File, hash_files, splits_among
 from jaxtrain.data.sources.media import Medium
 from jaxtrain.errors import UserError, listing

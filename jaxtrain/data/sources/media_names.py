@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxtrain.config.reading import ReadOptions
 from jaxtrain.data.sources.base import Chunk, column_key
-from jaxtrain.data.sources.column_chunk import as_text
+from jaxtrain.data.sources.cells import as_text
 from jaxtrain.data.sources.files import File
 from jaxtrain.data.sources.media import Medium
 from jaxtrain.data.sources.media_places import (

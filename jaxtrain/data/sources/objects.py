@@ -12,7 +12,7 @@ from PIL.Image import Image
 from jaxtrain.data.sources import limits
 from jaxtrain.data.sources.arrays import MaybeBatches
 from jaxtrain.data.sources.base import Source
-from jaxtrain.data.sources.column_chunk import with_fields
+from jaxtrain.data.sources.cells import with_fields
 from jaxtrain.data.sources.frames import (
     categorical_columns,
     category_orders,

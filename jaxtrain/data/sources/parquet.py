@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxtrain.data.sources import limits
 from jaxtrain.data.sources.base import Chunk
-from jaxtrain.data.sources.column_chunk import with_fields
+from jaxtrain.data.sources.cells import with_fields
 from jaxtrain.data.sources.frames import PANDAS_INDEX, as_in_pandas, from_arrow
 from jaxtrain.data.sources.reader import Header, Reader, named_header
 from jaxtrain.errors import UserError

@@ -7,7 +7,7 @@ from itertools import groupby, islice
 
 from jaxtrain.config.reading import ReadOptions
 from jaxtrain.data.sources.base import Chunk, Outline, Source, require_rows
-from jaxtrain.data.sources.column_chunk import in_batches
+from jaxtrain.data.sources.cells import in_batches
 from jaxtrain.data.sources.files import File, hash_files
 from jaxtrain.data.sources.survey import ColumnKind
 from jaxtrain.data.sources.table import TableSource, is_named_table, is_tab_table

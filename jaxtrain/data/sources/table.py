@@ -9,7 +9,7 @@ from functools import cached_property
 
 from jaxtrain.config.reading import PLACES, ReadOptions
 from jaxtrain.data.sources.base import Chunk, ColumnFacts, Outline, Source, column_key
-from jaxtrain.data.sources.column_chunk import as_text
+from jaxtrain.data.sources.cells import as_text
 from jaxtrain.data.sources.delimited import Delimited
 from jaxtrain.data.sources.files import File, hash_files
 from jaxtrain.data.sources.json_rows import JsonRows

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.data.sources.base import Chunk, Outline, Source, require_rows
-from jaxtrain.data.sources.column_chunk import in_batches
+from jaxtrain.data.sources.cells import in_batches
 from jaxtrain.data.sources.files import File, files_in, hash_files
 from jaxtrain.data.sources.libraries import import_tfds, importing
 from jaxtrain.data.sources.survey import ColumnSurvey

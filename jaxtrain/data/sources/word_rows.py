@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import filterfalse, groupby
 
 from jaxtrain.data.sources.base import Chunk, Source, column_key
-from jaxtrain.data.sources.column_chunk import in_batches
+from jaxtrain.data.sources.cells import in_batches
 from jaxtrain.data.sources.numerals import is_missing
 
 _SENTENCE = re.compile(r"sent(ence)?_?(#|id|idx|index|no\.?|num|number)")

@@ -12,7 +12,7 @@ from itertools import islice
 from typing import Any
 
 from jaxtrain.data.sources.base import Chunk
-from jaxtrain.data.sources.column_chunk import as_text, in_batches
+from jaxtrain.data.sources.cells import as_text, in_batches
 from jaxtrain.data.sources.files import check_expansion
 from jaxtrain.data.sources.reader import SAMPLE_ROWS, Header, Reader, Record, find_header
 from jaxtrain.errors import UserError, did_you_mean

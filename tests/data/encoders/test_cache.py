@@ -11,7 +11,7 @@ import pytest
 from jaxtrain.config.cache import entries
 from jaxtrain.data import cache, progress
 from jaxtrain.data.dataset import Ragged
-from jaxtrain.data.source import Source
+from jaxtrain.data.sources.base import Source
 from jaxtrain.errors import JaxtrainError
 from tests.data.encoders.helpers import needs_of, prepared, rows_of, wordpiece, write_csv
 

@@ -6,7 +6,7 @@ from PIL import Image
 
 from jaxtrain.data.encoders.encoder import ModelNeeds
 from jaxtrain.data.encoders.image_processor import processor_settings
-from jaxtrain.data.source import Chunk
+from jaxtrain.data.sources.base import Chunk
 from jaxtrain.errors import UserError
 from tests.data.encoders.helpers import prepared, source
 from tests.hf.tiny import pillow_processor
