@@ -1,7 +1,9 @@
 """Every test runs on eight fake CPU devices, with no cloud service and a cache of its own."""
 
+import contextlib
 import gc
 import os
+import shutil
 import signal
 import sys
 import tempfile
@@ -40,6 +42,27 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 sys.modules.setdefault("tensorboard.compat.notf", types.ModuleType("notf"))
 
 gc.set_threshold(20_000)  # At the default, collecting is a twelfth of the time that tracing takes.
+
+
+@pytest.fixture(scope="session")
+def shared_run(tmp_path_factory):
+    """Trains once for each function and arguments, and gives the working folder its own copy."""
+    folders = {}
+
+    def copy(train, /, *arguments, **keywords):
+        key = train, repr((arguments, keywords))
+        if key not in folders:
+            with contextlib.chdir(folder := tmp_path_factory.mktemp("shared")):
+                train(*arguments, **keywords)
+            folders[key] = folder
+        shutil.copytree(folders[key], ".", dirs_exist_ok=True)
+
+    return copy
+
+
+def pytest_itemcollected(item):
+    if item.get_closest_marker("product") and any(item.callspec.indices.values()):
+        item.add_marker("slow")
 
 
 def pytest_collection_finish():

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import jaxtrain
 from jaxtrain.data.encoders.encoder import Encoder, ModelNeeds
 from jaxtrain.errors import UserError
 from jaxtrain.tasks import TASKS
@@ -26,12 +27,16 @@ def regression(output, changes=None):
     return train(output, changes, sections=sections)
 
 
-@pytest.fixture
-def first(caplog):
+def train_first():
     write_csv(Path("all.csv"), **TABLE)
-    run = regression("first")
+    regression("first")
+
+
+@pytest.fixture
+def first(shared_run, caplog):
+    shared_run(train_first)
     caplog.clear()
-    return run
+    return jaxtrain.load("first")
 
 
 @pytest.mark.parametrize("task", ["regression", "classification"])
@@ -87,7 +92,8 @@ def test_a_run_with_folds_is_named_by_a_fold():
         regression("second", UNCHANGED)
 
 
-def test_data_that_has_moved_can_be_named(first, cli):
+def test_data_that_has_moved_can_be_named(cli):
+    train_first()  # A shared run would still find the original.
     Path("all.csv").rename("moved.csv")
     said = cli("evaluate first", status=2)
     assert "nothing is at all.csv" in said and "--data SOURCE" in said
@@ -166,11 +172,13 @@ def given(caplog):
          {"max_length": 24}, "0 plus one?<|endoftext|>It is 1."),
     ],
 )  # fmt: skip
-def test_a_gpt_of_running_text_goes_on_to_other_kinds_of_data(given, task, table, data, expected):
-    first = chained("first", GPT, "causal_lm", {"sentence": ANSWERS}, max_length=64)
-    second = chained("second", "first", task, table, **data)
+def test_a_gpt_of_running_text_goes_on_to_other_kinds_of_data(
+    shared_run, given, task, table, data, expected
+):
+    shared_run(chained, "first", GPT, "causal_lm", {"sentence": ANSWERS}, max_length=64)
+    chained("second", "first", task, table, **data)
     assert expected in given()
-    tokens = [Encoder.load(run.folder / "model").inputs.tokens for run in (first, second)]
+    tokens = [Encoder.load(Path(run, "model")).inputs.tokens for run in ("first", "second")]
     assert tokens[0].learned == tokens[1].learned
     for path, kept in weights("second").items():
         if path.startswith("backbone/"):
@@ -240,25 +248,29 @@ def test_a_gpt_of_format_1_learns_to_part_a_pair():
     assert later.report.examples[0]["text"] == "0 plus one?<|endoftext|>It is 1."
 
 
-@pytest.mark.parametrize("kind", ["built in", "pretrained"])
-@pytest.mark.parametrize("prompts", [ASKED, [HEADED.replace("0", str(n)) for n in range(8)]])
-def test_preferences_keep_the_headings_that_chats_taught(given, kind, prompts):
+def train_on_chats(kind):
     model = GPT
     if kind == "pretrained":
         pytest.importorskip("torch")
         byte_level(None).save_pretrained(model := str(tiny_folder(Path("base"), "gpt2", **WIDE)))
         Path(model, "chat_template.jinja").unlink()
     chained("first", model, "causal_lm", {"question": ASKED, "answer": ANSWERS}, max_length=128)
+
+
+@pytest.mark.parametrize("kind", ["built in", "pretrained"])
+@pytest.mark.parametrize("prompts", [ASKED, [HEADED.replace("0", str(n)) for n in range(8)]])
+def test_preferences_keep_the_headings_that_chats_taught(shared_run, given, kind, prompts):
+    shared_run(train_on_chats, kind)
     table = {"prompt": prompts, "chosen": ANSWERS, "rejected": ASKED}
     chained("second", "first", "preference", table)
     shown = given()
     assert f"{HEADED}⟦It is 1." in shown and "User:\n###" not in shown
 
 
-@pytest.fixture
-def bert():
+@pytest.fixture(scope="module")
+def bert(tmp_path_factory):
     pytest.importorskip("torch")
-    return str(tiny_folder(Path("base"), "bert"))
+    return str(tiny_folder(tmp_path_factory.mktemp("base"), "bert"))
 
 
 @pytest.mark.parametrize("family", ["bert", "gpt2"])
@@ -295,10 +307,12 @@ def test_a_pair_that_is_read_in_another_way_is_pointed_out(caplog, named):
         ({"target_transform": "log1p"}, "data.target_transform differs"),
     ],
 )
-def test_what_a_pretrained_model_does_not_keep_is_pointed_out(bert, caplog, change, warning):
+def test_what_a_pretrained_model_does_not_keep_is_pointed_out(
+    shared_run, bert, caplog, change, warning
+):
     table = {"stars": range(8), "text": ASKED, "a": range(8), "b": range(1, 9)}
     data = {"inputs": ["stars", "text"], "target": ["a", "b"], "max_length": 20}
-    chained("first", bert, "regression", table, **data)
+    shared_run(chained, "first", bert, "regression", table, **data)
     chained("second", "first", "regression", table, **data | change)
     said = [message for message in caplog.messages if "run in model.pretrained" in message]
     assert [warning in message for message in said] == [True] * bool(warning)

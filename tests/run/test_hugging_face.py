@@ -48,6 +48,18 @@ def fine_tune(output, pretrained, changes=None, **arguments):
     return train(output, common | {"training.steps": 4} | (changes or {}), **arguments)
 
 
+@pytest.fixture
+def tuned_bert(shared_run, base, tmp_path, monkeypatch):
+    """Copies a classifier of the reviews to a folder of `tmp_path`."""
+    monkeypatch.chdir(tmp_path)
+
+    def copy(name):
+        shared_run(fine_tune, "shared", base("bert"), train=(TEXTS, LABELS))
+        return jaxtrain.load(Path("shared").rename(tmp_path / name))
+
+    return copy
+
+
 def pytorch_losses(model, batch_for, steps=20):
     """The recipe of `TRACKED`, as transformers' Trainer would run it."""
     groups = [
@@ -268,10 +280,10 @@ def test_a_merged_export_reads_rows_as_its_run_does(base, tmp_path, task):
     np.testing.assert_allclose(exported, ours, atol=5e-5)
 
 
-def test_another_base_is_refused(base, tmp_path):
-    fine_tune(tmp_path, base("bert"), {"training.steps": 1}, train=(TEXTS, LABELS))
+def test_another_base_is_refused(base, tuned_bert):
+    run = tuned_bert("run")
     with pytest.raises(jaxtrain.UserError, match=r"model\.pretrained: "):
-        fine_tune(tmp_path, base("distilbert"), train=(TEXTS, LABELS))
+        fine_tune(run.folder, base("distilbert"), train=(TEXTS, LABELS))
 
 
 def test_token_classification_learns_and_tags_every_word(base, tmp_path):
@@ -415,9 +427,8 @@ def test_a_taggers_saved_tokenizer_splits_words_as_training_did(tmp_path, base, 
     assert backend.encode([f" {word}" for word in words[0]], is_pretokenized=True).ids == spaced
 
 
-def test_an_exported_adapter_is_never_laid_over_another_base(tmp_path, base, caplog):
-    other = tmp_path / "other"
-    fine_tune(other, base("bert"), train=(TEXTS, LABELS))
+def test_an_exported_adapter_is_never_laid_over_another_base(tmp_path, base, tuned_bert, caplog):
+    other = tuned_bert("other").folder
     tune = partial(fine_tune, changes={"model.lora": {"rank": 2}}, train=(TEXTS, LABELS))
     run, out = tune(tmp_path / "run", base("bert")), tmp_path / "models/tuned"
     expected = run.predict(TEXTS, probabilities=True)
@@ -433,8 +444,8 @@ def test_an_exported_adapter_is_never_laid_over_another_base(tmp_path, base, cap
     np.testing.assert_array_equal(jaxtrain.load(out).predict(TEXTS, probabilities=True), expected)
 
 
-def test_an_output_that_is_a_link_is_written_where_it_points(tmp_path, base, monkeypatch):
-    run = fine_tune(tmp_path / "run", base("bert"), train=(TEXTS, LABELS))
+def test_an_output_that_is_a_link_is_written_where_it_points(tmp_path, tuned_bert, monkeypatch):
+    run = tuned_bert("run")
     (tmp_path / "drive/hf").mkdir(parents=True)
     monkeypatch.chdir(tmp_path / "drive/hf")
     with pytest.raises(jaxtrain.UserError, match="the working folder"):
