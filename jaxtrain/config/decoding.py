@@ -7,21 +7,17 @@ from charset_normalizer import from_bytes
 
 log = logging.getLogger(__name__)
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
-"""Left to choose from all that it knows, the library takes Western text for cp1250."""
-
 
 def detect_encoding(data: bytes) -> str | None:
     """The name of the codec for these bytes, which end with a whole character, if one fits."""
-    # The library scores text as prose. It takes the UTF-8 of `the €3 was good` for cp1252, and a
-    # column of `£5` for UTF-16, although that has a NUL beside every line break.
-    is_wide = b"\n\0" in data or b"\0\n" in data
+    # The library scores text as prose. It takes the UTF-8 of `the €3 was good` for cp1252, a column
+    # of `£5` for UTF-16, and, left to choose from all that it knows, Western text for cp1250.
+    is_wide = b"\n\0" in data or b"\0\n" in data  # UTF-16 has a NUL beside every line break.
     if not is_wide and is_utf8(data):
         return "utf_8_sig"
-    match = from_bytes(data, cp_isolation=_ENCODINGS, threshold=0.5).best()
-    if match and (is_wide or match.bom or match.encoding == "cp1252"):
-        return "utf_8_sig" if match.encoding == "utf_8" else match.encoding
-    return None
+    unmarked = ["utf_16_le", "utf_16_be", "utf_8"] if is_wide else ["cp1252"]
+    match = from_bytes(data, cp_isolation=["utf_16", "utf_32", *unmarked], threshold=0.5).best()
+    return match.encoding if match else None
 
 
 def is_utf8(data: bytes) -> bool:

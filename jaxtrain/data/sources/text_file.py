@@ -4,7 +4,7 @@ import codecs
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 
 from jaxtrain.config.decoding import detect_encoding, is_utf8, warn_of_cp1252
 from jaxtrain.data.sources import limits
@@ -29,9 +29,16 @@ class TextFile:
         return str(self.file)
 
     @cached_property
+    def _stated(self) -> str | None:
+        """The encoding that a byte-order mark gives, or else `data.encoding`."""
+        start = self.file.head(4)
+        marked = (name for name, marks in _BYTE_ORDER_MARKS.items() if start.startswith(marks))
+        return next(marked, self._given)
+
+    @cached_property
     def encoding(self) -> str:
-        if self._given:
-            return _marked_encoding(self.file.head(4)) or self._given
+        if self._stated:
+            return self._stated
         sample = self._sample()
         found = self._detect(sample)
         text = sample.decode(found or "utf_8", "replace")
@@ -50,8 +57,9 @@ class TextFile:
         """The text of the first `size` bytes, to tell a format by. No encoding is refused yet."""
         head = self.file.head(size)
         sample = _whole_characters(head) if len(head) == size else head
-        encoding = self.encoding if self._given else self._detect(sample)
-        return head.decode(encoding or "utf_8", "replace")
+        if encoding := self._stated or self._detect(sample):
+            return head.decode(encoding, "replace")
+        return head.replace(b"\0", b"").decode(errors="replace")  # Its ASCII still shows.
 
     @contextmanager
     def open(self, newline: str | None = "") -> Iterator[io.TextIOWrapper]:
@@ -65,9 +73,8 @@ class TextFile:
     def lines(self) -> Iterator[str]:
         """Every line, with its own line end."""
         with self.open() as stream:
-            number = 0
-            while line := stream.readline(limits.FIELD_CHARACTERS + 1):
-                number += 1
+            lines = iter(partial(stream.readline, limits.FIELD_CHARACTERS + 1), "")
+            for number, line in enumerate(lines, 1):
                 if len(line) > limits.FIELD_CHARACTERS:
                     raise too_long(f"{self}, line {number}")
                 yield line
@@ -96,15 +103,9 @@ class TextFile:
         )
 
 
-def _marked_encoding(head: bytes) -> str | None:
-    return next((name for name, marks in _BYTE_ORDER_MARKS.items() if head.startswith(marks)), None)
-
-
 def _encoding_in_format_1(sample: bytes) -> str:
     """Its runs may have trained on files that `detect_encoding` refuses, or reads another way."""
     head = sample[:65536]
-    if marked := _marked_encoding(head):
-        return marked
     even, odd = head[0::2].count(0), head[1::2].count(0)
     if max(even, odd) > len(head) / 8 and min(even, odd) < max(even, odd) / 4:
         return "utf_16_be" if even > odd else "utf_16_le"
@@ -112,13 +113,13 @@ def _encoding_in_format_1(sample: bytes) -> str:
 
 
 def _whole_characters(content: bytes) -> bytes:
-    """Cut within its last 256 bytes, where that splits no character of UTF-8, 16 or 32."""
+    """Cut within its last 256 bytes, where that splits no character of UTF-8 or UTF-16."""
     has_nuls = 0 in content[-256:]
 
     def risks(at: int) -> tuple[int, ...]:
         in_utf8 = 0x80 <= content[at] <= 0xBF
         in_pair = any(0xDC <= byte <= 0xDF for byte in content[at : at + 2])  # of surrogates
-        return in_utf8 and not has_nuls, at % 2, in_pair, at % 4, in_utf8
+        return in_utf8 and not has_nuls, at % 2, in_pair, in_utf8
 
     return content[: min(range(len(content) - 256, len(content) - 1), key=risks)]
 

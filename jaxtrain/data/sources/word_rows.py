@@ -7,6 +7,7 @@ from itertools import filterfalse, groupby
 from jaxtrain.data.sources.base import Chunk, Source, column_key
 from jaxtrain.data.sources.cells import in_batches
 from jaxtrain.data.sources.numerals import is_missing
+from jaxtrain.errors import UserError
 
 _SENTENCE = re.compile(r"sent(ence)?_?(#|id|idx|index|no\.?|num|number)")
 _WORD = re.compile("words?|tokens?")
@@ -16,7 +17,11 @@ def in_sentences(table: Source) -> Source:
     """A row for each sentence, if the table is of that kind. Any other is left as it is."""
     if table.layout != "table":
         return table
-    scalars = [name for name, kind in table.columns.items() if kind in ("number", "text")]
+    try:
+        kinds = table.columns
+    except UserError:  # Reading it will say so, unless a run of format 1 reads it by its own rules.
+        return table
+    scalars = [name for name, kind in kinds.items() if kind in ("number", "text")]
     ids = [name for name in scalars if _SENTENCE.fullmatch(column_key(name))]
     words = [name for name in scalars if _WORD.fullmatch(column_key(name))]
     if not (ids and words):

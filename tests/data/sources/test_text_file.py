@@ -2,6 +2,7 @@ import pytest
 
 from jaxtrain.data.sources import text_file
 from jaxtrain.data.sources.files import File
+from jaxtrain.data.sources.word_rows import in_sentences
 from jaxtrain.errors import UserError
 from tests.data.sources.reading import column, opened, written
 
@@ -66,6 +67,32 @@ def test_a_run_of_format_1_reads_its_files_as_it_did(tmp_path, name, cell, encod
 def test_a_run_of_format_1_finds_its_table_in_a_text_file(tmp_path, cell, encoding):
     content = ("a\tb\n" + f"{cell}\t£5\n" * 9).encode(encoding)
     assert column(opened(written(tmp_path, "a.txt", content)).in_format_1(), "a") == [cell] * 9
+
+
+@pytest.mark.parametrize("encoding", GUESSED)
+def test_a_tagger_of_format_1_reads_a_table_that_a_new_run_refuses(tmp_path, encoding):
+    content = ("tokens,tags\n" + "ação,O O\n" * 30).encode(encoding)
+    source = in_sentences(opened(written(tmp_path, "a.csv", content)))
+    assert column(source.in_format_1(), "tokens") == ["ação"] * 30
+    with pytest.raises(UserError, match=r"data\.encoding"):
+        len(source)
+
+
+@pytest.mark.parametrize("encoding", GUESSED)
+@pytest.mark.parametrize("name", ["a.tsv", "a.txt"])
+def test_a_tagger_of_format_1_knows_conll_in_any_encoding(tmp_path, name, encoding):
+    content = ("£5\tB-X\n½½\tO\n\n" * 30).encode(encoding)
+    source = in_sentences(opened(written(tmp_path, name, content))).in_format_1()
+    assert column(source, "tokens", "values") == [["£5", "½½"]] * 30
+
+
+def test_a_word_of_windows_1252_is_not_refused_for_fitting_utf_16_too(read):
+    assert read("Müller".encode("cp1252")) == "Müller"
+
+
+def test_a_byte_order_mark_is_believed_despite_a_damaged_line(read):
+    with pytest.raises(UserError, match="line 51 is not UTF-8"):
+        read(("the film was good,1\n" * 50).encode("utf-8-sig") + b"caf\xe9,2\n")
 
 
 @pytest.mark.parametrize(
