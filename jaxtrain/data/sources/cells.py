@@ -107,7 +107,7 @@ def _number(text: str, decimal: str | None, name: Callable[[int], str], row: int
     )
 
 
-def in_batches(rows: Iterable[Row], size: Callable[[Row], int]) -> Iterator[list[Row]]:
+def in_blocks(rows: Iterable[Row], size: Callable[[Row], int]) -> Iterator[list[Row]]:
     """Rows in lists that are bounded both in number and in total size."""
     batch, total = [], 0
     for row in rows:

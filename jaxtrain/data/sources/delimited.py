@@ -11,7 +11,7 @@ from typing import Any
 
 from jaxtrain.data.sources import limits
 from jaxtrain.data.sources.base import Chunk
-from jaxtrain.data.sources.cells import in_batches
+from jaxtrain.data.sources.cells import in_blocks
 from jaxtrain.data.sources.reader import SAMPLE_ROWS, Header, Reader, Record, find_header
 from jaxtrain.data.sources.text_file import too_long
 from jaxtrain.errors import UserError
@@ -54,9 +54,10 @@ class Delimited(Reader):
 
     @cached_property
     def separator(self) -> str:
-        hint = _EXCEL_HINT.fullmatch(next(self.text.lines(), ""))
-        if self.options.separator or hint:
-            return self.options.separator or (hint[1] if hint else "")
+        if self.options.separator:
+            return self.options.separator
+        if hint := _EXCEL_HINT.fullmatch(next(self.text.lines(), "")):
+            return hint[1]
         usual = "\t" if self.file.suffix in (".tsv", ".tab") else ","
         scores = {separator: self._evenness(separator) for separator in _SEPARATORS}
         best = [s for s in _SEPARATORS if scores[s] == max(scores.values())]
@@ -75,13 +76,9 @@ class Delimited(Reader):
 
     def _evenness(self, separator: str) -> float:
         """The share of rows that split into one same number of cells, if that is over one."""
-        csv.field_size_limit(max(csv.field_size_limit(), limits.FIELD_CHARACTERS))
         best, is_tab = 0.0, separator == "\t"
         for quoted in (True, False) if is_tab else (True,):
-            quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-            rows = csv.reader(
-                self._top, delimiter=separator, quoting=quoting, skipinitialspace=not is_tab
-            )
+            rows = _csv_reader(self._top, separator, quoted, skipinitialspace=not is_tab)
             widths = [len(row) for row in islice(rows, SAMPLE_ROWS) if "".join(row).strip()]
             counts = Counter(width for width in widths if width > 1)
             if counts and (widths[0] > 1 or max(counts.values()) > len(widths) / 2):
@@ -112,13 +109,8 @@ class Delimited(Reader):
 
     def _records(self, lines: Iterable[str], first: int, count: int) -> Iterator[Record]:
         """The rows that begin in the next `count` lines, which start at line `first`."""
-        csv.field_size_limit(max(csv.field_size_limit(), limits.FIELD_CHARACTERS))
-        reader = csv.reader(
-            lines,
-            delimiter=self.separator,
-            quoting=csv.QUOTE_MINIMAL if self._quoted else csv.QUOTE_NONE,
-            skipinitialspace=self._padded,
-            strict=True,
+        reader = _csv_reader(
+            lines, self.separator, self._quoted, skipinitialspace=self._padded, strict=True
         )
         while reader.line_num < count:
             line = first + reader.line_num
@@ -151,7 +143,7 @@ class Delimited(Reader):
         numbered = islice(enumerate(self._lines(), 1), first - 1, None)
         rest = (line for _, line in numbered)
         heading = next(self._records(rest, first, 1))[1] if self.header.line else []
-        for batch in in_batches(numbered, lambda item: len(item[1])):
+        for batch in in_blocks(numbered, lambda item: len(item[1])):
             first, lines = batch[0][0], [line for _, line in batch]
             if block := self._plain_block(lines, first, heading):
                 yield block
@@ -200,10 +192,11 @@ class Delimited(Reader):
             )
         except ValueError:  # an uneven row, which the slow path will pad or report
             return None
-        columns = [
-            column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-            for column in table.columns
-        ]
-        return Chunk(
-            dict(zip(names, columns, strict=True)), self.where, range(first, first + len(lines))
-        )
+        cells = dict(zip(names, table.combine_chunks().to_batches()[0].columns, strict=True))
+        return Chunk(cells, self.where, range(first, first + len(lines)))
+
+
+def _csv_reader(lines: Iterable[str], separator: str, quoted: bool, **dialect: Any) -> Any:
+    csv.field_size_limit(max(csv.field_size_limit(), limits.FIELD_CHARACTERS))
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    return csv.reader(lines, delimiter=separator, quoting=quoting, **dialect)

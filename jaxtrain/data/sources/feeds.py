@@ -67,7 +67,7 @@ def endless(name: str, evidence: str, if_finite: str = "") -> UserError:
 
 
 @contextmanager
-def seeded(name: str, data: Any) -> Iterator[None]:
+def seeded_globals(name: str, data: Any) -> Iterator[None]:
     """Python's, NumPy's and PyTorch's global generators draw the same each time, and are put back.
 
     Each split has its own seed, or two made-up sets would be copies of each other.

@@ -52,12 +52,17 @@ def frame_columns(frame: Any) -> Iterable[tuple[Any, Any]]:
     if comes_from(frame, "polars"):
         return frame.to_dict().items()
     if comes_from(frame, "pyarrow"):
-        return [
-            (field.name, as_in_pandas(cells, field))
-            for field, cells in zip(frame.schema, frame.columns, strict=True)
-            if not field.name.startswith(PANDAS_INDEX)
-        ]
+        return arrow_columns(frame)
     return frame.items()
+
+
+def arrow_columns(table: Any, as_stored: bool = False) -> list[tuple[str, Any]]:
+    """Without pandas' index. `as_stored` leaves a period its ordinal, and an interval its ends."""
+    return [
+        (field.name, from_arrow(cells) if as_stored else _as_in_pandas(cells, field))
+        for field, cells in zip(table.schema, table.columns, strict=True)
+        if not field.name.startswith(PANDAS_INDEX)
+    ]
 
 
 def categorical_columns(x: Any) -> set[str]:
@@ -103,13 +108,13 @@ def plain_column(cells: Any) -> Any:
         kind = cells.dtype.base_type().__name__
         if kind == "Extension":
             table = cells.to_frame().to_arrow()
-            return as_in_pandas(table[0], table.field(0))
+            return _as_in_pandas(table[0], table.field(0))
         # NumPy would round large ids to floats, for the sake of a NaN or for lack of 128 bits.
         is_exact = cells.dtype.is_integer() and not cells.null_count() and "128" not in kind
         is_array = is_exact or cells.dtype.is_float() or kind == "Array"
         return cells.to_numpy() if is_array else cells.to_list()
     if comes_from(cells, "pyarrow") and hasattr(cells, "null_count"):
-        return as_in_pandas(cells)
+        return _as_in_pandas(cells)
     if isinstance(cells, np.ma.MaskedArray) and np.ma.is_masked(cells):
         is_numeric = cells.dtype.kind in "biuf"
         return (cells * 1.0).filled(np.nan) if is_numeric else cells.tolist()
@@ -137,7 +142,7 @@ def from_arrow(column: Any) -> Any:
     return column.to_pylist()
 
 
-def as_in_pandas(column: Any, field: Any = None) -> Any:
+def _as_in_pandas(column: Any, field: Any = None) -> Any:
     """Like `from_arrow`, but a period is `2020Q1` and an interval `(1, 2]`, as in a CSV file.
 
     They are stored as an ordinal, and as two ends. Until pandas has registered those types with

@@ -13,7 +13,7 @@ from jaxtrain.data.sources.base import Chunk, ColumnFacts, Source
 from jaxtrain.data.sources.cells import with_fields
 from jaxtrain.data.sources.files import File
 from jaxtrain.data.sources.frames import PANDAS_INDEX, from_arrow
-from jaxtrain.data.sources.libraries import importing
+from jaxtrain.data.sources.libraries import importing, name_and_split
 from jaxtrain.errors import UserError
 from jaxtrain.helper import import_after_trial
 
@@ -89,9 +89,7 @@ def open_hugging_face(spec: str, key: str) -> HuggingFaceSource:
         )
     with importing("datasets", key):
         datasets = import_after_trial("datasets")
-    name, at, split = spec.rpartition("@")
-    if not at or "/" in split:
-        name, split = spec, ""
+    name, split = name_and_split(spec)
     default = "train" if key == "data.train" else "test"
     folder = Path(name).expanduser()
     try:

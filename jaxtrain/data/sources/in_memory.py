@@ -49,7 +49,7 @@ class ColumnSource(Source):
         columns: Mapping[str, Any],
         keys: Mapping[str, str] = {},
         weights: str | None = None,
-        at_once: int | None = None,
+        is_on_disk: bool = False,
     ) -> None:
         """`keys` has the key of each column that came in a dict."""
         lengths = {keys.get(column, column): len(cells) for column, cells in columns.items()}
@@ -59,7 +59,8 @@ class ColumnSource(Source):
             )
         self.name, self._columns, self._keys, self.weights = name, columns, keys, weights
         self._rows = require_rows(max(lengths.values(), default=0), name)
-        self._at_once = at_once or limits.CHUNK_ROWS
+        size = sum(getattr(cells, "nbytes", 0) for cells in columns.values())
+        self._at_once = limits.rows_per_chunk(self._rows, size) if is_on_disk else limits.CHUNK_ROWS
 
     @cached_property
     def fingerprint(self) -> str:
@@ -83,9 +84,7 @@ class ColumnSource(Source):
             is_asked = getattr(self.options, medium.option)  # Then numbers may be ids.
             if is_asked or not held:  # Beside arrays, a path only says where they came from.
                 cells = top if is_asked else texts
-                finders |= file_columns_in_memory(
-                    medium, cells, self.name, self.options, self.inputs
-                )
+                finders |= file_columns_in_memory(medium, cells, self)
         return finders
 
     @cached_property
@@ -128,9 +127,7 @@ class ColumnSource(Source):
 
     def with_index(self) -> Source:
         levels = {n: plain_column(level) for n, level in self.index.items() if not self.find(n)}
-        index = {
-            n: cells if isinstance(cells, list) else cells.values for n, cells in levels.items()
-        }
+        index = {n: getattr(cells, "values", cells) for n, cells in levels.items()}
         if not index:
             return self
         return self._changed(_columns={**self._columns, **index}, index_columns=[*index])

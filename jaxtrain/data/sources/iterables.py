@@ -14,7 +14,7 @@ from PIL.Image import Image
 from jaxtrain.config.cache import MOST_BYTES, cache_folder
 from jaxtrain.config.units import format_size
 from jaxtrain.data.sources import limits
-from jaxtrain.data.sources.feeds import Feed, endless, feed_of, is_indexed, seeded
+from jaxtrain.data.sources.feeds import Feed, endless, feed_of, is_indexed, seeded_globals
 from jaxtrain.data.sources.frames import comes_from, is_array, is_frame
 from jaxtrain.data.sources.spool import Spool, is_pixels
 from jaxtrain.errors import JaxtrainError, UserError, writing
@@ -48,13 +48,14 @@ class ReadOnce:
     """An iterable that can be opened many times."""
 
     def __init__(self, data: Any) -> None:
-        self._data, self._examples = data, list[Examples]()
+        self._data = data
+        self._examples: Examples | None = None
 
     def examples(self, name: str) -> Examples:
-        if not self._examples:
+        if self._examples is None:
             with writing(cache_folder("data")):
-                self._examples.append(_read(self._data, name))
-        return self._examples[0]
+                self._examples = _read(self._data, name)
+        return self._examples
 
 
 def read_once(data: Any) -> Any:
@@ -98,13 +99,13 @@ def _parts(item: Any) -> Sequence[Any]:
 
 def _read(data: Any, name: str) -> Examples:
     is_split = name.startswith("data.")  # A run must find the same rows in it when it continues.
-    with seeded(name, data) if is_split else nullcontext():
+    with seeded_globals(name, data) if is_split else nullcontext():
         feed = feed_of(data, name)
         spools = _spooled(feed, name)
     if not spools:
         used = " A generator can be read only once: make it again." * isinstance(data, Iterator)
         raise UserError(f"{name} has no rows of data.{used}")
-    items, batched = len(next(iter(spools.values()))), _verdict(feed, spools)
+    items, batched = len(next(iter(spools.values()))), _are_batches(feed, spools)
     if feed.collated and not batched and min(s.lengths().min() for s in spools.values()) >= 0:
         raise UserError(
             f"{name}: the parts of a batch have the shapes {_shapes(spools)}, so their first axis "
@@ -138,13 +139,6 @@ def _read(data: Any, name: str) -> Examples:
 
 def _shapes(spools: Mapping[Slot, Spool]) -> str:
     return " and ".join(str(list(spool.forms[0].shape)) for spool in spools.values())
-
-
-def _verdict(feed: Feed, spools: Mapping[Slot, Spool]) -> bool | None:
-    columns = [*spools.values()]
-    if feed.batched is None:
-        return _are_batches(columns)
-    return feed.batched and _could_be_batches(columns)
 
 
 def _spooled(feed: Feed, name: str) -> dict[Slot, Spool]:
@@ -259,26 +253,26 @@ class _Watch:
             )
 
     def _refuse_repeats(self) -> None:
-        columns, batched = [*self._spools.values()], _verdict(self._feed, self._spools)
+        columns, batched = [*self._spools.values()], _are_batches(self._feed, self._spools)
         digests = _digests([column.unbatched() for column in columns] if batched else columns)
         if len(digests) >= limits.REPEATS * (distinct := len(np.unique(digests))):
             evidence = f"its first {len(digests):,} examples are the same {distinct:,} over again"
             raise endless(self._name, evidence, _IF_FINITE)
 
 
-def _could_be_batches(columns: Sequence[Spool]) -> bool:
-    """Whether the parts of each item have one length."""
-    first, *others = (column.lengths() for column in columns)
-    return bool(first.min() >= 0) and all(np.array_equal(first, other) for other in others)
-
-
-def _are_batches(columns: Sequence[Spool]) -> bool | None:
-    """For a data set that does not say which it yields. None if both readings make sense."""
-    if not _could_be_batches(columns):
+def _are_batches(feed: Feed, spools: Mapping[Slot, Spool]) -> bool | None:
+    """Whether the items are batches, and not examples. None if both readings make sense."""
+    if feed.batched is False:
         return False
+    columns = [*spools.values()]
+    lengths, *others = (column.lengths() for column in columns)
+    if lengths.min() < 0 or not all(np.array_equal(lengths, other) for other in others):
+        return False  # The parts of a batch have one length.
+    if feed.batched:
+        return True
     if any(form.sort == "list" for column in columns for form in column.forms):
         return True  # One example is never a list of pictures, or of arrays.
-    forms, lengths = [column.forms[0] for column in columns], columns[0].lengths()
+    forms = [column.forms[0] for column in columns]
     is_flat = all(len(form.shape) == 1 for form in forms)
     is_even = len(set(lengths[:-1].tolist())) <= 1
     is_last_short = is_even and lengths[-1] < lengths[0]

@@ -8,7 +8,7 @@ from typing import IO, Any, NamedTuple
 
 from jaxtrain.data.sources import limits
 from jaxtrain.data.sources.base import Chunk
-from jaxtrain.data.sources.cells import in_batches
+from jaxtrain.data.sources.cells import in_blocks
 from jaxtrain.data.sources.reader import Reader
 from jaxtrain.errors import UserError
 
@@ -39,7 +39,7 @@ class JsonRows(Reader):
 
     def _blocks(self, items: Iterator[_Item], unit: str) -> Iterator[Chunk]:
         where = f"{self.text}, {unit}"
-        for batch in in_batches(items, lambda item: item.size):
+        for batch in in_blocks(items, lambda item: item.size):
             rows = [_record(item.value, f"{where} {item.place}") for item in batch]
             names = dict.fromkeys(name for row in rows for name in row)
             cells = {name: [row.get(name) for row in rows] for name in names}
@@ -67,9 +67,7 @@ def _rows_inside(value: Any, name: str) -> list[Any] | None:
     """The rows of a file that is one object, or None if that object is itself the only row."""
     if not isinstance(value, dict) or not value or "messages" in value:
         return None
-    if all(
-        isinstance(value.get(key), list) for key in ("columns", "data")
-    ):  # pandas' orient="split"
+    if all(isinstance(value.get(key), list) for key in ("columns", "data")):  # pandas' "split"
         names = [str(column) for column in value["columns"]]
         if all(isinstance(row, list) and len(row) == len(names) for row in value["data"]):
             return [dict(zip(names, row, strict=True)) for row in value["data"]]

@@ -16,6 +16,12 @@ ANY_PROTOBUF = "TEMPORARILY_DISABLE_PROTOBUF_VERSION_CHECK"
 """Colab pairs protobuf 5 with a tensorflow-metadata built for 6, whose messages it reads well."""
 
 
+def name_and_split(spec: str) -> tuple[str, str]:
+    """The parts of `NAME@SPLIT`. A path may hold an `@` too."""
+    name, at, split = spec.rpartition("@")
+    return (name, split) if at and "/" not in split else (spec, "")
+
+
 @contextmanager
 def importing(package: str, key: str) -> Iterator[None]:
     try:
@@ -30,10 +36,9 @@ def importing(package: str, key: str) -> Iterator[None]:
 
 def import_tfds(key: str) -> ModuleType:
     if TFDS not in sys.modules:  # A notebook's failed import leaves modules that break the next.
-        for name in [
-            name for name in list(sys.modules) if name.split(".")[0] == "tensorflow_datasets"
-        ]:
-            del sys.modules[name]
+        for name in list(sys.modules):
+            if name.split(".")[0] == "tensorflow_datasets":
+                del sys.modules[name]
     is_ours = ANY_PROTOBUF not in os.environ
     os.environ.setdefault(ANY_PROTOBUF, "true")
     try:

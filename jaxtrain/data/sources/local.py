@@ -12,7 +12,7 @@ from jaxtrain.data.sources import array_files, sounds
 from jaxtrain.data.sources.array_files import IDX_IMAGES
 from jaxtrain.data.sources.base import Source
 from jaxtrain.data.sources.files import File, files_in, matching_paths, splits_among
-from jaxtrain.data.sources.media import AUDIO, IMAGES, MEDIA, Medium
+from jaxtrain.data.sources.media import AUDIO, IMAGES, MEDIA
 from jaxtrain.data.sources.media_folder import MediaFolder
 from jaxtrain.data.sources.plain_text import (
     CONLL_SUFFIXES,
@@ -31,10 +31,9 @@ _PAPERWORK = re.compile(r"(readme|licen[cs]e|source|citation)\b", re.IGNORECASE)
 _SPLIT_WORD = re.compile(r"(?<![a-z])(train|test|val|dev|submission)", re.IGNORECASE)
 _METADATA = re.compile(r"(.*/)?metadata\.(csv|jsonl|parquet)", re.IGNORECASE)
 _ADVICE = {
-    ".xls": "Save it as .xlsx or CSV.",
+    **dict.fromkeys((".xls", ".ods"), "Save it as .xlsx or CSV."),
     ".npz": "Name one .npz file itself, not a folder, zip or glob of them.",
     **dict.fromkeys(sounds.UNREADABLE, "Convert it to WAV or FLAC."),
-    ".ods": "Save it as .xlsx or CSV.",
     **dict.fromkeys((".tar", ".tgz", ".7z", ".rar", ".bz2", ".xz", ".zst"), "Unpack it first."),
     **dict.fromkeys(
         (".pkl", ".pickle", ".pt"), "A pickle can run code. Save it as .npz or Parquet."
@@ -129,11 +128,15 @@ def _open_files(
     medium = max(MEDIA, key=lambda medium: len(by_form[medium.kind]))
     media, tables = by_form[medium.kind], by_form["table"]
     if media and (listing := [inner for inner in tables if _METADATA.fullmatch(inner)]):
-        metadata = _metadata(medium, listing, tables, options, key)
-        if metadata[1].find("file_name"):
-            return MediaFolder(medium, name, files, key, metadata)
+        if len(listing) > 1:
+            both = " and ".join(listing[:2])
+            raise UserError(f"{key}: {both} each list {medium.noun}s. Name one's folder.")
+        table = TableSource(str(tables[listing[0]]), [tables[listing[0]]], options, media=())
+        if table.find("file_name"):
+            return MediaFolder(medium, name, files, key, (posixpath.dirname(listing[0]), table))
     in_classes = len({Path(inner).parent for inner in media}) > 1
-    if media and (not tables or (in_classes and not _names_a_split(tables))):
+    names_a_split = any(_SPLIT_WORD.search(Path(inner).name) for inner in tables)
+    if media and (not tables or (in_classes and not names_a_split)):
         return MediaFolder(medium, name, files, key)
     parts = tables or by_form["conll"] or by_form["text"]
     texts = (TextFile(file, options.encoding) for file in files.values())
@@ -148,21 +151,6 @@ def _open_files(
             f"Name one of them, such as {list(parts.values())[-1]}."
         )
     return _open_parts(name, list(parts.values()), options)
-
-
-def _metadata(
-    medium: Medium, listing: list[str], tables: Mapping[str, File], options: ReadOptions, key: str
-) -> tuple[str, Source]:
-    """The table that labels a folder of files, with its own folder."""
-    if len(listing) > 1:
-        both = " and ".join(listing[:2])
-        raise UserError(f"{key}: {both} each list {medium.noun}s. Name one's folder.")
-    file = tables[listing[0]]
-    return posixpath.dirname(listing[0]), TableSource(str(file), [file], options, media=())
-
-
-def _names_a_split(files: Mapping[str, File]) -> bool:
-    return any(_SPLIT_WORD.search(Path(name).name) for name in files)
 
 
 def _open_parts(name: str, files: list[File], options: ReadOptions) -> Source:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxtrain.config.reading import ReadOptions
-from jaxtrain.data.sources.base import Chunk, column_key
+from jaxtrain.data.sources.base import Chunk, Source, column_key
 from jaxtrain.data.sources.cells import as_text
 from jaxtrain.data.sources.files import File
 from jaxtrain.data.sources.media import Medium
@@ -66,13 +66,13 @@ def file_columns(
 
 
 def file_columns_in_memory(
-    medium: Medium, cells: Mapping[str, Any], key: str, options: ReadOptions, inputs: Inputs
+    medium: Medium, cells: Mapping[str, Any], source: Source
 ) -> dict[str, FileFinder]:
     """The same for a DataFrame, which has no name to say if its files are train's or test's."""
-    samples = _samples(cells)
+    key, inputs, samples = source.name, source.inputs, _samples(cells)
     if found := next(_matches(medium, samples, [FileFinder(medium, Path())], None, inputs), None):
         return found
-    if not (given := getattr(options, medium.option)):
+    if not (given := getattr(source.options, medium.option)):
         _warn_of_paths(medium, samples, key, "in the working folder")
         return {}
     folder, is_train = Path(given).expanduser(), key in ("data.train", "DATA")

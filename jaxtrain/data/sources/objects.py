@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from PIL.Image import Image
 
-from jaxtrain.data.sources import limits
 from jaxtrain.data.sources.arrays import MaybeBatches
 from jaxtrain.data.sources.base import Source
 from jaxtrain.data.sources.cells import with_fields
@@ -38,14 +37,6 @@ _ACCEPTED = (
     "Pass (x, y), (x, y, weights), x alone, a DataFrame, a path, or one data set or iterable of "
     "examples. x is an array, a list of texts or pictures, or a dict of those."
 )
-
-
-def _medium_named(cells: Any) -> Medium | None:
-    if isinstance(cells, Spool) and cells.forms[0].sort != "json":
-        return None  # Without reading that many pictures.
-    first = [cell for cell in cells[:ROWS_JUDGED] if cell is not None]
-    are_texts = all(isinstance(cell, str) for cell in first)
-    return next((each for each in MEDIA if are_texts and are_paths(each, first)), None)
 
 
 def open_object(data: Any, name: str) -> Source:
@@ -106,7 +97,7 @@ def _source(
     columns |= labels
     if weights is not None:
         columns[weighted := _unused("weight", columns)] = _weights(weights, count, name)
-    source = ColumnSource(name, columns, keys, weighted, _at_once(columns) if is_on_disk else None)
+    source = ColumnSource(name, columns, keys, weighted, is_on_disk)
     source.names_inputs = names_inputs and y is not None
     source.targets, source.y_names = [*labels], [*parts]
     source.y_columns = {n: _column(cells, name) for n, cells in parts.items() if is_frame(y)}
@@ -141,11 +132,6 @@ def _entries(x: Any, labels: Mapping[str, Any], name: str) -> tuple[dict[str, An
 
 def _unused(column: str, taken: Mapping[str, Any]) -> str:
     return _unused(f"{column}'", taken) if column in taken else column
-
-
-def _at_once(columns: Mapping[str, Any]) -> int:
-    size = sum(getattr(cells, "nbytes", 0) for cells in columns.values())
-    return limits.rows_per_chunk(len(next(iter(columns.values()))), size)
 
 
 def _weights(weights: Any, rows: int, name: str) -> np.ndarray | None:
@@ -193,6 +179,14 @@ def _named(rows: Any, name: str) -> dict[str, Any]:
         "Pad the shorter rows, and fill in any missing number. Labels go in a tuple, (x, y). "
         "Several inputs go in a dict: ({'a': a, 'b': b}, y)."
     )
+
+
+def _medium_named(cells: Any) -> Medium | None:
+    if isinstance(cells, Spool) and cells.forms[0].sort != "json":
+        return None  # Without reading that many pictures.
+    first = [cell for cell in cells[:ROWS_JUDGED] if cell is not None]
+    are_texts = all(isinstance(cell, str) for cell in first)
+    return next((each for each in MEDIA if are_texts and are_paths(each, first)), None)
 
 
 def _labels(y: Any, name: str) -> Any:

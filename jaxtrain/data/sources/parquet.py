@@ -10,14 +10,12 @@ from typing import Any
 from jaxtrain.data.sources import limits
 from jaxtrain.data.sources.base import Chunk
 from jaxtrain.data.sources.cells import with_fields
-from jaxtrain.data.sources.frames import PANDAS_INDEX, as_in_pandas, from_arrow
+from jaxtrain.data.sources.frames import PANDAS_INDEX, arrow_columns
 from jaxtrain.data.sources.reader import Header, Reader, named_header
 from jaxtrain.errors import UserError
 
 
 class Parquet(Reader):
-    """In format 1, a period stays its ordinal, and an interval its two ends."""
-
     @contextmanager
     def _open(self) -> Iterator[Any]:
         import pyarrow as pa
@@ -58,11 +56,7 @@ class Parquet(Reader):
             size = sum(about.row_group(g).total_byte_size for g in range(about.num_row_groups))
             rows = limits.rows_per_chunk(about.num_rows, size)
             for batch in table.iter_batches(rows, use_threads=False):
-                columns = [
-                    from_arrow(column) if self.is_format_1 else as_in_pandas(column, field)
-                    for field, column in zip(batch.schema, batch.columns, strict=True)
-                    if not field.name.startswith(PANDAS_INDEX)
-                ]
+                columns = (cells for _, cells in arrow_columns(batch, as_stored=self.is_format_1))
                 cells = dict(zip(self.header.names, columns, strict=True))
                 cells = cells if self.is_format_1 else with_fields(cells)
                 yield Chunk(cells, f"{self.file}, row", range(first, first + len(batch)))

@@ -7,7 +7,7 @@ from itertools import groupby, islice
 
 from jaxtrain.config.reading import ReadOptions
 from jaxtrain.data.sources.base import Chunk, Outline, Source, require_rows
-from jaxtrain.data.sources.cells import in_batches
+from jaxtrain.data.sources.cells import in_blocks
 from jaxtrain.data.sources.files import File, hash_files
 from jaxtrain.data.sources.survey import ColumnKind
 from jaxtrain.data.sources.table import TableSource, is_named_table, is_tab_table
@@ -65,7 +65,7 @@ class PlainText(TextFiles):
 
     def blocks(self) -> Iterator[Chunk]:
         for text in self._texts:
-            for batch in in_batches(_pieces(text), lambda piece: 4 * len(piece[1])):
+            for batch in in_blocks(_pieces(text), lambda piece: 4 * len(piece[1])):
                 lines, pieces = zip(*batch, strict=True)
                 yield Chunk({"text": pieces}, f"{text}, line", lines)
 
@@ -97,7 +97,7 @@ class Conll(TextFiles):
             names = _column_names(sample, tags, finds_tags) if sample else {}
             if finds_tags and _has_tags_first(sample):
                 names = {"tokens": 1, "label": 0}
-            for batch in in_batches(self._read(text, tags), lambda item: 64 * len(item[1])):
+            for batch in in_blocks(self._read(text, tags), lambda item: 64 * len(item[1])):
                 cells = {
                     name: [[word[column] for word in words] for _, words in batch]
                     for name, column in names.items()
@@ -182,7 +182,7 @@ class FastText(TextFiles):
     def blocks(self) -> Iterator[Chunk]:
         for text in self._texts:
             lines = (item for item in enumerate(text.lines(), 1) if item[1].strip())
-            for batch in in_batches(lines, lambda item: len(item[1])):
+            for batch in in_blocks(lines, lambda item: len(item[1])):
                 labels = [_FASTTEXT_LABEL.findall(line) for _, line in batch]
                 cells = {
                     "text": [_FASTTEXT_LABEL.sub("", line).strip() for _, line in batch],

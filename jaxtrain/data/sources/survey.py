@@ -30,11 +30,11 @@ _CELLS_SEARCHED = 200
 
 @dataclass
 class ColumnSurvey:
-    """Counts one column's cells by sort, and remembers the first of each."""
+    """Counts one column's cells by type, and remembers the first of each."""
 
     counts: Counter[str] = field(default_factory=Counter)
     first: dict[str, tuple[str, str]] = field(default_factory=dict)
-    """By sort, a place and the cell there."""
+    """By type, a place and the cell there."""
     marks: Counter[str] = field(default_factory=Counter)
     """Numbers that need a point, need a comma, or read both ways (`1.234`, `1,234`)."""
     has_gaps: bool = False
@@ -53,12 +53,12 @@ class ColumnSurvey:
         elif self._all_numbers(cells):
             self.counts["number"] += len(cells)
         else:
-            sort_text = cache(self._sort_text)  # categories repeat
+            type_of_text = cache(self._type_of_text)  # categories repeat
             for row, cell in enumerate(as_list(cells)):
-                sort = sort_text(cell) if isinstance(cell, str) else self._sort(cell)
-                self.counts[sort] += 1
-                if sort not in self.first:
-                    self.first[sort] = (place(row), as_text(cell)[:60])
+                cell_type = type_of_text(cell) if isinstance(cell, str) else self._type_of(cell)
+                self.counts[cell_type] += 1
+                if cell_type not in self.first:
+                    self.first[cell_type] = (place(row), as_text(cell)[:60])
 
     def _all_numbers(self, cells: Any) -> bool:
         if isinstance(cells, np.ndarray) and cells.dtype.kind in "biuf":
@@ -70,12 +70,12 @@ class ColumnSurvey:
         self.has_gaps |= bool(np.isnan(numbers).any())
         if "." not in self.marks and _has_point(cells):
             for text in as_list(cells):
-                self._sort_text(text)
+                self._type_of_text(text)
                 if "." in self.marks:
                     break
         return True
 
-    def _sort(self, cell: Any) -> str:
+    def _type_of(self, cell: Any) -> str:
         if cell is None or (isinstance(cell, float) and math.isnan(cell)):
             return "empty"
         if isinstance(cell, NUMBER_TYPES) and not isinstance(cell, bool):
@@ -94,7 +94,7 @@ class ColumnSurvey:
             return "list" if len(cell) else "no items"
         return "image" if is_picture(cell) else "text"
 
-    def _sort_text(self, text: str) -> str:
+    def _type_of_text(self, text: str) -> str:
         point, comma = parse_number(text, "."), parse_number(text, ",")
         if point is None and comma is None:
             return "with digits" if len(text) < 40 and re.search(r"\d", text) else "text"
@@ -131,13 +131,13 @@ class ColumnSurvey:
             )
         return "text"
 
-    def _nested_kind(self, name: str, sort: Any) -> ColumnKind:
+    def _nested_kind(self, name: str, cell_type: Any) -> ColumnKind:
         scalars = [each for each in ("text", "with digits", "number") if self.counts[each]]
-        if scalars and sort not in ("image", "audio"):
+        if scalars and cell_type not in ("image", "audio"):
             place, cell = self.first.get(scalars[0], ("a row", ""))
             log.warning(f"{place}: {name!r} holds {cell!r}, where other rows hold a list.")
         regular = len(self.shapes) == 1 and None not in self.shapes
-        return "array" if regular and self.counts["list"] == self.counts.total() else sort
+        return "array" if regular and self.counts["list"] == self.counts.total() else cell_type
 
 
 def _has_point(cells: Any) -> bool:

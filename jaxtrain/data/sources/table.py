@@ -25,7 +25,6 @@ from jaxtrain.errors import UserError
 
 log = logging.getLogger(__name__)
 
-
 READERS: dict[str, type[Reader]] = {
     **dict.fromkeys((".csv", ".tsv", ".tab", ".psv", ".data", ".dat"), Delimited),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), JsonRows),
@@ -67,16 +66,15 @@ class TableSource(Source):
         table, options = self.files[0], self.options
         media = [each for each in self._media if may_name(each, self._readers[0].text, options)]
         first = next(self._readers[0].blocks(), None) if media else None
+        if first is None:
+            return {}
         finders: dict[str, FileFinder] = {}
         inputs = None if self.is_format_1 else self.inputs
         for medium in media:
-            found = file_columns(medium, first.cells, table, options, inputs) if first else {}
-            for column, finder in found.items():
-                blocks = (block for reader in self._readers for block in reader.blocks())
-                names = (
-                    n for block in blocks if column in block.cells for n in block.texts(column)
-                )
-                is_named, may_change = bool(getattr(options, medium.option)), not self.is_format_1
+            is_named, may_change = bool(getattr(options, medium.option)), not self.is_format_1
+            for column, finder in file_columns(medium, first.cells, table, options, inputs).items():
+                blocks = (b for r in self._readers for b in r.blocks() if column in b.cells)
+                names = (name for block in blocks for name in block.texts(column))
                 finders[column] = of_own_split(finder, table, names, is_named, may_change)
         return finders
 
@@ -84,13 +82,10 @@ class TableSource(Source):
         known: dict[str, str] = {}
         for file, reader in zip(self.files, self._readers, strict=True):
             seen: dict[str, str] = {}
+            spelt = set(known.values())
             for block in reader.blocks():
                 # Later files may spell and order the same columns another way.
-                names = (
-                    [n if n in known.values() else known.get(column_key(n), n) for n in block.cells]
-                    if known
-                    else list(block.cells)
-                )
+                names = [n if n in spelt else known.get(column_key(n), n) for n in block.cells]
                 seen |= {column_key(n): n for n in names if n not in reader.header.unnamed}
                 cells = dict(zip(names, block.cells.values(), strict=True))
                 block.cells, block.finders = cells, self._finders
@@ -119,10 +114,10 @@ class TableSource(Source):
             name: self._finders[name].medium.kind if name in self._finders else survey.kind(name)
             for name, survey in surveys.items()
         }
-        for name, kind in list(kinds.items()):
-            leads = name == next(iter(kinds))
-            if name in unnamed and leads and kind == "number" and not surveys[name].marks:
-                del kinds[name]  # the row numbers that pandas and R write
+        for name, survey in surveys.items():
+            if name not in unnamed or kinds[name] != "number" or survey.marks:
+                break
+            del kinds[name]  # the row numbers that pandas and R write first
         # Where semicolons separate cells, 1.234 is as likely to mean 1234.
         european = getattr(self._readers[0], "separator", "") == ";"
         decimals = decimal_marks(surveys, self.options.decimal, None if european else ".")

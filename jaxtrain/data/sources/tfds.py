@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.data.sources.base import Chunk, Outline, Source, require_rows
-from jaxtrain.data.sources.cells import in_batches
+from jaxtrain.data.sources.cells import in_blocks
 from jaxtrain.data.sources.files import File, files_in, hash_files
-from jaxtrain.data.sources.libraries import import_tfds, importing
+from jaxtrain.data.sources.libraries import import_tfds, importing, name_and_split
 from jaxtrain.data.sources.survey import ColumnSurvey
 from jaxtrain.data.sources.tfds_folder import is_path, prepared_folder
 from jaxtrain.errors import UserError
@@ -22,12 +22,7 @@ from jaxtrain.helper import import_after_trial
 
 def runs_code(location: str) -> bool:
     """Whether opening this source may import a builder of the user's own."""
-    return location.startswith("tfds:") and is_path(_name_and_split(location[5:])[0])
-
-
-def _name_and_split(spec: str) -> tuple[str, str]:
-    name, at, split = spec.rpartition("@")
-    return (name, split) if at and "/" not in split else (spec, "")
+    return location.startswith("tfds:") and is_path(name_and_split(location[5:])[0])
 
 
 class TfdsSource(Source):
@@ -35,7 +30,7 @@ class TfdsSource(Source):
 
     def __init__(self, spec: str, key: str) -> None:
         self.name, self._key = f"tfds:{spec}", key
-        name, split = _name_and_split(spec)
+        name, split = name_and_split(spec)
         self._split = split or ("train" if key == "data.train" else "test")
         self._folder = prepared_folder(name, key)
 
@@ -107,7 +102,7 @@ class TfdsSource(Source):
 
     def blocks(self) -> Iterator[Chunk]:
         start = 0
-        for records in in_batches(self._records(), len):
+        for records in in_blocks(self._records(), len):
             yield self._block(records, start)
             start += len(records)
 

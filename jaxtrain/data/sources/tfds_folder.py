@@ -93,10 +93,8 @@ def _prepare(name: str, data_dir: Path, key: str) -> Path:
 def _explained(error: HelperError, name: str, key: str) -> JaxtrainError:
     if "DatasetNotFoundError" in error.raised:
         return UserError(f"{key}: TFDS has no data set {name!r}. Check the name in its catalogue.")
-    failure, instead = (
-        f"{key}: TFDS could not prepare {name} ({error}).",
-        f"set {key} to local files.",
-    )
+    failure = f"{key}: TFDS could not prepare {name} ({error})."
+    instead = f"set {key} to local files."
     if not error.raised:
         return JaxtrainError(f"{failure} Run again, or {instead}")
     if _DOWNLOAD_ERRORS.intersection(error.raised):

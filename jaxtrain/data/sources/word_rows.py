@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import filterfalse, groupby
 
 from jaxtrain.data.sources.base import Chunk, Source, column_key
-from jaxtrain.data.sources.cells import in_batches
+from jaxtrain.data.sources.cells import in_blocks
 from jaxtrain.data.sources.numerals import is_missing
 from jaxtrain.errors import UserError
 
@@ -62,7 +62,7 @@ class Sentences(Source):
         return self if named is self._table else in_sentences(named)
 
     def blocks(self) -> Iterator[Chunk]:
-        for batch in in_batches(self._sentences(), lambda item: 64 * len(item[1])):
+        for batch in in_blocks(self._sentences(), lambda item: 64 * len(item[1])):
             ids, sentences = zip(*batch, strict=True)
             cells = {
                 name: [[word[index] for word in words] for words in sentences]

@@ -12,7 +12,7 @@ from itertools import islice
 from typing import Any
 
 from jaxtrain.data.sources.base import Chunk
-from jaxtrain.data.sources.cells import as_text, in_batches
+from jaxtrain.data.sources.cells import as_text, in_blocks
 from jaxtrain.data.sources.files import check_expansion
 from jaxtrain.data.sources.reader import SAMPLE_ROWS, Header, Reader, Record, find_header
 from jaxtrain.errors import UserError, did_you_mean
@@ -107,7 +107,7 @@ class Workbook(Reader):
         names = self.header.names
         with self._open() as book:
             records = (r for r in _records(book[self._sheet]) if r[0] > self.header.line)
-            for batch in in_batches(records, lambda record: 16 * len(record[1])):
+            for batch in in_blocks(records, lambda record: 16 * len(record[1])):
                 for number, row in batch:
                     if len(row) > len(names):
                         raise UserError(
