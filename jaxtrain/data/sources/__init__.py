@@ -4,11 +4,11 @@ import os
 
 from jaxtrain.config.reading import ReadOptions
 from jaxtrain.config.schema import DataConfig
-from jaxtrain.data.sources.array_files import open_digits
+from jaxtrain.data.sources.arrays import open_digits
 from jaxtrain.data.sources.base import Source
 from jaxtrain.data.sources.frames import comes_from
+from jaxtrain.data.sources.in_memory import open_object
 from jaxtrain.data.sources.local import open_local
-from jaxtrain.data.sources.objects import open_object
 from jaxtrain.errors import UserError
 
 __all__ = ["open_source"]

@@ -8,8 +8,8 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from jaxtrain.config.reading import ReadOptions
-from jaxtrain.data.sources import array_files, sounds
-from jaxtrain.data.sources.array_files import IDX_IMAGES
+from jaxtrain.data.sources import arrays, sounds
+from jaxtrain.data.sources.arrays import IDX_IMAGES
 from jaxtrain.data.sources.base import Source
 from jaxtrain.data.sources.files import File, files_in, matching_paths, splits_among
 from jaxtrain.data.sources.media import AUDIO, IMAGES, MEDIA
@@ -59,11 +59,11 @@ def open_local(location: str, options: ReadOptions, key: str) -> Source:
     if path.is_dir() or path.suffix.lower() == ".zip":
         return _open_files(location, files_in(path), split, options, key)
     if path.suffix.lower() == ".npz":
-        return array_files.open_npz(path, split, key)
+        return arrays.open_npz(path, split, key)
     if path.suffix.lower() == ".npy" and not split:
-        return array_files.open_npy(path)
+        return arrays.open_npy(path)
     if IDX_IMAGES.search(path.name) and not split:
-        return array_files.open_idx(path.name, {p.name: File(p) for p in path.parent.iterdir()})
+        return arrays.open_idx(path.name, {p.name: File(p) for p in path.parent.iterdir()})
     return _open_files(location, {path.name: File(path)}, split, options, key, chosen=True)
 
 
@@ -121,7 +121,7 @@ def _open_files(
         ):
             by_form[_form(inner, file)][inner] = file
     if by_form["idx"]:
-        return array_files.open_idx(array_files.choose_idx_images(files, split, key), files)
+        return arrays.open_idx(arrays.choose_idx_images(files, split, key), files)
     if split:
         raise UserError(f"{key}: {name} has no splits to choose from. Remove @{split}.")
     # Recordings may come with a few cover pictures.

@@ -1,11 +1,20 @@
-"""`tfds:NAME@SPLIT`, read without TensorFlow."""
+"""`tfds:NAME@SPLIT`, prepared once with TensorFlow, and read without it."""
 
+import importlib.util
+import inspect
+import json
 import logging
+import math
+import os
+import re
 import struct
+import sys
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -13,16 +22,33 @@ import numpy as np
 from jaxtrain.data.sources.base import Chunk, Outline, Source, require_rows
 from jaxtrain.data.sources.cells import in_blocks
 from jaxtrain.data.sources.files import File, files_in, hash_files
-from jaxtrain.data.sources.libraries import import_tfds, importing, name_and_split
+from jaxtrain.data.sources.libraries import importing, name_and_split
 from jaxtrain.data.sources.survey import ColumnSurvey
-from jaxtrain.data.sources.tfds_folder import is_path, prepared_folder
-from jaxtrain.errors import UserError
-from jaxtrain.helper import import_after_trial
+from jaxtrain.errors import JaxtrainError, UserError
+from jaxtrain.helper import IMPORT_SECONDS, Helper, HelperError, import_after_trial, load
+
+log = logging.getLogger(__name__)
+
+_TFDS = "tensorflow_datasets.public_api"
+"""All that TFDS offers. The package itself swallows a failure to import this, and is left empty."""
+
+_ANY_PROTOBUF = "TEMPORARILY_DISABLE_PROTOBUF_VERSION_CHECK"
+"""Colab pairs protobuf 5 with a tensorflow-metadata built for 6, whose messages it reads well."""
+
+_ENVIRONMENT = {_ANY_PROTOBUF: "true", "TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0"}
+_DOWNLOAD_ERRORS = {
+    "ConnectionError",
+    "DownloadError",
+    "HTTPError",
+    "NonMatchingChecksumError",
+    "RequestException",
+    "URLError",
+}
 
 
 def runs_code(location: str) -> bool:
     """Whether opening this source may import a builder of the user's own."""
-    return location.startswith("tfds:") and is_path(name_and_split(location[5:])[0])
+    return location.startswith("tfds:") and _is_path(name_and_split(location[5:])[0])
 
 
 class TfdsSource(Source):
@@ -32,7 +58,7 @@ class TfdsSource(Source):
         self.name, self._key = f"tfds:{spec}", key
         name, split = name_and_split(spec)
         self._split = split or ("train" if key == "data.train" else "test")
-        self._folder = prepared_folder(name, key)
+        self._folder = _prepared_folder(name, key)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -40,7 +66,7 @@ class TfdsSource(Source):
 
     @cached_property
     def _tfds(self) -> Any:
-        return import_tfds(self._key)
+        return _import_tfds(self._key)
 
     @cached_property
     def _builder(self) -> Any:
@@ -153,3 +179,126 @@ def _plain(value: Any, labels: list[str] | None) -> Any:
     if labels:
         return labels[value] if value >= 0 else ""
     return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _import_tfds(key: str) -> ModuleType:
+    if _TFDS not in sys.modules:  # A notebook's failed import leaves modules that break the next.
+        for name in list(sys.modules):
+            if name.split(".")[0] == "tensorflow_datasets":
+                del sys.modules[name]
+    is_ours = _ANY_PROTOBUF not in os.environ
+    os.environ.setdefault(_ANY_PROTOBUF, "true")
+    try:
+        with importing("tensorflow-datasets", key):
+            return import_after_trial(_TFDS)
+    finally:
+        if is_ours:  # The user's other libraries keep the check.
+            del os.environ[_ANY_PROTOBUF]
+
+
+def _is_path(name: str) -> bool:
+    """Whether `name` is the user's own builder or prepared folder, not one of the catalogue."""
+    return name.startswith((".", "/", "~")) or name.endswith(".py") or Path(name).is_absolute()
+
+
+def _prepared_folder(name: str, key: str) -> Path:
+    """Where the data set lies on disk, preparing it first if need be. Imports no TFDS."""
+    data_dir = Path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
+    if not _is_path(name):
+        return _find(name, data_dir) or _prepare(name, data_dir, key)
+    path = Path(name).expanduser().resolve()
+    if (path / "dataset_info.json").exists():
+        return path
+    script = _builder_script(path, key)
+    # A folder for each state of the builder, so that editing it prepares the data again.
+    files = files_in(path).values() if path.is_dir() else [File(script)]
+    data_dir = data_dir / "jaxtrain" / hash_files(files)[:16]
+    return _newest(data_dir, "**/*") or _prepare(str(script), data_dir, key)
+
+
+def _builder_script(path: Path, key: str) -> Path:
+    # These are the names that `tfds new` gives, now and formerly.
+    for script in (path, *path.glob("*_dataset_builder.py"), path / f"{path.name}.py"):
+        if script.is_file():
+            return script
+    raise UserError(f"{key}: no TFDS builder is at {path}. Name its .py file.")
+
+
+def _find(name: str, data_dir: Path) -> Path | None:
+    name, _, version = name.partition(":")
+    default = data_dir / name / ".config" / "metadata.json"
+    config = json.loads(default.read_text())["default_config_name"] if default.exists() else ""
+    return _newest(data_dir / name / config, version or "*")
+
+
+def _newest(folder: Path, pattern: str) -> Path | None:
+    # TFDS gives a folder a bare version number only once it is complete.
+    found = [info.parent for info in folder.glob(f"{pattern}/dataset_info.json")]
+    whole = [version for version in found if re.fullmatch(r"\d+\.\d+\.\d+", version.name)]
+    return max(whole, key=lambda version: [int(n) for n in version.name.split(".")], default=None)
+
+
+def _prepare(name: str, data_dir: Path, key: str) -> Path:
+    if importlib.util.find_spec("tensorflow") is None:
+        raise UserError(
+            f"{key}: preparing tfds:{name} needs TensorFlow. Run: pip install tensorflow-cpu "
+            "(the jaxtrain[tfds] extra), or set TFDS_DATA_DIR to where it is already prepared."
+        )
+    log.info(f"Preparing tfds:{name} in {data_dir}. This happens once.")
+    with closing(Helper(**_ENVIRONMENT)) as helper:
+        for package, module in (("tensorflow", "tensorflow"), ("tensorflow-datasets", _TFDS)):
+            with importing(package, key):
+                helper.call(load, module, seconds=IMPORT_SECONDS)
+        try:  # A download may take hours, and shows its bars.
+            folder = helper.call(_download, name, str(data_dir), seconds=math.inf, echo=sys.stderr)
+        except HelperError as error:
+            raise _explained(error, name, key) from None
+    return Path(folder)
+
+
+def _explained(error: HelperError, name: str, key: str) -> JaxtrainError:
+    if "DatasetNotFoundError" in error.raised:
+        return UserError(f"{key}: TFDS has no data set {name!r}. Check the name in its catalogue.")
+    failure = f"{key}: TFDS could not prepare {name} ({error})."
+    instead = f"set {key} to local files."
+    if not error.raised:
+        return JaxtrainError(f"{failure} Run again, or {instead}")
+    if _DOWNLOAD_ERRORS.intersection(error.raised):
+        return UserError(
+            f"{failure} The download failed. Check the connection (on Kaggle, turn on Internet in "
+            f"the notebook's settings), or {instead}"
+        )
+    if "ImportError" in error.raised:
+        return UserError(f"{failure} Install the package that it needs, or {instead}")
+    return UserError(f"{failure} Mend that, or {instead}")
+
+
+def _own_builder(tfds: Any, path: Path) -> Any:
+    sys.path.insert(0, str(path.parent))
+    spec: Any = importlib.util.spec_from_file_location(path.stem, path)
+    module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
+    with tfds.core.registered.skip_registration():  # its name may be one that TFDS has too
+        spec.loader.exec_module(module)
+    for _, value in inspect.getmembers(module, inspect.isclass):
+        ours = value.__module__ == module.__name__ and not inspect.isabstract(value)
+        if ours and issubclass(value, tfds.core.DatasetBuilder):
+            return value
+    raise ValueError(f"{path} defines no tfds.core.DatasetBuilder")
+
+
+def _download(name: str, data_dir: str) -> str:
+    """A helper runs this, because preparing needs TensorFlow, which would take the accelerator."""
+    import tensorflow_datasets as tfds
+
+    # Some versions ask Google's bucket about every name, and hang where they cannot reach it.
+    tfds.core.utils.gcs_utils._is_gcs_disabled = True
+    if name.endswith(".py"):
+        builder = _own_builder(tfds, Path(name))(data_dir=data_dir)
+    else:
+        plain, settings = tfds.core.naming.parse_builder_name_kwargs(name)
+        builder = tfds.core.registered.imported_builder_cls(plain.name)(
+            data_dir=data_dir, **settings
+        )
+    config = tfds.download.DownloadConfig(try_download_gcs=False)
+    builder.download_and_prepare(download_config=config)
+    return str(builder.data_dir)

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from jaxtrain import helper
-from jaxtrain.data.sources import tfds_folder
+from jaxtrain.data.sources import tfds
 from jaxtrain.data.sources.tfds import runs_code
 from jaxtrain.errors import JaxtrainError, UserError
 from tests import stand_ins
@@ -102,7 +102,7 @@ def test_a_broken_library_is_named(tmp_path, monkeypatch, module, location, faul
     (tmp_path / "prepared").mkdir()
     (tmp_path / "prepared" / "dataset_info.json").write_text("{}")
     stand_ins.install(monkeypatch, tmp_path, module, fault)
-    for place in (helper, tfds_folder):
+    for place in (helper, tfds):
         monkeypatch.setattr(place, "IMPORT_SECONDS", stand_ins.deadline(fault))
     with pytest.raises(JaxtrainError) as caught:
         len(opened(location))
