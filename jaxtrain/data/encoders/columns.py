@@ -7,8 +7,7 @@ from jaxtrain.config.schema import Config
 from jaxtrain.data.encoders.base import find_column, is_row_of_numbers
 from jaxtrain.data.encoders.profile import is_id_name, profile
 from jaxtrain.data.sources.base import Source
-from jaxtrain.data.sources.media import AUDIO
-from jaxtrain.data.sources.media_names import ROWS_JUDGED, are_paths
+from jaxtrain.data.sources.media import AUDIO, ROWS_JUDGED, are_paths
 from jaxtrain.data.splits import read, spread
 from jaxtrain.errors import UserError
 

@@ -31,14 +31,15 @@ from jaxtrain.data.sources.frames import (
     untensored,
 )
 from jaxtrain.data.sources.iterables import ReadOnce, read_once
-from jaxtrain.data.sources.media import MEDIA, Medium
-from jaxtrain.data.sources.media_names import (
+from jaxtrain.data.sources.media import (
+    MEDIA,
     ROWS_JUDGED,
+    FileFinder,
+    Medium,
     are_paths,
     file_columns_in_memory,
     named_files,
 )
-from jaxtrain.data.sources.media_places import FileFinder
 from jaxtrain.data.sources.spool import Spool
 from jaxtrain.errors import UserError, did_you_mean
 

@@ -13,9 +13,7 @@ from jaxtrain.data.sources.cells import as_text
 from jaxtrain.data.sources.delimited import Delimited
 from jaxtrain.data.sources.files import File, hash_files
 from jaxtrain.data.sources.json_rows import JsonRows
-from jaxtrain.data.sources.media import IMAGES, MEDIA, Medium
-from jaxtrain.data.sources.media_names import file_columns, may_name, named_files
-from jaxtrain.data.sources.media_places import FileFinder, of_own_split
+from jaxtrain.data.sources.media import IMAGES, MEDIA, FileFinder, Medium, file_columns, named_files
 from jaxtrain.data.sources.parquet import Parquet
 from jaxtrain.data.sources.reader import Reader
 from jaxtrain.data.sources.survey import ColumnKind, decimal_marks
@@ -63,20 +61,7 @@ class TableSource(Source):
 
     @cached_property
     def _finders(self) -> dict[str, FileFinder]:
-        table, options = self.files[0], self.options
-        media = [each for each in self._media if may_name(each, self._readers[0].text, options)]
-        first = next(self._readers[0].blocks(), None) if media else None
-        if first is None:
-            return {}
-        finders: dict[str, FileFinder] = {}
-        inputs = None if self.is_format_1 else self.inputs
-        for medium in media:
-            is_named, may_change = bool(getattr(options, medium.option)), not self.is_format_1
-            for column, finder in file_columns(medium, first.cells, table, options, inputs).items():
-                blocks = (b for r in self._readers for b in r.blocks() if column in b.cells)
-                names = (name for block in blocks for name in block.texts(column))
-                finders[column] = of_own_split(finder, table, names, is_named, may_change)
-        return finders
+        return file_columns(self._media, self._readers, self.inputs)
 
     def blocks(self) -> Iterator[Chunk]:
         known: dict[str, str] = {}
