@@ -109,12 +109,12 @@ def _number(text: str, decimal: str | None, name: Callable[[int], str], row: int
 
 def in_blocks(rows: Iterable[Row], size: Callable[[Row], int]) -> Iterator[list[Row]]:
     """Rows in lists that are bounded both in number and in total size."""
-    batch, total = [], 0
+    block, total = [], 0
     for row in rows:
-        batch.append(row)
+        block.append(row)
         total += size(row)
-        if len(batch) == limits.CHUNK_ROWS or total >= limits.CHUNK_BYTES:
-            yield batch
-            batch, total = [], 0
-    if batch:
-        yield batch
+        if len(block) == limits.CHUNK_ROWS or total >= limits.CHUNK_BYTES:
+            yield block
+            block, total = [], 0
+    if block:
+        yield block

@@ -143,12 +143,12 @@ class Delimited(Reader):
         numbered = islice(enumerate(self._lines(), 1), first - 1, None)
         rest = (line for _, line in numbered)
         heading = next(self._records(rest, first, 1))[1] if self.header.line else []
-        for batch in in_blocks(numbered, lambda item: len(item[1])):
-            first, lines = batch[0][0], [line for _, line in batch]
-            if block := self._plain_block(lines, first, heading):
-                yield block
+        for block in in_blocks(numbered, lambda item: len(item[1])):
+            first, lines = block[0][0], [line for _, line in block]
+            if chunk := self._plain_block(lines, first, heading):
+                yield chunk
                 continue
-            # The last row may have a quoted line break, and so run on past the batch.
+            # The last row may have a quoted line break, and so run on past the block.
             records = self._records(chain(lines, rest), first, len(lines))
             # Files that were joined end to end repeat their header.
             rows = [(n, self._fitted(c, n)) for n, c in records if c != heading or len(c) == 1]

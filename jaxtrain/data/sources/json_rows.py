@@ -39,11 +39,11 @@ class JsonRows(Reader):
 
     def _blocks(self, items: Iterator[_Item], unit: str) -> Iterator[Chunk]:
         where = f"{self.text}, {unit}"
-        for batch in in_blocks(items, lambda item: item.size):
-            rows = [_record(item.value, f"{where} {item.place}") for item in batch]
+        for block in in_blocks(items, lambda item: item.size):
+            rows = [_record(item.value, f"{where} {item.place}") for item in block]
             names = dict.fromkeys(name for row in rows for name in row)
             cells = {name: [row.get(name) for row in rows] for name in names}
-            yield Chunk(cells, where, [item.place for item in batch])
+            yield Chunk(cells, where, [item.place for item in block])
 
 
 def _record(value: Any, place: str) -> dict[str, Any]:

@@ -65,8 +65,8 @@ class PlainText(TextFiles):
 
     def blocks(self) -> Iterator[Chunk]:
         for text in self._texts:
-            for batch in in_blocks(_pieces(text), lambda piece: 4 * len(piece[1])):
-                lines, pieces = zip(*batch, strict=True)
+            for block in in_blocks(_pieces(text), lambda piece: 4 * len(piece[1])):
+                lines, pieces = zip(*block, strict=True)
                 yield Chunk({"text": pieces}, f"{text}, line", lines)
 
 
@@ -97,12 +97,12 @@ class Conll(TextFiles):
             names = _column_names(sample, tags, finds_tags) if sample else {}
             if finds_tags and _has_tags_first(sample):
                 names = {"tokens": 1, "label": 0}
-            for batch in in_blocks(self._read(text, tags), lambda item: 64 * len(item[1])):
+            for block in in_blocks(self._read(text, tags), lambda item: 64 * len(item[1])):
                 cells = {
-                    name: [[word[column] for word in words] for _, words in batch]
+                    name: [[word[column] for word in words] for _, words in block]
                     for name, column in names.items()
                 }
-                yield Chunk(cells, f"{text}, line", [line for line, _ in batch])
+                yield Chunk(cells, f"{text}, line", [line for line, _ in block])
 
     def _read(self, text: TextFile, tags: int) -> Iterator[tuple[int, list[list[str]]]]:
         """Without a first line that names the columns."""
@@ -182,13 +182,13 @@ class FastText(TextFiles):
     def blocks(self) -> Iterator[Chunk]:
         for text in self._texts:
             lines = (item for item in enumerate(text.lines(), 1) if item[1].strip())
-            for batch in in_blocks(lines, lambda item: len(item[1])):
-                labels = [_FASTTEXT_LABEL.findall(line) for _, line in batch]
+            for block in in_blocks(lines, lambda item: len(item[1])):
+                labels = [_FASTTEXT_LABEL.findall(line) for _, line in block]
                 cells = {
-                    "text": [_FASTTEXT_LABEL.sub("", line).strip() for _, line in batch],
+                    "text": [_FASTTEXT_LABEL.sub("", line).strip() for _, line in block],
                     "label": labels if self._several else ["".join(each) for each in labels],
                 }
-                yield Chunk(cells, f"{text}, line", [number for number, _ in batch])
+                yield Chunk(cells, f"{text}, line", [number for number, _ in block])
 
 
 def _first_lines(text: TextFile) -> list[str]:

@@ -62,8 +62,8 @@ class Sentences(Source):
         return self if named is self._table else in_sentences(named)
 
     def blocks(self) -> Iterator[Chunk]:
-        for batch in in_blocks(self._sentences(), lambda item: 64 * len(item[1])):
-            ids, sentences = zip(*batch, strict=True)
+        for block in in_blocks(self._sentences(), lambda item: 64 * len(item[1])):
+            ids, sentences = zip(*block, strict=True)
             cells = {
                 name: [[word[index] for word in words] for words in sentences]
                 for index, name in enumerate(self._listed)

@@ -107,18 +107,18 @@ class Workbook(Reader):
         names = self.header.names
         with self._open() as book:
             records = (r for r in _records(book[self._sheet]) if r[0] > self.header.line)
-            for batch in in_blocks(records, lambda record: 16 * len(record[1])):
-                for number, row in batch:
+            for block in in_blocks(records, lambda record: 16 * len(record[1])):
+                for number, row in block:
                     if len(row) > len(names):
                         raise UserError(
                             f"{self._where} {number} has a cell to the right of the table. "
                             "Name its column, or delete it."
                         )
                 cells = {
-                    name: [row[column] if column < len(row) else None for _, row in batch]
+                    name: [row[column] if column < len(row) else None for _, row in block]
                     for column, name in enumerate(names)
                 }
-                yield Chunk(cells, self._where, [number for number, _ in batch])
+                yield Chunk(cells, self._where, [number for number, _ in block])
 
 
 def _records(sheet: Any) -> Iterator[Record]:
