@@ -13,9 +13,8 @@ import numpy as np
 
 from jaxtrain.config.reading import ReadOptions
 from jaxtrain.data.sources.base import Source
-from jaxtrain.data.sources.cells import as_text
+from jaxtrain.data.sources.cells import as_text, is_number
 from jaxtrain.data.sources.files import File
-from jaxtrain.data.sources.numerals import is_number
 from jaxtrain.data.sources.table import READERS
 from jaxtrain.data.splits import Subset
 from jaxtrain.data.submission import Sample, read_cells

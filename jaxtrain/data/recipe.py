@@ -24,7 +24,7 @@ from jaxtrain.data.encoders.encoder import NO_TARGET, Encoder, ModelNeeds, rows_
 from jaxtrain.data.encoders.quantities import ScaledTarget
 from jaxtrain.data.encoders.words import texts
 from jaxtrain.data.sources.base import Source
-from jaxtrain.data.sources.numerals import is_missing
+from jaxtrain.data.sources.cells import is_missing
 from jaxtrain.data.splits import Subset, choose_folds, choose_rows, read
 from jaxtrain.errors import UserError
 

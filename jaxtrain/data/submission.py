@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxtrain.config.reading import ReadOptions
 from jaxtrain.data.sources.base import Source, column_key
+from jaxtrain.data.sources.cells import is_number
 from jaxtrain.data.sources.files import File, files_in
-from jaxtrain.data.sources.numerals import is_number
 from jaxtrain.data.sources.table import READERS
 from jaxtrain.errors import UserError
 

@@ -31,9 +31,8 @@ from jaxtrain.data.encoders.words import spaced, texts
 from jaxtrain.data.predictions import Predictions
 from jaxtrain.data.recipe import InputChoice
 from jaxtrain.data.sources.base import Chunk, Source
-from jaxtrain.data.sources.cells import as_text
+from jaxtrain.data.sources.cells import as_text, parse_literal
 from jaxtrain.data.sources.in_memory import ColumnSource
-from jaxtrain.data.sources.literals import parse_literal
 from jaxtrain.data.splits import Subset, read
 from jaxtrain.data.streams import Batch
 from jaxtrain.errors import UserError

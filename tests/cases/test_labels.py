@@ -8,7 +8,7 @@ import yaml
 
 import jaxtrain
 from jaxtrain.data.encoders.encoder import ModelNeeds
-from jaxtrain.data.sources.literals import parse_literal
+from jaxtrain.data.sources.cells import parse_literal
 from jaxtrain.errors import UserError
 from tests.data.encoders.helpers import (
     needs_of,

@@ -11,7 +11,7 @@ from PIL import Image
 import jaxtrain
 from jaxtrain.data.encoders.classes import likely_separator
 from jaxtrain.data.encoders.turns import find_form
-from jaxtrain.data.sources.literals import parse_literal
+from jaxtrain.data.sources.cells import parse_literal
 from jaxtrain.data.sources.word_rows import in_sentences
 from jaxtrain.data.splits import read
 from jaxtrain.errors import UserError

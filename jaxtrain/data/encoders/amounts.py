@@ -12,8 +12,7 @@ import numpy as np
 
 from jaxtrain.data.encoders.base import Fitted
 from jaxtrain.data.sources.base import Chunk, Source
-from jaxtrain.data.sources.cells import LARGEST, NUMBER_TYPES, as_text
-from jaxtrain.data.sources.numerals import is_missing, parse_number
+from jaxtrain.data.sources.cells import LARGEST, NUMBER_TYPES, as_text, is_missing, parse_number
 from jaxtrain.data.splits import read, spread
 from jaxtrain.errors import UserError
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, SerializeAsAny
 from jaxtrain.data.cache import Store
 from jaxtrain.data.dataset import IGNORE, ROW, Column, Dataset, Ragged
 from jaxtrain.data.sources.base import Chunk, Source, column_key
-from jaxtrain.data.sources.numerals import is_missing
+from jaxtrain.data.sources.cells import is_missing
 from jaxtrain.errors import UserError, did_you_mean
 
 InputKind = Literal["array", "image", "audio", "tokens"]

@@ -12,7 +12,7 @@ from jaxtrain.data.dataset import IGNORE, ROW, Ragged
 from jaxtrain.data.encoders.base import Columns, Tally, TargetEncoder, cells
 from jaxtrain.data.encoders.labels import Label, LabelIds, distinct, lists, meaning
 from jaxtrain.data.sources.base import Chunk
-from jaxtrain.data.sources.numerals import is_missing
+from jaxtrain.data.sources.cells import is_missing
 from jaxtrain.errors import UserError
 
 _FLAGS = {0: 0.0, 1: 1.0, "no": 0.0, "yes": 1.0}

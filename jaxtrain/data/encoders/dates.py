@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from jaxtrain.data.encoders.amounts import most_strays
 from jaxtrain.data.sources.base import Source
-from jaxtrain.data.sources.numerals import is_missing
+from jaxtrain.data.sources.cells import is_missing
 from jaxtrain.data.splits import Subset, read
 from jaxtrain.errors import UserError
 

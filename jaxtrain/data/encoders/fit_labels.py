@@ -32,8 +32,7 @@ from jaxtrain.data.encoders.labels import (
 )
 from jaxtrain.data.encoders.profile import count_words
 from jaxtrain.data.sources.base import Source
-from jaxtrain.data.sources.cells import as_text
-from jaxtrain.data.sources.literals import parse_literal
+from jaxtrain.data.sources.cells import as_text, parse_literal
 from jaxtrain.data.splits import read
 from jaxtrain.errors import UserError
 

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.data.sources.base import Chunk, Source
-from jaxtrain.data.sources.cells import as_text
-from jaxtrain.data.sources.literals import parse_literal
+from jaxtrain.data.sources.cells import as_text, parse_literal
 from jaxtrain.data.splits import read
 from jaxtrain.errors import UserError
 

@@ -12,7 +12,7 @@ from jaxtrain.data.encoders.labels import holds_lists, lists
 from jaxtrain.data.encoders.subwords import TokenInput
 from jaxtrain.data.encoders.words import texts
 from jaxtrain.data.sources.base import Chunk, Source
-from jaxtrain.data.sources.numerals import is_missing
+from jaxtrain.data.sources.cells import is_missing
 from jaxtrain.data.splits import read
 
 SPELLED_LISTS = (

@@ -15,8 +15,7 @@ from jaxtrain.data.encoders.base import Fitted, find_column
 from jaxtrain.data.encoders.columns import all_named, first_group, first_named, not_ids, of_kind
 from jaxtrain.data.encoders.labels import meaning
 from jaxtrain.data.sources.base import Chunk, Source, column_key
-from jaxtrain.data.sources.cells import as_text
-from jaxtrain.data.sources.literals import parse_literal
+from jaxtrain.data.sources.cells import as_text, parse_literal
 from jaxtrain.data.splits import read
 from jaxtrain.errors import UserError
 

@@ -1,21 +1,33 @@
-"""A column's cells as values, texts or numbers, and rows gathered into blocks."""
+"""Cells as values, texts, numbers or lists, however people type them, and rows in blocks."""
 
+import ast
 import json
 import math
+import re
+import unicodedata
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any, TypeVar
 
 import numpy as np
 
 from jaxtrain.data.sources import limits
-from jaxtrain.data.sources.numerals import parse_number, plain_numbers
 from jaxtrain.errors import UserError
 
 LARGEST = float(np.finfo(np.float32).max)
 _SPREAD = "translation", "chosen", "rejected"
 Row = TypeVar("Row")
 NUMBER_TYPES = (int, float, Decimal, np.number)
+_MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "?", "-", ".", "\\n"}
+_USUALLY_MISSING = _MISSING | {word.upper() for word in _MISSING} | {"None"}
+_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""", re.DOTALL)
+_NUMPY = re.compile(
+    rf"({_QUOTED.pattern})|\b(?:array|np\.\w+)(?=\()|,\s*dtype=[^)]*|(?<=[]}})])(\s+)(?=[\[{{a])",
+    re.DOTALL,
+)
+"""Outside quotes: what NumPy puts around its values, and the gaps where it leaves out a comma."""
 
 
 def with_fields(cells: Mapping[str, Any]) -> dict[str, Any]:
@@ -118,3 +130,74 @@ def in_blocks(rows: Iterable[Row], size: Callable[[Row], int]) -> Iterator[list[
             block, total = [], 0
     if block:
         yield block
+
+
+def _number_pattern(decimal: str, groups: str) -> re.Pattern[str]:
+    """Such as `1,234.5`, `1.234,5` or `1e-3`."""
+    whole = rf"\d+|[1-9]\d{{0,2}}(?:[{groups}]\d{{3}})+"
+    digits = rf"(?:{whole})(?:[{decimal}]\d*)?|[{decimal}]\d+"
+    return re.compile(rf"[+-]?(?:(?:{digits})(?:e[+-]?\d+)?|inf(?:inity)?)", re.ASCII)
+
+
+_NUMBER_PATTERNS = {".": _number_pattern(".", ", '"), ",": _number_pattern(",", ". '")}
+
+
+def parse_number(text: str, decimal: str) -> float | None:
+    """The value with this decimal mark, NaN if it is missing, or None if it is not a number."""
+    text = text.strip()
+    if len(text) > 64:
+        return None
+    text = unicodedata.normalize("NFKC", text).lower().replace("\u2212", "-")
+    if text in _MISSING:
+        return math.nan
+    if not _NUMBER_PATTERNS[decimal].fullmatch(text):
+        return None
+    return float(re.sub("[, ']" if decimal == "." else "[. ']", "", text).replace(",", "."))
+
+
+def is_missing(text: str) -> bool:
+    """Whether it stands for no value, among numbers or dates."""
+    return text.strip().lower() in _MISSING
+
+
+def is_number(text: str) -> bool:
+    values = (parse_number(text, decimal) for decimal in ".,")
+    return any(value is not None and not math.isnan(value) for value in values)
+
+
+def plain_numbers(cells: Any) -> np.ndarray | None:
+    """The fast path: a whole column of strings at once, or None if any needs a closer look."""
+    if hasattr(cells, "to_pylist"):
+        try:
+            return np.array(cells.cast("float64"))
+        except ValueError:
+            cells = cells.to_pylist()
+    try:
+        if "_" in "".join(cells):  # Python would read 1_0 as 10
+            return None
+        return np.array(["nan" if c in _USUALLY_MISSING else c for c in cells], np.float64)
+    except (ValueError, TypeError):
+        return None
+
+
+def parse_literal(text: str) -> Any:
+    """The list or object that `text` spells, in JSON or as Python or NumPy print it, or None.
+
+    Nothing is run.
+    """
+    text = text.strip()
+    if text[:1] + text[-1:] not in ("[]", "{}"):
+        return None
+    with suppress(ValueError, RecursionError):
+        return json.loads(text, strict=False)
+    between = _QUOTED.sub("", text)[1:-1]
+    if text[0] == "[" and not re.search(r"""[][{}'"]""", between) and between == text[1:-1]:
+        return [item.strip() for item in between.split("," if "," in between else None)]
+    if text[0] == "[" and not between.strip():  # NumPy leaves out the commas.
+        text = f"[{','.join(_QUOTED.findall(text))}]"
+    text = _NUMPY.sub(lambda match: match[1] or ("," if match[2] else ""), text)
+    failures = ValueError, SyntaxError, TypeError, RecursionError, MemoryError
+    with suppress(*failures), warnings.catch_warnings(action="ignore"):
+        value = ast.literal_eval(text)
+        return value if isinstance(value, list | dict) else None
+    return None

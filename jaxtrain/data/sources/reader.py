@@ -10,8 +10,8 @@ from typing import Any, ClassVar, Literal
 
 from jaxtrain.config.reading import ReadOptions
 from jaxtrain.data.sources.base import Chunk
+from jaxtrain.data.sources.cells import is_number, parse_number
 from jaxtrain.data.sources.files import File
-from jaxtrain.data.sources.numerals import is_number, parse_number
 from jaxtrain.data.sources.text_file import TextFile
 from jaxtrain.errors import UserError
 

@@ -11,8 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jaxtrain.data.sources.cells import NUMBER_TYPES, as_list, as_text
-from jaxtrain.data.sources.numerals import parse_number, plain_numbers
+from jaxtrain.data.sources.cells import NUMBER_TYPES, as_list, as_text, parse_number, plain_numbers
 from jaxtrain.data.sources.pictures import is_picture
 from jaxtrain.data.sources.sounds import is_sound
 

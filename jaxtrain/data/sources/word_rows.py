@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import filterfalse, groupby
 
 from jaxtrain.data.sources.base import Chunk, Source, column_key
-from jaxtrain.data.sources.cells import in_blocks
-from jaxtrain.data.sources.numerals import is_missing
+from jaxtrain.data.sources.cells import in_blocks, is_missing
 from jaxtrain.errors import UserError
 
 _SENTENCE = re.compile(r"sent(ence)?_?(#|id|idx|index|no\.?|num|number)")
