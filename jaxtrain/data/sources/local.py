@@ -132,7 +132,7 @@ def _open_files(
             both = " and ".join(listing[:2])
             raise UserError(f"{key}: {both} each list {medium.noun}s. Name one's folder.")
         table = TableSource(str(tables[listing[0]]), [tables[listing[0]]], options, media=())
-        if table.find("file_name"):
+        if _lists_files(table):
             return MediaFolder(medium, name, files, key, (posixpath.dirname(listing[0]), table))
     in_classes = len({Path(inner).parent for inner in media}) > 1
     names_a_split = any(_SPLIT_WORD.search(Path(inner).name) for inner in tables)
@@ -151,6 +151,13 @@ def _open_files(
             f"Name one of them, such as {list(parts.values())[-1]}."
         )
     return _open_parts(name, list(parts.values()), options)
+
+
+def _lists_files(table: Source) -> bool:
+    try:
+        return bool(table.find("file_name"))
+    except UserError:  # Reading the folder will say so, unless a run of format 1 ignores the table.
+        return True
 
 
 def _open_parts(name: str, files: list[File], options: ReadOptions) -> Source:

@@ -38,15 +38,11 @@ class MediaFolder(Source):
 
         `metadata` is a folder among them and its table, which lists the files by `file_name`.
         """
-        self.name, self._medium, self._given = name, medium, (files, key)
-        own = {n: file for n, file in files.items() if file.suffix in medium.suffixes}
+        self.name, self._medium, self._key = name, medium, key
+        self._own = {n: file for n, file in files.items() if file.suffix in medium.suffixes}
+        self._table_folder = metadata[0] if metadata else ""
         self._table = metadata[1] if metadata else None
-        if metadata:
-            self.files, self._cells = _listed(medium, own, *metadata)
-        else:
-            self.files = list(own.values())
-            labels = _labels(own, name, key)
-            self._cells = {"label": labels} if labels else {}
+        self._labels = [] if metadata else _labels(self._own, name, key)
         if skipped := [file for file in files.values() if file.suffix in medium.unreadable]:
             log.warning(
                 f"{name}: {len(skipped):,} {medium.noun}s, such as {skipped[0]}, are in a format "
@@ -54,31 +50,43 @@ class MediaFolder(Source):
             )
 
     @cached_property
+    def _rows(self) -> tuple[list[File], dict[str, list[Any]]]:
+        """The files, and the other columns."""
+        if self._table is not None:
+            return _listed(self._medium, self._own, self._table_folder, self._table)
+        return list(self._own.values()), {"label": self._labels} if self._labels else {}
+
+    @cached_property
     def fingerprint(self) -> str:
-        return hash_files(
-            self.files, self._cells if self._table is not None else self._cells.get("label", [])
-        )
+        files, columns = self._rows
+        return hash_files(files, self._labels if self._table is None else columns)
 
     @cached_property
     def outline(self) -> Outline:
+        (files, columns), kind = self._rows, self._medium.kind
         listed = {} if self._table is None else self._table.columns
-        others = {name: listed.get(name, "text") for name in self._cells}
-        kind = self._medium.kind
-        return Outline(len(self.files), {kind: kind, **others, "path": "text"})
+        others = {name: listed.get(name, "text") for name in columns}
+        return Outline(len(files), {kind: kind, **others, "path": "text"})
 
     def blocks(self) -> Iterator[Chunk]:
-        for start in range(0, len(self.files), limits.CHUNK_ROWS):
+        files, columns = self._rows
+        for start in range(0, len(files), limits.CHUNK_ROWS):
             rows = slice(start, start + limits.CHUNK_ROWS)
-            paths = [str(file) for file in self.files[rows]]
-            cells: dict[str, Any] = {name: column[rows] for name, column in self._cells.items()}
-            cells |= {self._medium.kind: self.files[rows], "path": paths}
+            paths = [str(file) for file in files[rows]]
+            cells: dict[str, Any] = {name: column[rows] for name, column in columns.items()}
+            cells |= {self._medium.kind: files[rows], "path": paths}
             yield Chunk(cells, "", paths)
 
     def followed_options(self) -> set[str]:
         return set() if self._table is None else self._table.followed_options()
 
     def in_format_1(self) -> Source:
-        return self if self._table is None else MediaFolder(self._medium, self.name, *self._given)
+        """It went by class folders, and without those took `metadata.csv` for any other table."""
+        if self._table is None:
+            return self
+        if len(set(map(posixpath.dirname, self._own))) == 1:
+            return self._table.in_format_1()
+        return MediaFolder(self._medium, self.name, self._own, self._key)
 
 
 def _listed(

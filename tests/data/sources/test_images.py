@@ -372,3 +372,23 @@ def test_pictures_to_predict_on_may_lie_anywhere(pets):
     written(pets, "loose.png", grey(40))
     source = opened(pets, "SOURCE")
     assert (list(source.columns), levels(source)) == (["image", "path"], [10, 20, 30, 40])
+
+
+def test_format_1_reads_the_metadata_of_a_flat_folder_as_a_table(tmp_path):
+    for level in (10, 20):
+        written(tmp_path, f"{level}.png", grey(level))
+    written(tmp_path, "metadata.csv", "file_name,label\n20.png,x\n10.png,y\n")
+    source = opened(tmp_path).in_format_1()
+    assert (levels(source, "file_name"), column(source, "label")) == ([20, 10], ["x", "y"])
+
+
+@pytest.mark.parametrize(
+    ("metadata", "refusal"),
+    [("file_name,label\n1.png,x\n", "no image '1.png'"), ('file_name,label\n"1.png,x\n', "quote")],
+)
+def test_format_1_goes_by_class_folders_whatever_the_metadata_holds(pets, metadata, refusal):
+    written(pets, "metadata.csv", metadata)
+    source = opened(pets)
+    assert column(source.in_format_1(), "label") == ["cat", "dog", "dog"]
+    with pytest.raises(UserError, match=refusal):
+        len(source)
