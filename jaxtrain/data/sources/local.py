@@ -8,11 +8,11 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from jaxtrain.config.reading import ReadOptions
-from jaxtrain.data.sources import array_files, sounds
-from jaxtrain.data.sources.array_files import IDX_IMAGES
+from jaxtrain.data.sources import arrays, sounds
+from jaxtrain.data.sources.arrays import IDX_IMAGES
 from jaxtrain.data.sources.base import Source
 from jaxtrain.data.sources.files import File, files_in, matching_paths, splits_among
-from jaxtrain.data.sources.media import AUDIO, IMAGES, MEDIA, Medium
+from jaxtrain.data.sources.media import AUDIO, IMAGES, MEDIA
 from jaxtrain.data.sources.media_folder import MediaFolder
 from jaxtrain.data.sources.plain_text import (
     CONLL_SUFFIXES,
@@ -31,10 +31,9 @@ _PAPERWORK = re.compile(r"(readme|licen[cs]e|source|citation)\b", re.IGNORECASE)
 _SPLIT_WORD = re.compile(r"(?<![a-z])(train|test|val|dev|submission)", re.IGNORECASE)
 _METADATA = re.compile(r"(.*/)?metadata\.(csv|jsonl|parquet)", re.IGNORECASE)
 _ADVICE = {
-    ".xls": "Save it as .xlsx or CSV.",
+    **dict.fromkeys((".xls", ".ods"), "Save it as .xlsx or CSV."),
     ".npz": "Name one .npz file itself, not a folder, zip or glob of them.",
     **dict.fromkeys(sounds.UNREADABLE, "Convert it to WAV or FLAC."),
-    ".ods": "Save it as .xlsx or CSV.",
     **dict.fromkeys((".tar", ".tgz", ".7z", ".rar", ".bz2", ".xz", ".zst"), "Unpack it first."),
     **dict.fromkeys(
         (".pkl", ".pickle", ".pt"), "A pickle can run code. Save it as .npz or Parquet."
@@ -60,11 +59,11 @@ def open_local(location: str, options: ReadOptions, key: str) -> Source:
     if path.is_dir() or path.suffix.lower() == ".zip":
         return _open_files(location, files_in(path), split, options, key)
     if path.suffix.lower() == ".npz":
-        return array_files.open_npz(path, split, key)
+        return arrays.open_npz(path, split, key)
     if path.suffix.lower() == ".npy" and not split:
-        return array_files.open_npy(path)
+        return arrays.open_npy(path)
     if IDX_IMAGES.search(path.name) and not split:
-        return array_files.open_idx(path.name, {p.name: File(p) for p in path.parent.iterdir()})
+        return arrays.open_idx(path.name, {p.name: File(p) for p in path.parent.iterdir()})
     return _open_files(location, {path.name: File(path)}, split, options, key, chosen=True)
 
 
@@ -122,18 +121,22 @@ def _open_files(
         ):
             by_form[_form(inner, file)][inner] = file
     if by_form["idx"]:
-        return array_files.open_idx(array_files.choose_idx_images(files, split, key), files)
+        return arrays.open_idx(arrays.choose_idx_images(files, split, key), files)
     if split:
         raise UserError(f"{key}: {name} has no splits to choose from. Remove @{split}.")
     # Recordings may come with a few cover pictures.
     medium = max(MEDIA, key=lambda medium: len(by_form[medium.kind]))
     media, tables = by_form[medium.kind], by_form["table"]
     if media and (listing := [inner for inner in tables if _METADATA.fullmatch(inner)]):
-        metadata = _metadata(medium, listing, tables, options, key)
-        if metadata[1].find("file_name"):
-            return MediaFolder(medium, name, files, key, metadata)
+        if len(listing) > 1:
+            both = " and ".join(listing[:2])
+            raise UserError(f"{key}: {both} each list {medium.noun}s. Name one's folder.")
+        table = TableSource(str(tables[listing[0]]), [tables[listing[0]]], options, media=())
+        if _lists_files(table):
+            return MediaFolder(medium, name, files, key, (posixpath.dirname(listing[0]), table))
     in_classes = len({Path(inner).parent for inner in media}) > 1
-    if media and (not tables or (in_classes and not _names_a_split(tables))):
+    names_a_split = any(_SPLIT_WORD.search(Path(inner).name) for inner in tables)
+    if media and (not tables or (in_classes and not names_a_split)):
         return MediaFolder(medium, name, files, key)
     parts = tables or by_form["conll"] or by_form["text"]
     texts = (TextFile(file, options.encoding) for file in files.values())
@@ -150,19 +153,11 @@ def _open_files(
     return _open_parts(name, list(parts.values()), options)
 
 
-def _metadata(
-    medium: Medium, listing: list[str], tables: Mapping[str, File], options: ReadOptions, key: str
-) -> tuple[str, Source]:
-    """The table that labels a folder of files, with its own folder."""
-    if len(listing) > 1:
-        both = " and ".join(listing[:2])
-        raise UserError(f"{key}: {both} each list {medium.noun}s. Name one's folder.")
-    file = tables[listing[0]]
-    return posixpath.dirname(listing[0]), TableSource(str(file), [file], options, media=())
-
-
-def _names_a_split(files: Mapping[str, File]) -> bool:
-    return any(_SPLIT_WORD.search(Path(name).name) for name in files)
+def _lists_files(table: Source) -> bool:
+    try:
+        return bool(table.find("file_name"))
+    except UserError:  # Reading the folder will say so, unless a run of format 1 ignores the table.
+        return True
 
 
 def _open_parts(name: str, files: list[File], options: ReadOptions) -> Source:

@@ -12,7 +12,7 @@ from itertools import islice
 from typing import Any
 
 from jaxtrain.data.sources.base import Chunk
-from jaxtrain.data.sources.cells import as_text, in_batches
+from jaxtrain.data.sources.cells import as_text, in_blocks
 from jaxtrain.data.sources.files import check_expansion
 from jaxtrain.data.sources.reader import SAMPLE_ROWS, Header, Reader, Record, find_header
 from jaxtrain.errors import UserError, did_you_mean
@@ -107,18 +107,18 @@ class Workbook(Reader):
         names = self.header.names
         with self._open() as book:
             records = (r for r in _records(book[self._sheet]) if r[0] > self.header.line)
-            for batch in in_batches(records, lambda record: 16 * len(record[1])):
-                for number, row in batch:
+            for block in in_blocks(records, lambda record: 16 * len(record[1])):
+                for number, row in block:
                     if len(row) > len(names):
                         raise UserError(
                             f"{self._where} {number} has a cell to the right of the table. "
                             "Name its column, or delete it."
                         )
                 cells = {
-                    name: [row[column] if column < len(row) else None for _, row in batch]
+                    name: [row[column] if column < len(row) else None for _, row in block]
                     for column, name in enumerate(names)
                 }
-                yield Chunk(cells, self._where, [number for number, _ in batch])
+                yield Chunk(cells, self._where, [number for number, _ in block])
 
 
 def _records(sheet: Any) -> Iterator[Record]:
