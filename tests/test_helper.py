@@ -38,6 +38,15 @@ def test_calls_share_one_child_that_sees_no_accelerator(helper, monkeypatch):
     assert not psutil.pid_exists(child)
 
 
+@pytest.mark.parametrize("module", ["rendering", "utilisation", "weights_and_biases"])
+def test_a_module_that_a_child_runs_is_quick_to_import(helper, module):
+    """Its library is imported only by the function that the child calls, so never by the parent."""
+    helper.call(load, f"jaxtrain.reporting.{module}", seconds=120)
+    loaded = helper.call(eval, "list(__import__('sys').modules)", seconds=120)
+    heavy = {"jax", "numpy", "pydantic", "jinja2", "matplotlib", "wandb", "libtpu", "pynvml"}
+    assert not heavy & set(loaded)
+
+
 def test_an_error_keeps_the_cause_on_its_later_lines(helper):
     with pytest.raises(HelperError) as caught:
         helper.call(exec, "raise ImportError('Traceback:\\n  libfoo.so is missing')", seconds=120)

@@ -7,6 +7,7 @@ import time
 import pytest
 
 from jaxtrain.atomic import write_text
+from jaxtrain.checkpoints.checksums import checksum_of, seal, unseal
 from jaxtrain.checkpoints.locate import locate_run
 from jaxtrain.checkpoints.manifest import newest_whole
 from jaxtrain.errors import JaxtrainError
@@ -92,6 +93,17 @@ def test_any_one_damaged_file_leaves_a_run_to_continue(mirror, tmp_path):
             assert newest_whole(storage.folder / "checkpoints").step == 3
             assert visible(storage.folder).items() <= visible(mirror).items()
             assert {"run.json", "config.yaml", "metrics.jsonl"} <= visible(storage.folder).keys()
+
+
+def test_a_manifest_that_lists_a_file_outside_its_folder_is_damaged(mirror, tmp_path):
+    manifest = mirror / "checkpoints" / "3" / "manifest.json"
+    (mirror / "stray").write_bytes(b"stray")
+    content = unseal(manifest.read_bytes(), manifest.name)
+    content["files"]["../../stray"] = checksum_of([b"stray"])
+    manifest.write_bytes(seal(content))
+    with open_run(tmp_path / "new", mirror) as storage:
+        assert restored_step(storage.folder) == 2
+    assert not (tmp_path / "new" / "stray").exists()
 
 
 def test_a_damaged_model_is_never_loaded(mirror):

@@ -1,3 +1,4 @@
+import json
 import shutil
 import subprocess
 import sys
@@ -112,6 +113,44 @@ def test_one_run_never_overwrites_the_mirror_of_another(tmp_path):
     with pytest.raises(UserError, match="different run"):
         open_run(tmp_path / "second", tmp_path / "mirror")
     assert tree(tmp_path / "mirror") == before
+
+
+def end_without_checkpoints(run, mirror=None):
+    """A run that finished at step 5, and whose checkpoints the user then deleted."""
+    with open_run(run, mirror) as storage:
+        train(storage, [5])
+        summary = {"status": "finished", "steps": 5}
+        (storage.folder / "summary.json").write_text(json.dumps(summary))
+    shutil.rmtree((mirror or run) / "checkpoints")
+
+
+@pytest.mark.parametrize("ahead", ["run", "mirror"])
+def test_a_later_model_without_checkpoints_is_not_replaced(tmp_path, ahead):
+    run, mirror, other = tmp_path / "run", tmp_path / "mirror", tmp_path / "other"
+    with open_run(*((other, mirror) if ahead == "run" else (run,))) as storage:
+        train(storage, [2])
+    end_without_checkpoints(*((run,) if ahead == "run" else (other, mirror)))
+    before = tree(tmp_path)
+    with pytest.raises(UserError) as caught:
+        open_run(run, mirror)
+    assert str(caught.value).startswith(
+        f"checkpoint.mirror: {tmp_path / ahead} has this run's model after 5 steps, without its "
+        f"checkpoint. {mirror if ahead == 'run' else run} ends at step 2, and would replace it."
+    )
+    assert tree(tmp_path) == before
+
+
+def test_a_staged_run_gives_way_to_a_later_model_on_drive(drive, tmp_path):
+    output = drive / "MyDrive" / "run"
+    with open_run(output) as storage:
+        train(storage, [2])
+    end_without_checkpoints(tmp_path / "other", tmp_path / "mirror")
+    shutil.rmtree(output)
+    shutil.copytree(tmp_path / "mirror", output)
+    with open_run(output) as storage:
+        assert model_step(storage.folder) == 5
+    assert restored_step(storage.folder.with_name(f"{storage.folder.name}.old-1")) == 2
+    assert model_step(output) == 5
 
 
 def test_warns_where_room_is_short(tmp_path, caplog):
