@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import secrets
 import shutil
 import threading
 from collections.abc import Iterator
@@ -86,7 +85,7 @@ def remove_folder(path: Path) -> None:
 
 def unfinished_name(path: Path, tag: str | None = None) -> Path:
     """A hidden name beside `path`, which `clean_up` recognises as temporary."""
-    return path.with_name(f".{path.name}{_UNFINISHED}-{tag or secrets.token_hex(4)}")
+    return path.with_name(f".{path.name}{_UNFINISHED}-{tag or os.urandom(4).hex()}")
 
 
 def clean_up(folder: Path, name: str | None = None) -> None:
