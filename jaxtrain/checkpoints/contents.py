@@ -11,25 +11,20 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 
-from jaxtrain.checkpoints.checksums import Checksum, DamagedError, checksum_of, seal
-from jaxtrain.checkpoints.manifest import (
-    CHECKPOINT_FILE,
-    FORMAT_VERSION,
-    MANIFEST,
-    Checkpoint,
-    parse_listing,
-)
+from jaxtrain.checkpoints.checksums import Checksum, DamagedError, checksum_of
+from jaxtrain.checkpoints.manifest import CHECKPOINT_FILE, MANIFEST, Checkpoint, Listing
 from jaxtrain.checkpoints.ownership import BOOKKEEPING, DONE, FILES, FOLDERS, RECORD, is_run, parsed
 from jaxtrain.checkpoints.remote import RemoteFolder
 
 SPARES = f"{BOOKKEEPING}/spare"
 _IN_CHECKPOINT = re.compile(r"(checkpoints/\d+(?:\.spare)?)/(.+)")
+_Kind = TypeVar("_Kind", bound=Listing)
 
 
 @dataclass(frozen=True)
-class Index:
+class Index(Listing):
     generation: int = 0
     run_id: str | None = None
     covers: int | None = None
@@ -39,9 +34,7 @@ class Index:
     files: dict[str, Checksum] = field(default_factory=dict)
 
     def write(self, remote: RemoteFolder) -> None:
-        remote.write_bytes(
-            _slot(self.generation), seal({"format_version": FORMAT_VERSION, **vars(self)})
-        )
+        remote.write_bytes(_slot(self.generation), self.to_bytes())
 
     def under(self, top: str) -> dict[str, Checksum]:
         return {name: c for name, c in self.files.items() if name.partition("/")[0] == top}
@@ -114,23 +107,19 @@ class Contents:
         return self.final_step() if has_only_model else 0
 
     def _read_manifests(self) -> dict[str, Checkpoint]:
-        remote, checkpoints = self.remote, {}
-        for folder in self.checkpoint_folders():
-            if (name := f"{folder}/{MANIFEST}") in remote.sizes:
-                with suppress(DamagedError):
-                    checkpoint = Checkpoint.from_bytes(remote.read(name), f"{remote}/{name}")
-                    if checkpoint.step == step_of(folder) and _stay_inside(checkpoint.files):
-                        checkpoints[folder] = checkpoint
-        return checkpoints
+        found = {f: self._read(Checkpoint, f"{f}/{MANIFEST}") for f in self.checkpoint_folders()}
+        return {folder: c for folder, c in found.items() if c and c.step == step_of(folder)}
 
     def _read_indexes(self) -> list[Index]:
-        indexes = []
-        for name in self.remote.sizes.keys() & {_slot(0), _slot(1)}:
+        found = (self._read(Index, _slot(generation)) for generation in (0, 1))
+        return sorted(filter(None, found), key=lambda index: index.generation, reverse=True)
+
+    def _read(self, kind: type[_Kind], name: str) -> _Kind | None:
+        """None if it is missing or damaged."""
+        if name in self.remote.sizes:
             with suppress(DamagedError):
-                index = Index(**parse_listing(self.remote.read(name), f"{self.remote}/{name}"))
-                if _stay_inside(index.files):
-                    indexes.append(index)
-        return sorted(indexes, key=lambda index: index.generation, reverse=True)
+                return kind.from_bytes(self.remote.read(name), f"{self.remote}/{name}")
+        return None
 
     def _index_as_found(self) -> Index:
         """For a run folder that was copied here by other means, or whose index never arrived."""
@@ -169,8 +158,3 @@ def holds_run(remote: RemoteFolder) -> bool:
 
 def _slot(generation: int) -> str:
     return f"{BOOKKEEPING}/index-{generation % 2}.json"
-
-
-def _stay_inside(files: dict[str, Checksum]) -> bool:
-    """A mirror may be someone else's, and must not choose where a download lands."""
-    return not any(name.startswith("/") or ".." in name.split("/") for name in files)

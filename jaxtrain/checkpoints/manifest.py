@@ -5,7 +5,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from jaxtrain.checkpoints.checksums import Checksum, DamagedError, checksum_of_path, seal, unseal
 from jaxtrain.errors import UserError
@@ -20,8 +20,25 @@ CHECKPOINT_FILE = re.compile(
 """What we and Orbax write. It tells our files where no manifest can be read."""
 
 
+class Listing:
+    """A dataclass with the checksums of its `files`: a manifest, or a mirror's index."""
+
+    def to_bytes(self) -> bytes:
+        return seal({"format_version": FORMAT_VERSION, **vars(self)})
+
+    @classmethod
+    def from_bytes(cls, data: bytes, file: str | Path) -> Self:
+        content = unseal(data, Path(file).name)
+        check_version(content.pop("format_version"), file)
+        files = {name: Checksum(*pair) for name, pair in content.pop("files").items()}
+        # A mirror may be someone else's, and must not choose where a download lands.
+        if any(name.startswith("/") or ".." in name.split("/") for name in files):
+            raise DamagedError(f"{Path(file).name} lists a file outside its folder")
+        return cls(**content | {"files": files})
+
+
 @dataclass(frozen=True)
-class Checkpoint:
+class Checkpoint(Listing):
     """The contents of a checkpoint's manifest."""
 
     step: int
@@ -30,20 +47,6 @@ class Checkpoint:
     best_step: int | None
     keep: int
     files: dict[str, Checksum]
-
-    def to_bytes(self) -> bytes:
-        return seal({"format_version": FORMAT_VERSION, **vars(self)})
-
-    @classmethod
-    def from_bytes(cls, data: bytes, file: str | Path) -> "Checkpoint":
-        return cls(**parse_listing(data, file))
-
-
-def parse_listing(data: bytes, file: str | Path) -> dict[str, Any]:
-    """The fields of a checkpoint's manifest, or of a mirror's index. Both list checksums."""
-    content = unseal(data, Path(file).name)
-    check_version(content.pop("format_version"), file)
-    return content | {"files": {name: Checksum(*pair) for name, pair in content["files"].items()}}
 
 
 def check_version(version: int, file: str | Path) -> None:
