@@ -5,7 +5,6 @@ import shutil
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
 
 from jaxtrain.checkpoints.contents import Contents, final_step
 from jaxtrain.checkpoints.drive import check_mounted, drive_of
@@ -195,20 +194,13 @@ def _reconcile(locked: LockedFolder, mirror: Mirror, admit: Admit) -> None:
         contents = Contents(remote)
         is_known = has_whole_record(folder)
         synced = (folder / MARKER).read_bytes() == MIRRORED.encode()
-        different = is_known and contents.belongs_to_another({read_run_id(folder)})
-        setback = _setback(folder, contents) if is_known and not different else None
-        if mirror.key == "output":
+        conflict = _conflict(folder, contents, mirror.key) if is_known else None
+        if mirror.key == "output" and (conflict or (synced and not remote.sizes)):
             # The user knows only the folder on Drive, and may have deleted or replaced it.
-            if different or (synced and not remote.sizes) or (setback and setback.ahead is remote):
-                aside, is_known = locked.move_aside(), False
-                logger.info("%s no longer holds the run staged here, now in %s.", remote, aside)
-        elif different:
-            raise UserError(
-                f"checkpoint.mirror: {remote} holds a different run from {folder}. Name another "
-                "mirror or another output, or use --restart to move both aside."
-            )
-        elif setback:
-            raise setback.refusal(mirror.key)
+            aside, is_known = locked.move_aside(), False
+            logger.info("%s no longer holds the run staged here, now in %s.", remote, aside)
+        elif conflict:
+            raise conflict
         if not is_known and contents.belongs_to_another(set()) and (found := _record(contents)):
             admit(found, f"{mirror.key}: {remote}")
         if Download(contents, folder).catch_up():
@@ -218,7 +210,7 @@ def _reconcile(locked: LockedFolder, mirror: Mirror, admit: Admit) -> None:
         if is_known and contents.index.under("model"):  # Its last checkpoints may be damaged.
             length = read_json(folder / RECORD).get("total_steps", 0)
             if 0 < length < (ended := contents.final_step()):
-                raise _Setback(remote, ended, folder, length).refusal(mirror.key)
+                raise _setback(mirror.key, remote, ended, folder, length)
     except JaxtrainError:
         raise
     except Exception as error:
@@ -229,29 +221,31 @@ def _reconcile(locked: LockedFolder, mirror: Mirror, admit: Admit) -> None:
         logger.warning("Cannot read %s (%s). Continuing from the local copy.", remote, error)
 
 
-class _Setback(NamedTuple):
-    """One place has a later model but no checkpoint to say so, and the other would replace it."""
-
-    ahead: Path | RemoteFolder
-    later: int
-    behind: Path | RemoteFolder
-    earlier: int
-
-    def refusal(self, key: str) -> UserError:
+def _conflict(folder: Path, contents: Contents, key: str) -> UserError | None:
+    """Why the local run cannot go on with this mirror, if it cannot."""
+    remote = contents.remote
+    if contents.belongs_to_another({read_run_id(folder)}):
         return UserError(
-            f"{key}: {self.ahead} has this run's model after {self.later} steps, without its "
-            f"checkpoint. {self.behind} ends at step {self.earlier}, and would replace it. Name "
-            "another mirror or another output, or delete the copy that you do not want."
+            f"{key}: {remote} holds a different run from {folder}. Name another mirror or another "
+            "output, or use --restart to move both aside."
         )
-
-
-def _setback(folder: Path, contents: Contents) -> _Setback | None:
     if saved := saved_steps(folder / "checkpoints"):
         here, there = max(saved), contents.step_without_checkpoints()
-        return _Setback(contents.remote, there, folder, here) if here < there else None
-    here = final_step(read_json(folder / "summary.json")) if (folder / "model").is_dir() else 0
+        return _setback(key, remote, there, folder, here) if here < there else None
+    if key == "output" or not (folder / "model").is_dir():  # A staged copy gives way to Drive.
+        return None
+    here = final_step(read_json(folder / "summary.json"))
     there = max((checkpoint.step for checkpoint in contents.checkpoints.values()), default=0)
-    return _Setback(folder, here, contents.remote, there) if 0 < there < here else None
+    return _setback(key, folder, here, remote, there) if 0 < there < here else None
+
+
+def _setback(key: str, ahead: object, later: int, behind: object, earlier: int) -> UserError:
+    """One place has a later model but no checkpoint to say so, and the other would replace it."""
+    return UserError(
+        f"{key}: {ahead} has this run's model after {later} steps, without its checkpoint. "
+        f"{behind} ends at step {earlier}, and would replace it. Name another mirror or another "
+        "output, or delete the copy that you do not want."
+    )
 
 
 def _record(contents: Contents) -> bytes | None:
