@@ -78,19 +78,13 @@ class _Parameter(NamedTuple):
 
 def parameter_table(shapes: Mapping[str, tuple[int, ...]], trainable: Collection[str]) -> str:
     """A row per layer, with its shapes and parameter count. Identical blocks share their rows."""
+    from flax.traverse_util import unflatten_dict  # It imports JAX.
+
     trainable = set(trainable)
     parameters = {path: _Parameter(tuple(s), path in trainable) for path, s in shapes.items()}
-    tree: dict = {}
-    for path, parameter in parameters.items():
-        *parents, name = path.split("/")
-        node = tree
-        for parent in parents:
-            node = node.setdefault(parent, {})
-        node[name] = parameter
-
     rows = [
         ("Layer", "Shapes", "Parameters", "Trainable"),
-        *_layer_rows(tree, "", 1),
+        *_layer_rows(unflatten_dict(parameters, sep="/"), "", 1),
         ("Total", "", *_counts(parameters, 1)),
     ]
     a, b, c, d = (max(map(len, column)) for column in zip(*rows, strict=True))
