@@ -1,18 +1,20 @@
 """Hands each of a run's records to metrics.jsonl, the progress display and the loggers."""
 
-import contextlib
 import logging
+import threading
+from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol
 
 import jax
 
 from jaxtrain.config.cache import cache_folder
-from jaxtrain.config.schema import Config, WandbConfig, settings_in_force
+from jaxtrain.config.schema import Config, settings_in_force
 from jaxtrain.errors import JaxtrainError
 from jaxtrain.helper import import_after_trial
-from jaxtrain.reporting.background import BackgroundLogger, Writer
 from jaxtrain.reporting.console import show_messages
 from jaxtrain.reporting.metrics_file import (
     METRICS_FILE,
@@ -31,16 +33,72 @@ log = logging.getLogger(__name__)
 DISK_PATIENCE = 10.0
 WANDB_PATIENCE = 30.0
 
+WRITE_EVERY_SECONDS = 1.0
+BACKLOG_LIMIT = 100_000
 
-class Reporter:
+
+class Writer(Protocol):
+    def write(self, records: Sequence[Record]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class BackgroundLogger:
+    """Opens a writer and feeds it in batches, on a thread where failing or hanging does no harm."""
+
+    def __init__(self, name: str, open_writer: Callable[[], Writer], patience: float) -> None:
+        """`patience` is how long `close` waits, in seconds."""
+        self._name = name
+        self._patience = patience
+        self._backlog: deque[Record] = deque(maxlen=BACKLOG_LIMIT)
+        self._closing = threading.Event()
+        self._given_up = False
+        # A daemon thread does not hold up the interpreter's exit.
+        self._thread = threading.Thread(target=self._run, args=[open_writer], daemon=True)
+        self._thread.start()
+
+    def record(self, record: Record) -> None:
+        self._backlog.append(record)
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join(self._patience)
+        if self._thread.is_alive():
+            self._given_up = True
+            log.warning(
+                "%s did not finish within %g s, and may lack the last records. "
+                "metrics.jsonl has them all.",
+                self._name,
+                self._patience,
+            )
+
+    def _take(self) -> list[Record]:
+        return [self._backlog.popleft() for _ in range(len(self._backlog))]
+
+    def _run(self, open_writer: Callable[[], Writer]) -> None:
+        try:
+            with closing(open_writer()) as writer:
+                writer.write(self._take())
+                is_last = False
+                while not is_last:
+                    is_last = self._closing.wait(WRITE_EVERY_SECONDS)
+                    writer.write(self._take())
+        except Exception as error:
+            self._backlog = deque(maxlen=0)  # Later records are dropped.
+            if not self._given_up:
+                log.warning("%s logging stopped; the run is not affected: %s", self._name, error)
+
+
+class Reporter(ExitStack):
     """Starts from the first `kept_records` records: those that the continued checkpoint saw.
 
     Only a failure to write metrics.jsonl is an error. Any other output that fails is dropped.
+    Closing it closes them all.
     """
 
     def __init__(
         self,
-        folder: str | Path,
+        folder: Path,
         config: Config,
         *,
         run_id: str,
@@ -51,31 +109,34 @@ class Reporter:
         devices: Sequence[jax.Device],
         own_optimizer: bool = False,
     ) -> None:
+        super().__init__()
         show_messages()
-        folder = Path(folder)
         kept = _kept_records(folder, kept_records, start_step)
+        samples = [s for s in read_records(folder, SYSTEM_FILE) if s["step"] <= start_step]
+        earlier = sorted([*kept, *samples], key=lambda record: record["step"])
+        settings = settings_in_force(config, own_optimizer)
         self._loggers: list[BackgroundLogger] = []
-        self._exits = contextlib.ExitStack()
-        with self._exits:  # Closes what was opened, unless the last line is reached.
-            self._file = RecordFile(folder / METRICS_FILE, kept)
-            self._exits.callback(self._file.close)
-            settings = settings_in_force(config, own_optimizer)
-            self._start_loggers(folder, config, settings, run_id, kept, start_step)
-            self._progress: ProgressLines | None = None
+        self._progress: ProgressLines | None = None
+
+        with ExitStack() as on_failure:
+            on_failure.push(self)
+            self._file = self.enter_context(closing(RecordFile(folder / METRICS_FILE, kept)))
+            open_system_file = partial(RecordFile, folder / SYSTEM_FILE, samples)
+            self._system_file = self._start(SYSTEM_FILE, open_system_file)
+            if config.logging.wandb:
+                run = {"id": run_id, "name": Path(config.output).name, "config": settings}
+                self._start_wandb(run | config.logging.wandb.model_dump(), earlier)
+            if config.logging.tensorboard:
+                open_events = partial(_open_tensorboard, folder / "tensorboard", settings, earlier)
+                self._loggers.append(self._start("TensorBoard", open_events))
+
             try:
                 self._progress = open_progress(total_steps, steps_per_epoch, start_step, kept)
             except Exception as error:
                 self._drop_progress(error)
-            self._exits.callback(self._show, lambda progress: progress.close())
-            self._monitor = SystemMonitor(devices, publish=self._record_system)
-            self._exits.callback(self._monitor.close)
-            self._exits = self._exits.pop_all()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+            self.callback(self._show, lambda progress: progress.close())
+            self._monitor = self.enter_context(closing(SystemMonitor(devices, self._record_system)))
+            on_failure.pop_all()
 
     def record(self, record: Record) -> None:
         self._file.write([record])
@@ -96,54 +157,22 @@ class Reporter:
     def system_summary(self) -> dict[str, Any]:
         return self._monitor.summary()
 
-    def close(self) -> None:
-        self._exits.close()
+    def _start(
+        self, name: str, open_writer: Callable[[], Writer], patience: float = DISK_PATIENCE
+    ) -> BackgroundLogger:
+        return self.enter_context(closing(BackgroundLogger(name, open_writer, patience)))
 
-    def _start_loggers(
-        self,
-        folder: Path,
-        config: Config,
-        settings: dict[str, Any],
-        run_id: str,
-        kept: list[Record],
-        start_step: int,
-    ) -> None:
-        samples = [s for s in read_records(folder, SYSTEM_FILE) if s["step"] <= start_step]
-        earlier = sorted([*kept, *samples], key=lambda record: record["step"])
-
-        def open_tensorboard() -> Writer:
-            import_after_trial("google_crc32c")  # The writer's only native code.
-            from jaxtrain.reporting.tensorboard import TensorBoardWriter
-
-            return TensorBoardWriter(folder / "tensorboard", settings, earlier)
-
-        self._system_file = BackgroundLogger(
-            SYSTEM_FILE, lambda: RecordFile(folder / SYSTEM_FILE, samples), DISK_PATIENCE
-        )
-        self._exits.callback(self._system_file.close)
-        if config.logging.wandb:
-            run = {"id": run_id, "name": Path(config.output).name, "config": settings}
-            self._start_wandb(config.logging.wandb, run, earlier)
-        if config.logging.tensorboard:
-            self._add(BackgroundLogger("TensorBoard", open_tensorboard, DISK_PATIENCE))
-
-    def _start_wandb(self, wandb: WandbConfig, run: dict[str, Any], earlier: list[Record]) -> None:
-        # The client writes many small files, which must stay out of the mirrored run folder.
-        run = {**run, **wandb.model_dump(), "dir": str(cache_folder("wandb"))}
+    def _start_wandb(self, run: dict[str, Any], earlier: list[Record]) -> None:
         try:
-            writer = WandbWriter(run, api_key())
+            # The client writes many small files, which must stay out of the mirrored run folder.
+            writer = WandbWriter(run | {"dir": str(cache_folder("wandb"))}, api_key())
         except JaxtrainError as error:
             log.warning("W&B logging is off; the run is not affected: %s", error)
             return
-        self._exits.callback(writer.kill)
-        logger = self._add(BackgroundLogger("W&B", writer.open, WANDB_PATIENCE))
+        self.callback(writer.kill)
+        self._loggers.append(logger := self._start("W&B", writer.open, WANDB_PATIENCE))
         for record in earlier:  # W&B takes those it lacks, as when a machine was lost mid-upload.
             logger.record(record)
-
-    def _add(self, logger: BackgroundLogger) -> BackgroundLogger:
-        self._loggers.append(logger)
-        self._exits.callback(logger.close)
-        return logger
 
     def _record_system(self, sample: Record) -> None:
         for logger in (self._system_file, *self._loggers):
@@ -159,6 +188,13 @@ class Reporter:
     def _drop_progress(self, error: Exception) -> None:
         self._progress = None
         log.warning("The progress display stopped; the run is not affected: %s", error)
+
+
+def _open_tensorboard(folder: Path, settings: dict[str, Any], earlier: list[Record]) -> Writer:
+    import_after_trial("google_crc32c")  # The writer's only native code.
+    from jaxtrain.reporting.tensorboard import TensorBoardWriter
+
+    return TensorBoardWriter(folder, settings, earlier)
 
 
 def _kept_records(folder: Path, count: int, start_step: int) -> list[Record]:

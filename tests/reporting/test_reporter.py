@@ -91,7 +91,7 @@ def test_a_broken_checksum_library_costs_tensorboard(tmp_path, monkeypatch, capl
 def test_a_hanging_logger_does_not_hold_up_the_exit(tmp_path):
     os.mkfifo(tmp_path / "nobody_reads")
     script = """
-from jaxtrain.reporting.background import BackgroundLogger
+from jaxtrain.reporting.reporter import BackgroundLogger
 logger = BackgroundLogger("Stuck", lambda: open("nobody_reads", "w"), patience=0.1)
 logger.record({"step": 1})
 logger.close()
