@@ -236,7 +236,6 @@ def write_config(data: str, target: str | None, name: str, overrides: Mapping[st
 
 def write_report(runs: Sequence[str], name: str) -> None:
     from jaxtrain.reporting import report
-    from jaxtrain.reporting.group_report import group_page
     from jaxtrain.run_dir.folder import RunDir
     from jaxtrain.run_dir.group import RunGroup
     from jaxtrain.run_dir.outputs import check_out, file_named, starts_with
@@ -258,7 +257,7 @@ def write_report(runs: Sequence[str], name: str) -> None:
             begun[member.removeprefix(f"{runs[0].rstrip('/')}/")] = folder_of(member)
     if out.is_dir():
         raise UserError(f"--out: {out} is a folder. Name a file, such as report.html.")
-    return write_text(out, group_page(group.summary(), begun))
+    return write_text(out, report.group_page(group.summary(), begun))
 
 
 def describe_cache(clear: bool) -> dict[str, Any]:

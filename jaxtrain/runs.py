@@ -366,7 +366,7 @@ class FoldedRun(Run):
         raise self._by_fold("model")
 
     def _repr_html_(self) -> str | None:
-        from jaxtrain.reporting.group_report import group_cell
+        from jaxtrain.reporting.report import group_cell
 
         return group_cell(self.summary) if self.summary else None
 

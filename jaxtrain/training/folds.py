@@ -23,7 +23,7 @@ from jaxtrain.hardware.devices import start_backend
 from jaxtrain.hardware.distributed import agree, barrier, from_main, is_main
 from jaxtrain.inference import ensemble
 from jaxtrain.inference.predictor import Predictor
-from jaxtrain.reporting.group_report import group_page
+from jaxtrain.reporting.report import group_page
 from jaxtrain.run_dir.folder import SUMMARY, RunDir
 from jaxtrain.run_dir.formats import RunRecord
 from jaxtrain.run_dir.group import OUT_OF_FOLD, GroupWriter, Kind, inside, record_of
