@@ -2,6 +2,8 @@ import os
 import resource
 import subprocess
 import sys
+import threading
+from unittest import mock
 
 import pytest
 
@@ -75,6 +77,23 @@ def test_a_failing_logger_warns_once_and_training_goes_on(tmp_path, caplog):
         feed(reporter, 1, 20, loss=1.0)
     assert len(read_records(tmp_path)) == 24
     assert caplog.text.count("TensorBoard logging stopped") == 1
+
+
+@pytest.mark.parametrize("method", ["__init__", "advance", "record", "close"])
+def test_a_failing_display_warns_once_and_training_goes_on(tmp_path, caplog, method):
+    broken = mock.patch(f"jaxtrain.reporting.progress.ProgressLines.{method}", side_effect=OSError)
+    with broken, open_reporter(tmp_path, tensorboard=False) as reporter:
+        feed(reporter, 1, 20, loss=1.0)
+    assert len(read_records(tmp_path)) == 24
+    assert caplog.text.count("The progress display stopped") == 1
+
+
+def test_a_reporter_that_fails_to_open_leaves_no_thread(tmp_path):
+    before = set(threading.enumerate())
+    broken = mock.patch("jaxtrain.reporting.reporter.SystemMonitor", side_effect=KeyboardInterrupt)
+    with broken, pytest.raises(KeyboardInterrupt):
+        open_reporter(tmp_path, tensorboard=False)
+    assert set(threading.enumerate()) <= before
 
 
 @stand_ins.FAULTS
