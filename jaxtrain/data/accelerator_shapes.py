@@ -109,9 +109,8 @@ class AcceleratorShapes:
 
     def _rows_needed(self, length: int) -> np.ndarray:
         if length not in self._needed:
-            self._needed[length] = np.array(
-                [self.packer.rows_needed(s, length) for s in self.steps]
-            )
+            needed = [self.packer.rows_needed(step, length) for step in self.steps]
+            self._needed[length] = np.array(needed)
         return self._needed[length]
 
     def _seconds(self, use: Use) -> np.ndarray:

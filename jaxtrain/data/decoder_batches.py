@@ -38,30 +38,22 @@ class PackedPairs(PackedBatches):
         return int(_written(self.dataset).sum())
 
     def tokens(self, first: int, stop: int) -> int:
-        return sum(int(self._tokens_each[self.order.at(step)].sum()) for step in range(first, stop))
+        return self.order.total(self._tokens_each, first, stop)
 
     @cached_property
     def _tokens_each(self) -> np.ndarray:
         return self.dataset.lengths() + _written(self.dataset)
 
-    def _decoder_shape(self, shape: Shape) -> Shape:
-        return Shape(shape.rows, round_up(shape.length / self._ratio, 8))
-
-    def _cut(self, whole: Batch, start: int, shape: Shape, slots: int) -> Batch:
-        read, written = (
-            super(PackedPairs, self)._cut(
-                whole._replace(streams={name: whole.streams[name]}), start, own, slots
-            )
-            for name, own in (("inputs", shape), ("outputs", self._decoder_shape(shape)))
-        )
-        return written._replace(streams=read.streams | written.streams)
+    def _stream_length(self, name: str, length: int) -> int:
+        return round_up(length / self._ratio, 8) if name == "outputs" else length
 
     def _lay_out(
         self, texts: dict[str, Any], placement: Placement, shape: Shape, slots: int
     ) -> ScoringBatch:
         read = _tokens(texts["inputs"], placement, shape)
         scaled = placement._replace(start=(placement.start / self._ratio + 1e-6).astype(int))
-        batch = _teacher_forced(texts["targets"], scaled, self._decoder_shape(shape), self.opening)
+        shape = Shape(shape.rows, self._stream_length("outputs", shape.length))
+        batch = _teacher_forced(texts["targets"], scaled, shape, self.opening)
         real = batch.first.segments > 0
         indices = np.where(real, real.cumsum().reshape(real.shape) - 1, -1)
         return ScoringBatch(batch._replace(streams={"inputs": read, **batch.streams}), indices)
@@ -85,17 +77,14 @@ class PaddedPairs(DenseBatches):
         columns: dict[str, Any] = self.dataset.take(examples.ravel())
         rows = np.arange(examples.size)
         places, shape = Placement(rows, 0 * rows, 0 * rows), Shape(len(rows), self._length)
-        streams, weights, targets, _ = _teacher_forced(
-            columns["targets"], places, shape, self.opening
-        )
-        written: Any = streams["outputs"]
+        written = _teacher_forced(columns["targets"], places, shape, self.opening)
 
         def shaped(part: Any) -> Any:
             return None if part is None else part.reshape(*examples.shape, *part.shape[1:])
 
         read = shaped(self._dense(columns[self.dataset.streams[0]]))
-        streams = {"inputs": read, "outputs": Tokens(*map(shaped, written))}
-        return Batch(streams, shaped(weights) * real[..., None], shaped(targets))
+        streams = {"inputs": read, "outputs": Tokens(*map(shaped, written.first))}
+        return Batch(streams, shaped(written.weights) * real[..., None], shaped(written.targets))
 
 
 def _written(dataset: Dataset) -> np.ndarray:

@@ -37,3 +37,10 @@ class ExampleOrder:
     def seen_before(self, step: int) -> int:
         epoch, batch = divmod(step, self.steps_per_epoch)
         return epoch * self.examples + batch * self.batch_size
+
+    def total(self, sizes: np.ndarray, first: int, stop: int) -> int:
+        """The sum of a number for each example, over these steps."""
+        epochs = 0 if first % self.steps_per_epoch else (stop - first) // self.steps_per_epoch
+        rest = range(first + epochs * self.steps_per_epoch, stop)
+        in_rest = sum(int(sizes[self.at(step)].sum()) for step in rest)
+        return in_rest + epochs * int(sizes.sum()) if epochs else in_rest

@@ -14,8 +14,7 @@ import numpy as np
 from jaxtrain.data.accelerator_shapes import AcceleratorShapes
 from jaxtrain.data.augment import TokenMasking
 from jaxtrain.data.batches import Batches, ScoringBatch, Step, Use
-from jaxtrain.data.cpu_shapes import CpuShapes
-from jaxtrain.data.cpu_shapes_format_1 import COSTS, FirstCpuShapes
+from jaxtrain.data.cpu_shapes import TOKEN_COSTS, CpuShapes, Format1Shapes
 from jaxtrain.data.dataset import IGNORE, WEIGHT, Dataset, Ragged
 from jaxtrain.data.order import ExampleOrder, seeded
 from jaxtrain.data.packing import Packer, PassCosts, Placement, Shape, pack, round_up
@@ -46,7 +45,7 @@ class PackedBatches(Batches):
     """The steps whose lengths decide the shapes."""
     shaped_by: Sequence[Dataset] = ()
     """The training sets that share its shapes, and so its programs. It is one of them."""
-    costs: PassCosts = COSTS
+    costs: PassCosts = TOKEN_COSTS
     """By which the shapes are chosen."""
     scoring_scale: ClassVar[int] = 2  # More tokens would be no faster, and slower to compile.
 
@@ -77,7 +76,7 @@ class PackedBatches(Batches):
         sampled = int(np.clip(_SAMPLED_EXAMPLES // self.order.batch_size, 8, _FEWEST_STEPS))
         sample = self._lengths_in(range(sampled), every_run=True)
         if not self.sized_for:
-            return FirstCpuShapes(self._packer, COSTS, sample, self.order.steps_per_epoch, list)
+            return Format1Shapes(self._packer, TOKEN_COSTS, sample, self.order.steps_per_epoch)
         later = partial(self._lengths_in, range(sampled, self.sized_for), every_run=True)
         return CpuShapes(self._packer, self.costs, sample, self.sized_for * len(self._runs), later)
 
@@ -145,11 +144,7 @@ class PackedBatches(Batches):
         return len(self.dataset) if self._one_output_each else int(self._lengths.sum())
 
     def tokens(self, first: int, stop: int) -> int:
-        epochs, rest = divmod(stop - first, self.order.steps_per_epoch)
-        if first % self.order.steps_per_epoch:
-            epochs, rest = 0, stop - first
-        last = (self._lengths[self.order.at(step)].sum() for step in range(stop - rest, stop))
-        return int(epochs * self._lengths.sum() + sum(last))
+        return self.order.total(self._lengths, first, stop)
 
     def scoring_rows(self) -> int:
         (length, slots), lengths = self._scoring_row, self._scored[1]
@@ -213,18 +208,22 @@ class PackedBatches(Batches):
         return self._lay_out(texts, Placement(*np.zeros((3, 1), int)), shape, slots).batch
 
     def _cut(self, whole: Batch, start: int, shape: Shape, slots: int) -> Batch:
+        """One batch out of a larger layout, and of that only this host's rows."""
         rows, local = slice(start, start + shape.rows), self.local_rows(shape.rows)
 
         def cut(grid: Any, width: int) -> Any:
             return None if grid is None else grid[rows, :width][local]
 
-        widths = dict.fromkeys(Tokens._fields, shape.length) | {"reads": slots}
-        streams: dict[str, Any] = {
-            name: Tokens(*map(cut, tokens, widths.values()))
-            for name, tokens in whole.streams.items()
-        }
-        outputs = slots if self._one_output_each else shape.length
+        streams: dict[str, Any] = {}
+        for name, (*per_token, reads) in whole.streams.items():
+            length = self._stream_length(name, shape.length)
+            streams[name] = Tokens._make([*(cut(g, length) for g in per_token), cut(reads, slots)])
+        outputs = slots if self._one_output_each else self._stream_length("outputs", shape.length)
         return Batch(streams, cut(whole.weights, outputs), cut(whole.targets, outputs))
+
+    def _stream_length(self, name: str, length: int) -> int:
+        """In a batch of this length. Targets are as long as a stream named `outputs` is."""
+        return length
 
     @property
     def _one_output_each(self) -> bool:

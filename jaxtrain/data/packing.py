@@ -23,15 +23,15 @@ class Shape(NamedTuple):
 class PassCosts:
     """Rough seconds on one device. Only their ratios decide anything."""
 
-    fixed: float
-    per_token: float
-    per_pair: float
+    fixed: float = 0
+    per_token: float = 0
+    per_pair: float = 0
     """Of tokens in a row, for attention."""
-    per_position: float
+    per_position: float = 0
     """In a row, for a recurrence."""
-    looping: float
+    looping: float = 0
     """What a loop adds to a step: its gradients are cleared, added up and read again."""
-    compiling: float
+    compiling: float = 0
 
     def of(self, rows: float, length: int) -> float:
         per_token = self.per_token + length * self.per_pair

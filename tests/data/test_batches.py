@@ -25,6 +25,10 @@ def test_each_epoch_is_a_new_shuffle_of_every_example(seed):
     assert (np.sort(epochs) == np.arange(examples + 10)).all()
     assert len({tuple(epoch) for epoch in epochs}) == 3
     assert order.seen_before(len(steps) - 1) == sum(map(len, steps[:-1]))
+    sizes = np.arange(order.examples) ** 2
+    for first in (0, 1, order.steps_per_epoch):
+        for stop in (first, len(steps) - 1, len(steps)):
+            assert order.total(sizes, first, stop) == sum(sizes[s].sum() for s in steps[first:stop])
     for step in reversed(range(len(steps))):  # No step depends on those asked for before it.
         np.testing.assert_array_equal(order.at(step), steps[step])
 

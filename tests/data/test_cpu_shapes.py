@@ -5,9 +5,7 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from jaxtrain.data.cpu_shapes import CpuShapes, _fullest_row
-from jaxtrain.data.cpu_shapes_format_1 import COSTS as FIRST_COSTS
-from jaxtrain.data.cpu_shapes_format_1 import FirstCpuShapes
+from jaxtrain.data.cpu_shapes import TOKEN_COSTS, CpuShapes, Format1Shapes, _fullest_row
 from jaxtrain.data.packing import Packer, PassCosts
 
 COSTS = PassCosts(fixed=0.2, per_token=5e-3, per_pair=5e-6, per_position=0, looping=0, compiling=10)
@@ -16,7 +14,7 @@ COSTS = PassCosts(fixed=0.2, per_token=5e-3, per_pair=5e-6, per_position=0, loop
 def chooser(steps, total_steps, devices=1):
     every = np.concatenate(steps)
     packer = Packer(int(every.max()), float(every.mean()), devices, 8)
-    return CpuShapes(packer, COSTS, steps, total_steps, later=list)
+    return CpuShapes(packer, COSTS, steps, total_steps)
 
 
 @pytest.mark.parametrize("shortest", [1, 40, 86])
@@ -83,7 +81,7 @@ def test_a_shape_is_added_only_if_it_saves_more_than_its_compilation(rows):
 
 def test_a_plan_of_the_first_release_keeps_its_shapes_and_so_its_dropout():
     steps = list(np.random.RandomState(0).randint(100, 450, (64, 8)))
-    shapes = FirstCpuShapes(chooser(steps, 0).packer, FIRST_COSTS, steps, 100, list)
+    shapes = Format1Shapes(chooser(steps, 0).packer, TOKEN_COSTS, steps, 100)
     assert shapes.shapes(2) == [(2, 456), (1, 384), (2, 392), (2, 328)]
     assert shapes.shapes(100) == [(7, 504), (4, 640), (4, 544), (7, 456)]
     assert shapes.cut(steps[0], shapes.shapes(2))[0].row.tolist() == [4, 0, 5, 2, 1, 3, 0, 2]
