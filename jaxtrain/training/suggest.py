@@ -18,14 +18,12 @@ from jaxtrain.config.load import load_config
 from jaxtrain.config.schema import Config, DataConfig
 from jaxtrain.config.yaml_text import parse_yaml
 from jaxtrain.data.cache import Store
-from jaxtrain.data.competition import folder_of_ids, submitted_columns
 from jaxtrain.data.encoders.base import cells, find_column
 from jaxtrain.data.encoders.classes import likely_separator
-from jaxtrain.data.encoders.columns import first_named, of_kind, pixel_columns
+from jaxtrain.data.encoders.columns import first_named, not_ids, of_kind, pixel_columns
 from jaxtrain.data.encoders.encoder import ModelNeeds
 from jaxtrain.data.encoders.fit_labels import count_labels, has_a_class_a_row
 from jaxtrain.data.encoders.labels import holds_lists
-from jaxtrain.data.encoders.profile import is_id_name
 from jaxtrain.data.encoders.sentences import EmbeddingInput
 from jaxtrain.data.encoders.turns import Form
 from jaxtrain.data.prepare import open_splits, prepare
@@ -43,18 +41,8 @@ from jaxtrain.tasks import TASKS
 from jaxtrain.tasks.language_modelling import conversation_form
 from jaxtrain.tasks.preference import preference_form
 from jaxtrain.tasks.speech_recognition import check_english
+from jaxtrain.training import suggest_task as guess
 from jaxtrain.training.suggest_metrics import metric_advice
-from jaxtrain.training.suggest_task import (
-    TARGET_NAMES,
-    has_tags,
-    holds_quantity,
-    is_flag,
-    likely_target,
-    likely_task,
-    main_text,
-    role_columns,
-    tag_column,
-)
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +54,7 @@ CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOOL_MODEL = "Qwen/Qwen2.5-0.5B-Instruct"
 PROSE_MODEL = "distilbert/distilgpt2"
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-_FUSED = "lets a fused attention kernel train it"
+_ANY_MODEL = "any supported model on the hub"
 _PICTURE_SHAPES = {
     **{side**2: [side, side, 1] for side in (28, 32, 48, 64, 96)},
     **{3 * side**2: [side, side, 3] for side in (28, 32)},
@@ -137,10 +125,9 @@ def suggest_tree(
     name: str | None, data: object, target: Target, output: str, settings: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The same as a dict, in Python's terms. Data that has no `name` is left out of it."""
+    shown = "DATA" if name is None else name
     try:
-        draft = _draft(
-            "DATA" if name is None else name, data, target, output, _as_yaml_holds(settings)
-        )
+        draft = _draft(shown, data, target, output, _as_yaml_holds(settings))
     except UserError as error:
         message = str(error).replace("--target", "`target`")
         if advised := {k: parse_yaml(v, k) for k, v in _advised(error).items()}:
@@ -193,12 +180,18 @@ def _draft(
         source = in_sentences(source)
     elif "task" not in overrides and (sentences := in_sentences(source)) is not source:
         # A few repeated ids are enough when the task is given, but not for a guess.
-        is_by_word = has_tags(source, named) and len(sentences) < 2 * len(source) / 3
+        is_by_word = guess.has_tags(source, named) and len(sentences) < 2 * len(source) / 3
         source = sentences if is_by_word else source
-    model = _NamedModel(overrides)
+    targets = list(dict.fromkeys(find_column(source, name, "--target") for name in named))
+    asked, model = _with_columns(asked, source, targets), _NamedModel(overrides)
     is_t5 = "task" not in overrides and model.is_t5()
     implied = "seq2seq" if is_t5 else "regression" if asked.data.target_transform else None
-    _choose(draft, source, asked, overrides.get("task", implied), named, model)
+    if task := overrides.get("task", implied) or guess.likely_task(source, targets, asked.data):
+        draft.set("task", task)
+    if task in (None, "classification", "regression", "custom"):
+        _supervised(draft, source, asked.data, targets, model)
+    else:
+        _for_text_task(draft, source, asked.model_copy(update={"task": task}), targets)
     if TASKS[draft.entries["task"][0]].averages:
         share, comment = draft.entries["data.validation"]
         draft.set("data.validation", share, f"{comment}; or in its place, folds: 5")
@@ -219,13 +212,12 @@ def _draft(
 
 def _open(draft: Draft, given: object, data: DataConfig) -> Source:
     source = open_source(given, data, key="DATA")
-    is_found = data.images or of_kind(source, list(source.columns), "audio")
-    if images := not is_found and folder_of_ids(source):
+    is_found = data.images or of_kind(source, source.columns, "audio")
+    if images := not is_found and guess.folder_of_ids(source):
         draft.set("data.images", images, "where the table's ids name pictures")
         source = open_source(given, data.model_copy(update={"images": images}), key="DATA")
-    draft.set(
-        "data.validation", 0.1 if len(source) >= 2000 else 0.2, "a share of train, or another file"
-    )
+    share = 0.1 if len(source) >= 2000 else 0.2
+    draft.set("data.validation", share, "a share of train, or another file")
     return source
 
 
@@ -238,54 +230,48 @@ def _target_names(source: Source, target: Target) -> list[str]:
     return [str(name) for name in np.atleast_1d(target)]  # Columns may be numbered.
 
 
-def _choose(
-    draft: Draft,
-    source: Source,
-    asked: Config,
-    task: str | None,
-    named: list[str],
-    model: _NamedModel,
-) -> None:
-    """Settles the task, its columns and the model. `asked` has the user's data settings."""
-    data = asked.data
-    targets = list(dict.fromkeys(find_column(source, name, "--target") for name in named))
-    inputs = [find_column(source, name, "data.inputs") for name in data.inputs or ()]
-    task = task or likely_task(source, targets, inputs, data)
-    if task:
-        draft.set("task", task)
+def _with_columns(asked: Config, source: Source, targets: list[str]) -> Config:
+    """With the target and the inputs as the source spells them, for the tasks to read."""
+    inputs = [find_column(source, name, "data.inputs") for name in asked.data.inputs or ()]
+    columns = {"target": _one_or_list(targets) or asked.data.target, "inputs": inputs}
+    return asked.model_copy(update={"data": asked.data.model_copy(update=columns)})
 
-    def asking_for(target: Target) -> Config:
-        return asked.model_copy(update={"data": data.model_copy(update={"target": target or None})})
 
+def _one_or_list(names: list[str]) -> str | list[str]:
+    return names[0] if len(names) == 1 else names
+
+
+def _for_text_task(draft: Draft, source: Source, asked: Config, targets: list[str]) -> None:
+    """Settles its columns and the model. `asked` has the user's data settings."""
+    task, inputs = asked.task, asked.data.inputs or []
     if task == "causal_lm":
-        answer = targets[0] if len(targets) == 1 else targets
         if targets:
-            draft.set("data.target", answer, "the answer")
-        _language_model(draft, source, conversation_form(asking_for(answer), source, inputs))
+            draft.set("data.target", asked.data.target, "the answer")
+        _language_model(draft, source, conversation_form(asked, source, inputs))
     elif task == "preference":
         if targets:
             draft.set("data.target", targets, "the better answer, and the worse")
-        _language_model(draft, source, preference_form(asking_for(targets), source, inputs)[0])
+        _language_model(draft, source, preference_form(asked, source, inputs)[0])
         draft.set("training.epochs", 1)
         draft.set("training.beta", 0.1, "higher keeps the model nearer to where it started")
         draft.set("optimizer.learning_rate", 5e-5, "for LoRA; without it, about 1e-6")
-    elif task in ("question_answering", "masked_lm"):
+    elif task == "question_answering":
         _text_model(draft, source)
-        if task == "question_answering":
-            draft.set("data.max_length", 384, "a longer context is read in overlapping windows")
-            draft.set("training.epochs", 2)
-            if targets:
-                draft.set("data.target", targets[0])
+        draft.set("data.max_length", 384, "a longer context is read in overlapping windows")
+        draft.set("training.epochs", 2)
+        if targets:
+            draft.set("data.target", targets[0])
     elif task == "embedding":
-        scored = data.model_copy(update={"target": targets or data.target})
-        _embedding_model(draft, source, EmbeddingInput.of(scored, source, inputs))
+        _embedding_model(draft, source, EmbeddingInput.of(asked.data, source, inputs))
     elif task in ("seq2seq", "speech_recognition"):
-        _encoder_decoder(draft, source, asking_for(targets).model_copy(update={"task": task}))
+        _encoder_decoder(draft, source, asked)
     elif task == "token_classification":
-        draft.set("data.target", (targets or [tag_column(source)])[0], "one tag for each word")
+        draft.set(
+            "data.target", (targets or [guess.tag_column(source)])[0], "one tag for each word"
+        )
         _text_model(draft, source)
     else:
-        _supervised(draft, source, data, task, targets, inputs, model)
+        _text_model(draft, source)
 
 
 def _try_out(config: Config, source: Source) -> tuple[dict[str, str], list[str]]:
@@ -295,7 +281,7 @@ def _try_out(config: Config, source: Source) -> tuple[dict[str, str], list[str]]
     """
     task, given = TASKS[config.task], {"train": source}
     task.check(config, None)
-    roles = role_columns(source, config.data)
+    roles = guess.role_columns(source, config.data)
     if config.model.name:
         data = prepare(config, task, find_source(config, None).needs(), given)
         left_out = {name: why for name, why in data.encoder.left_out.items() if name not in roles}
@@ -310,7 +296,7 @@ def _try_out(config: Config, source: Source) -> tuple[dict[str, str], list[str]]
     whole, targets = sources["train"], chosen.targets
     target = task.fit_scale(config, chosen.sources["train"], targets) or chosen.labels
     task.check_target(config, target)
-    files = of_kind(whole, list(whole.columns), "image", "audio")
+    files = of_kind(whole, whole.columns, "image", "audio")
     used = task.read_through(config, whole, targets) or files
     unused = [name for name in whole.columns if name not in (*used, *targets, *roles)]
     left_out = dict.fromkeys(unused, "not used") if used and whole.layout == "table" else {}
@@ -346,15 +332,14 @@ def _encoder_decoder(draft: Draft, source: Source, asked: Config) -> None:
 
 def _language_model(draft: Draft, source: Source, form: Form | None) -> None:
     if form is None:
-        draft.set("model.pretrained", PROSE_MODEL, "any supported model on the hub")
-        draft.set("model.attention_dropout", 0, _FUSED)
+        _fine_tuned(draft, PROSE_MODEL)
     if source.layout == "text":
         # A piece of plain text is some tens of thousands of characters.
         length = 256 if len(source) > 1 else 64
         draft.set("data.max_length", length, "the text is cut into blocks of this many tokens")
     elif form is None:
         draft.set("data.max_length", 1024, "tokens kept of each text")
-        texts = of_kind(source, list(source.columns), "text")
+        texts = of_kind(source, source.columns, "text")
         first = " ".join(next(read(source, texts, 1)).texts(name)[0] for name in texts)
         if mark := re.search(r"<\|\w+\|>|\[INST\]|<start_of_turn>", first):
             draft.notes.append(
@@ -365,15 +350,12 @@ def _language_model(draft: Draft, source: Source, form: Form | None) -> None:
         sizes, has_tools = [], False
         for chat in (chat for rows in read(source, form.columns) for chat in form.read(rows)):
             has_tools |= bool(chat.tools) or any("tool_calls" in turn for turn in chat.turns)
-            sizes.append(
-                sum(len(turn["content"]) + 40 for turn in chat.turns) + len(repr(chat.tools))
-            )
-        model, why = (
-            (TOOL_MODEL, "or another whose template writes tool calls")
-            if has_tools
-            else (CHAT_MODEL, "any supported model on the hub")
-        )
-        draft.set("model.pretrained", model, why)
+            characters = sum(len(turn["content"]) + 40 for turn in chat.turns)
+            sizes.append(characters + len(repr(chat.tools)))
+        if has_tools:
+            draft.set("model.pretrained", TOOL_MODEL, "or another whose template writes tool calls")
+        else:
+            draft.set("model.pretrained", CHAT_MODEL, _ANY_MODEL)
         draft.set("model.lora", {"rank": 16, "alpha": 32}, "remove to train every weight")
         tokens = int(np.percentile(sizes, 90) / 3)  # About three characters make a token.
         length = int(np.clip(1 << tokens.bit_length(), 1024, 8192))
@@ -384,41 +366,27 @@ def _language_model(draft: Draft, source: Source, form: Form | None) -> None:
 
 
 def _supervised(
-    draft: Draft,
-    source: Source,
-    data: DataConfig,
-    task: str | None,
-    given: list[str],
-    inputs: list[str],
-    model: _NamedModel,
+    draft: Draft, source: Source, data: DataConfig, given: list[str], model: _NamedModel
 ) -> None:
-    roles = role_columns(source, data)
-    targets = given or submitted_columns(source) or [likely_target(source, inputs + roles)]
-    if len(targets) > 1:
-        is_quantity = not all(is_flag(source, name) for name in targets)
-    else:
-        is_quantity = not (data.labels or data.label_separator) and holds_quantity(
-            source, targets[0]
-        )
-    if task is None and is_quantity:
+    """A label or a quantity for each row."""
+    inputs, roles = data.inputs or [], guess.role_columns(source, data)
+    targets = given or guess.submitted_columns(source)
+    targets = targets or [guess.likely_target(source, inputs + roles)]
+    is_quantity = guess.are_quantities(source, targets, data)
+    if "task" not in draft.entries and is_quantity:
         draft.set("task", "regression", "the target looks like a quantity")
-    elif task is None:
+    elif "task" not in draft.entries:
         draft.set("task", "classification", "or regression, if the target is a quantity")
     if source.layout == "table" or targets != ["label"]:
-        sure = given or targets[0].casefold() in TARGET_NAMES[:3]
-        target = targets if len(targets) > 1 else targets[0]
-        draft.set("data.target", target, "" if sure else "a guess: check it")
-    is_plain = (
-        len(targets) == 1
-        and source.columns[targets[0]] == "text"
-        and not holds_lists(source, targets[0])
-    )
+        sure = given or targets[0].casefold() in guess.TARGET_NAMES[:3]
+        draft.set("data.target", _one_or_list(targets), "" if sure else "a guess: check it")
+    is_one_text = len(targets) == 1 and source.columns[targets[0]] == "text"
+    is_plain = is_one_text and not holds_lists(source, targets[0])
     if is_plain and draft.entries["task"][0] == "classification" and not data.label_separator:
         counts = count_labels(source, targets[0])
         if found := likely_separator(list(counts)):
-            draft.set(
-                "data.label_separator", found[0], "a guess: remove it if each cell is one class"
-            )
+            why = "a guess: remove it if each cell is one class"
+            draft.set("data.label_separator", found[0], why)
             logger.info("%r looks like several labels, so data.label_separator is set.", found[1])
         elif has_a_class_a_row(counts) and not data.labels:
             raise UserError(
@@ -426,9 +394,8 @@ def _supervised(
                 "classes. Name the column to predict with --target."
             )
     others = inputs or [name for name in source.columns if name not in targets + roles]
-    numbers = [name for name in of_kind(source, others, "number") if not is_id_name(name)]
     if of_kind(source, others, "image"):
-        _frozen_model(draft, source, IMAGE_MODEL, "any supported model on the hub")
+        _frozen_model(draft, source, IMAGE_MODEL, _ANY_MODEL)
     elif of_kind(source, others, "audio"):
         _frozen_model(draft, source, AUDIO_MODEL, "or a larger Whisper")
     elif arrays := of_kind(source, others, "array"):
@@ -442,8 +409,8 @@ def _supervised(
     elif model.built_in == "mlp":
         _fresh_model(draft, source, "mlp")
     else:
-        reads_text = model.reads_text()
-        if texts := main_text(source, others, numbers, is_asked=reads_text or bool(inputs)):
+        reads_text, numbers = model.reads_text(), not_ids(of_kind(source, others, "number"))
+        if texts := guess.main_text(source, others, numbers, is_asked=reads_text or bool(inputs)):
             draft.set("data.inputs", texts, "a text or a pair; or add columns, to be read by name")
         if texts or (reads_text and model.pretrained):
             _text_model(draft, source)
@@ -457,9 +424,13 @@ def _picture_shape(source: Source, pixels: list[str]) -> list[int] | None:
     return _PICTURE_SHAPES.get(len(pixels)) if pixels and "pix" in pixels[0].casefold() else None
 
 
+def _fine_tuned(draft: Draft, name: str) -> None:
+    draft.set("model.pretrained", name, _ANY_MODEL)
+    draft.set("model.attention_dropout", 0, "lets a fused attention kernel train it")
+
+
 def _text_model(draft: Draft, source: Source) -> None:
-    draft.set("model.pretrained", TEXT_MODEL, "any supported model on the hub")
-    draft.set("model.attention_dropout", 0, _FUSED)
+    _fine_tuned(draft, TEXT_MODEL)
     draft.set("data.max_length", 256, "tokens kept of each text; up to 512")
     draft.set("optimizer.learning_rate", 5e-5)
     draft.set("optimizer.warmup", 0.06, "the share of the run in which the rate rises")
@@ -472,8 +443,7 @@ def _embedding_model(draft: Draft, source: Source, inputs: EmbeddingInput) -> No
     draft.set("data.inputs", inputs.columns, roles)
     if inputs.score:
         draft.set("data.target", inputs.score, "higher means more alike, on any scale")
-    draft.set("model.pretrained", EMBEDDING_MODEL, "any supported model on the hub")
-    draft.set("model.attention_dropout", 0, _FUSED)
+    _fine_tuned(draft, EMBEDDING_MODEL)
     draft.set("optimizer.learning_rate", 2e-5)
     draft.set("optimizer.warmup", 0.1, "the share of the run in which the rate rises")
     size, why = (16, "") if inputs.score else (64, "the batch's other rows are the negatives")

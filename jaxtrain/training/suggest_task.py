@@ -1,19 +1,22 @@
-"""What `init` takes a file to be for: its task, its target, and its text."""
+"""What `init` takes a file to be for: its task, its target, its text and its pictures."""
 
 import re
 from collections.abc import Iterable
 
 import numpy as np
 
+from jaxtrain.config.reading import ReadOptions
 from jaxtrain.config.schema import DataConfig
 from jaxtrain.data.encoders.base import find_column
 from jaxtrain.data.encoders.classes import likely_separator
 from jaxtrain.data.encoders.columns import (
     TAG_NAMES,
     WORD_NAMES,
+    all_named,
     first_named,
     free_text,
     named_text,
+    not_ids,
     of_kind,
     with_query,
 )
@@ -24,11 +27,14 @@ from jaxtrain.data.encoders.fit_labels import (
     may_be_quantity,
 )
 from jaxtrain.data.encoders.labels import holds_lists, list_labels, lists
-from jaxtrain.data.encoders.profile import is_id_name, profile
+from jaxtrain.data.encoders.profile import profile
 from jaxtrain.data.encoders.sentences import is_for_embedding
 from jaxtrain.data.encoders.turns import chat_columns, find_form, judged_columns
 from jaxtrain.data.sources.base import Source
+from jaxtrain.data.sources.files import File
+from jaxtrain.data.sources.pictures import SUFFIXES
 from jaxtrain.data.sources.plain_text import ENTITY_TAG
+from jaxtrain.data.sources.table import READERS
 from jaxtrain.data.splits import read, spread
 from jaxtrain.errors import UserError
 from jaxtrain.tasks.question_answering import answer_column
@@ -44,11 +50,9 @@ _ANSWERS = "answers", "answers.text"
 _ROWS_SAMPLED = 2000
 
 
-def likely_task(
-    source: Source, targets: list[str], inputs: list[str], data: DataConfig
-) -> str | None:
+def likely_task(source: Source, targets: list[str], data: DataConfig) -> str | None:
     """None for a label or a quantity for each row."""
-    words = first_named(source, WORD_NAMES)
+    words, inputs = first_named(source, WORD_NAMES), data.inputs
     if source.layout == "text":
         return "causal_lm"
     has_words = words and _is_listed(source, words)
@@ -58,7 +62,7 @@ def likely_task(
         return "token_classification"
     if source.layout not in ("table", "images") or data.labels or data.label_separator:
         return None
-    if of_kind(source, inputs or list(source.columns), "audio"):
+    if of_kind(source, inputs or source.columns, "audio"):
         return "speech_recognition" if _has_transcripts(source, targets) else None
     if source.layout != "table":
         return None
@@ -84,7 +88,7 @@ def likely_task(
     if form and not is_labelled and _is_written(source, form.answer, as_answer=True):
         return "causal_lm"
     roles = role_columns(source, data)
-    useful = [name for name in source.columns if not (is_id_name(name) or name in roles)]
+    useful = not_ids(name for name in source.columns if name not in roles)
     is_one_text = len(useful) == 1 and (named_text(source, useful) or free_text(source, useful))
     return "causal_lm" if is_one_text else None
 
@@ -106,11 +110,11 @@ def _asks_questions(source: Source) -> bool:
     first = next(read(source, [answers], 1)).texts(answers)[0]
     if source.find("answer_start") or "answer_start" in first:
         return True
-    pairs = (
-        zip(r.texts(answers), r.texts(context), strict=True)
-        for r in read(source, [answers, context])
+    return all(
+        answer.strip() in text
+        for rows in read(source, [answers, context])
+        for answer, text in zip(rows.texts(answers), rows.texts(context), strict=True)
     )
-    return all(answer.strip() in text for each in pairs for answer, text in each)
 
 
 def _is_written(source: Source, column: str, as_answer: bool = False) -> bool:
@@ -136,10 +140,10 @@ def _has_transcripts(source: Source, targets: list[str]) -> bool:
     names = SpeechRecognition.target_names[:-1]
     if not targets:
         return bool(first_named(source, names) and not first_named(source, TARGET_NAMES[:5]))
+    if targets[0] in all_named(source, names):
+        return True
     is_of_folders = source.layout == "images" and targets == ["label"]
-    return targets[0] in map(source.find, names) or bool(
-        free_text(source, targets) and not is_of_folders
-    )
+    return not is_of_folders and bool(free_text(source, targets))
 
 
 def _is_rewritten(source: Source, targets: list[str]) -> bool:
@@ -172,9 +176,9 @@ def _has_more_letters(cells: Iterable[str]) -> bool:
     return sum(c.isalpha() - c.isdigit() for cell in cells for c in cell[:200]) > 0
 
 
-def is_flag(source: Source, target: str) -> bool:
+def _is_flag(source: Source, target: str) -> bool:
     if source.columns[target] != "number":
-        return not holds_quantity(source, target)  # yes and no, or true and false
+        return not _holds_quantity(source, target)  # yes and no, or true and false
     filled = (np.nan_to_num(rows.numbers(target)) for rows in read(source, [target]))
     return all(np.isin(values, (0, 1)).all() for values in filled)
 
@@ -189,9 +193,9 @@ def _named_for_tags(source: Source) -> list[str]:
 
 def has_tags(table: Source, named: list[str]) -> bool:
     """Whether words that have a row each are to be tagged, and not scored or read in context."""
-    targets = [*filter(None, map(table.find, named))] or _named_for_tags(table)
+    targets = all_named(table, named) or _named_for_tags(table)
     has_context = free_text(table, [*table.columns])
-    return bool(targets) and not (has_context or holds_quantity(table, targets[0]))
+    return bool(targets) and not (has_context or _holds_quantity(table, targets[0]))
 
 
 def _holds_entity_tags(source: Source, column: str) -> bool:
@@ -211,10 +215,8 @@ def tag_column(source: Source) -> str:
 def likely_target(source: Source, inputs: list[str]) -> str:
     if (named := first_named(source, TARGET_NAMES)) and named not in inputs:
         return named
-    scalars = [
-        n for n in of_kind(source, list(source.columns), "number", "text") if n not in inputs
-    ]
-    profiles = profile(spread(source, _ROWS_SAMPLED), [n for n in scalars if not is_id_name(n)], [])
+    scalars = [n for n in of_kind(source, source.columns, "number", "text") if n not in inputs]
+    profiles = profile(spread(source, _ROWS_SAMPLED), not_ids(scalars), [])
     names = [
         p.name
         for p in profiles
@@ -228,7 +230,13 @@ def likely_target(source: Source, inputs: list[str]) -> str:
     return (of_kind(source, ends, "text") or ends)[0]
 
 
-def holds_quantity(source: Source, target: str) -> bool:
+def are_quantities(source: Source, targets: list[str], data: DataConfig) -> bool:
+    if len(targets) > 1:
+        return not all(_is_flag(source, name) for name in targets)
+    return not (data.labels or data.label_separator) and _holds_quantity(source, targets[0])
+
+
+def _holds_quantity(source: Source, target: str) -> bool:
     if source.columns[target] == "array":
         values = next(read(source, [target])).arrays(target)
         return not (np.isin(values, (0, 1)).all() or source.about(target).names)
@@ -237,6 +245,44 @@ def holds_quantity(source: Source, target: str) -> bool:
     counts = count_labels(source, target)
     labels = list_labels(counts)
     never_repeats = len(labels) == counts.total() and any(type(each) is float for each in labels)
-    return (
-        never_repeats or looks_continuous(labels, counts) or may_be_quantity(labels, counts, target)
-    )
+    is_continuous = never_repeats or looks_continuous(labels, counts)
+    return is_continuous or may_be_quantity(labels, counts, target)
+
+
+def folder_of_ids(source: Source) -> str | None:
+    """A folder beside a table that holds a picture named after its first row."""
+    if source.layout != "table" or not source.paths:
+        return None
+    table, found = source.paths[0], of_kind(source, source.columns, "image")
+    stem = table.name.partition(".")[0]
+    folders = [] if found else [stem, "images", f"{stem}_images"]
+    # Found or not, train's folder is named, so that the run's other tables can share it.
+    if re.search("label|train", stem, re.IGNORECASE) and not (found and stem == "train"):
+        folders += ["train", "train_images"]
+    if not (places := [table.parent / name for name in folders if (table.parent / name).is_dir()]):
+        return None
+    scalars = found or of_kind(source, source.columns, "number", "text")[:5]
+    row = next(read(source, scalars, at_once=1))
+    names = [row.texts(column)[0].strip() for column in scalars]
+    names = [name for name in names if re.fullmatch(r"[\w.-]{1,50}", name)]
+    for place in places:
+        if any((place / (name + end)).is_file() for name in names for end in ("", *SUFFIXES)):
+            return str(place)
+    return None
+
+
+def submitted_columns(source: Source) -> list[str]:
+    """The targets that a sample submission beside the table asks for, if the table has them all."""
+    if source.layout != "table" or not source.paths:
+        return []
+    for path in sorted(source.paths[0].parent.glob("*[sS]ubmission*")):
+        if not path.is_file() or (file := File(path)).suffix not in READERS:
+            continue
+        try:
+            first = next(READERS[file.suffix](file, ReadOptions(header=1)).blocks(), None)
+        except UserError:  # It is only a hint.
+            continue
+        names = list(first.cells)[1:] if first else []  # The first is the id.
+        if (wanted := not_ids(names)) and all(map(source.find, wanted)):
+            return all_named(source, wanted)
+    return []

@@ -218,3 +218,10 @@ def test_counts_are_told_from_class_numbers_by_their_shape(tmp_path, caplog, see
 def test_f1_is_advised_only_if_it_scores_the_rare_class(tmp_path, rare, common):
     path = write_csv(tmp_path / "a.csv", x=range(60), y=([rare] + [common] * 5) * 10)
     assert ("average_precision" in suggest_config(path, "y", "run")) == (rare == "1")
+
+
+def test_a_refusal_names_the_task_that_was_guessed(tmp_path):
+    chat = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "hello"}]
+    path = write_jsonl(tmp_path / "a.jsonl", [{"messages": chat, "a": "x", "b": "y"}] * 30)
+    with pytest.raises(UserError, match="For causal_lm, this model reads one column or a pair"):
+        suggest_config(path, None, "run", {"data.inputs": ["a", "b", "messages"]})
