@@ -182,10 +182,10 @@ class DenseBatches(Batches):
 
     def _choose(self, step: int, rows: int) -> dict[str, np.ndarray]:
         """For each row of a step: its example, whether it is real, and how to change it."""
-        examples = self.order.at(step)
+        examples, real = _filled(self.order.at(step), rows)
         drawn = self.augmenter.draw(self.order, step) if self.augmenter else {}
-        chosen = dict(zip(("examples", "real"), _filled(examples, rows), strict=True))
-        return chosen | {name: _filled(part, rows)[0] for name, part in drawn.items()}
+        changes = {name: _filled(part, rows)[0] for name, part in drawn.items()}
+        return {"examples": examples, "real": real, **changes}
 
     def _batch(self, examples: np.ndarray, real: np.ndarray, **drawn: Any) -> Batch:
         """`examples` may have an axis of steps before its rows."""

@@ -49,6 +49,7 @@ class _NpyFile:
         self.shape = (self.shape[0] + len(rows), *self.shape[1:])
 
     def read(self, always_map: bool) -> np.ndarray:
+        """Either way leaves the file at its end, so that more rows can follow."""
         file, size = self._file, self._file.tell()
         self._write_header()
         if always_map or size > _SPILL_BYTES:

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from jaxtrain.data.augment import image_streams
-from jaxtrain.data.dataset import AUDIO, IGNORE, Column, Dataset, Ragged
+from jaxtrain.data.dataset import AUDIO, IGNORE, Dataset, Ragged
 from jaxtrain.data.encoders.encoder import Encoder
 from jaxtrain.data.encoders.quantities import ScaledTarget
 from jaxtrain.data.encoders.written import WrittenTarget
@@ -24,12 +24,13 @@ _LONGEST_TEXT = 600
 def first_examples(train: Dataset, encoder: Encoder) -> tuple[list[dict[str, Any]], str]:
     """What the model gets, read back from the encoded data: three texts as data, and one line."""
     first, show = train.select(np.arange(min(3, len(train)))), encoder.inputs.show
-    columns = first.take(np.arange(len(first)))
     if encoder.written:
-        return _written_examples(
-            columns[first.streams[0]], columns["targets"], encoder.written, show
-        )
-    inputs, target = columns[first.streams[-1]], _target(columns.get("targets"), encoder)
+        return _written_examples(first, encoder.written, show)
+    columns = first.take(np.arange(len(first)))
+    inputs, target = columns[first.streams[-1]], ""
+    if (targets := columns.get("targets")) is not None and encoder.target is not None:
+        encoded = targets.row(0) if isinstance(targets, Ragged) else targets[0]
+        target = f" -> {_target(encoded, encoder)}"
     if not isinstance(inputs, Ragged):
         return [], f"First example: {_printable(show(inputs[0]))}{target}"
     if first.streams[-1] == AUDIO:
@@ -58,12 +59,11 @@ def first_place(train: Dataset) -> str:
 
 
 def _written_examples(
-    inputs: Any, targets: Any, target: WrittenTarget, show: Callable[[np.ndarray], str]
+    first: Dataset, target: WrittenTarget, show: Callable[[np.ndarray], str]
 ) -> tuple[list[dict[str, Any]], str]:
     """The encoder's input, and then the decoder's tokens."""
-    sides = [
-        (show(inputs.row(row)), *target.shown(targets.row(row))) for row in range(len(targets))
-    ]
+    inputs, targets = first.ragged(first.streams[0]), first.ragged("targets")
+    sides = [(show(inputs.row(row)), *target.shown(targets.row(row))) for row in range(len(first))]
     line = "First example, with ⟦what is scored⟧: {} -> {}⟦{}⟧".format(*map(_printable, sides[0]))
     return [{"text": "".join(parts), "scored": [parts[-1]]} for parts in sides], line
 
@@ -74,17 +74,17 @@ def _parts(ids: np.ndarray, scored: np.ndarray, show: Callable[[np.ndarray], str
     return [show(part) if len(part) else "" for part in np.split(ids, edges)]
 
 
-def _target(targets: Column | None, encoder: Encoder) -> str:
-    if targets is None or encoder.target is None:
+def _target(encoded: Any, encoder: Encoder) -> str:
+    """One example's, as its labels or in its own units."""
+    if encoded is None or encoder.target is None:
         return ""
-    values = targets.row(0) if isinstance(targets, Ragged) else np.atleast_1d(targets[0])
+    target, values = encoder.target, np.ravel(encoded)
     if labels := encoder.labels:
         ids = np.flatnonzero(values) if encoder.multi_label else values[values != IGNORE]
-        return f" -> {_printable(', '.join(str(labels[index]) for index in ids) or 'no label')}"
-    target, values = encoder.target, values.reshape(-1)
+        return _printable(", ".join(str(labels[index]) for index in ids) or "no label")
     in_units = target.as_written(values[None])[0] if isinstance(target, ScaledTarget) else values
     shown = ", ".join(f"{value:.6g}" for value in in_units[:8])
-    return f" -> {shown}, ..." if len(in_units) > 8 else f" -> {shown}"
+    return f"{shown}, ..." if len(in_units) > 8 else shown
 
 
 def _printable(text: str) -> str:
@@ -120,9 +120,7 @@ def _contents(examples: Dataset, source: Source, encoder: Encoder) -> list[dict[
     texts = []
     for rows in read(Subset(source, origins), columns):
         for cells in zip(*(rows.texts(column) for column in columns), strict=True):
-            named = " · ".join(
-                f"{column}: {cell}" for column, cell in zip(columns, cells, strict=True)
-            )
+            named = " · ".join(map("{}: {}".format, columns, cells))
             texts.append({"text": (cells[0] if len(cells) == 1 else named)[:_LONGEST_TEXT]})
     return texts
 
@@ -144,17 +142,12 @@ def augmented(
         pairs.append(("target", *both.reshape(2, *stored.shape)))
     pngs = [(name, *_pngs(before, after)) for name, before, after in pairs]
     images = [{"name": name, "before": before, "after": after} for name, before, after in pngs]
-    caption = _label(row, encoder) if target is None else ""
+    caption = _target(row.targets, encoder) if target is None else ""
     if row.changes and row.changes.partner and row.changes.share is not None:
-        other = _label(row.changes.partner, encoder) if target is None else ""
+        other = _target(row.changes.partner.targets, encoder) if target is None else ""
         mix = f"{float(row.changes.share):.0%} of {other or 'another example'}"
         caption = f"{caption}, with {mix}" if caption else f"With {mix}"
     return {"images": images, "caption": caption}
-
-
-def _label(row: Batch, encoder: Encoder) -> str:
-    targets = None if row.targets is None else np.asarray(row.targets)[None]
-    return _target(targets, encoder).removeprefix(" -> ")
 
 
 def _pngs(*images: np.ndarray) -> list[str]:

@@ -18,7 +18,7 @@ from jaxtrain.data.sources.files import File
 from jaxtrain.data.sources.numerals import is_number
 from jaxtrain.data.sources.table import READERS
 from jaxtrain.data.splits import Subset
-from jaxtrain.data.submission import Sample, read_cells
+from jaxtrain.data.submission import SampleSubmission, read_cells
 from jaxtrain.errors import JaxtrainError, UserError, did_you_mean
 
 Columns = dict[str, Any]
@@ -85,7 +85,7 @@ class PredictionFile:
             raise UserError(f"--out: {out} must be a file that ends in .csv, .jsonl or .parquet.")
         if like and keep:
             raise UserError("--like decides the columns, so --keep cannot add any. Leave one out.")
-        self._sample = Sample(like, source) if like else None
+        self._sample = SampleSubmission(like, source) if like else None
         self._has_probabilities, self._vector_width = has_probabilities, vector_width
         self._has_many_classes = len(labels or ()) > 2
         if self._sample and (names := [str(name) for name in labels or target_names]):
@@ -126,7 +126,7 @@ class PredictionFile:
         else:
             _write_parquet(path, tables)
 
-    def _filled(self, sample: Sample, blocks: Iterable[Predictions]) -> Columns:
+    def _filled(self, sample: SampleSubmission, blocks: Iterable[Predictions]) -> Columns:
         whole = Predictions.joined(blocks, not self._has_many_classes or len(sample.outputs) > 1)
         self._check_count(len(whole.values))
         names = [str(name) for name in whole.labels or whole.target_names]

@@ -18,8 +18,8 @@ from jaxtrain.errors import UserError
 log = logging.getLogger(__name__)
 
 
-class Sample:
-    """A sample submission, with each of its rows matched to a row of `source`."""
+class SampleSubmission:
+    """Each of its rows is matched to a row of `source`."""
 
     def __init__(self, path: Path, source: Source) -> None:
         self.path, self.cells = path, read_cells(path)
