@@ -4,8 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from jaxtrain.config.defaults import resolve
-from jaxtrain.config.load import load_config
+from jaxtrain.config.load import load_config, resolve
 from jaxtrain.config.model import BUILT_IN_OPTIONS
 from jaxtrain.config.reading import ReadOptions
 from jaxtrain.config.schema import Config

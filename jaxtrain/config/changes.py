@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jaxtrain.config.defaults import resolve
-from jaxtrain.config.load import load_config
+from jaxtrain.config.load import load_config, resolve
 from jaxtrain.config.schema import TEXT_METRICS, Config
 
 # A run's length is compared in steps, and its files by their content, so these are not compared.

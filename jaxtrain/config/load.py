@@ -1,4 +1,4 @@
-"""From a file, a dict and `--set` overrides to a checked Config."""
+"""From a file, a dict and `--set` overrides to a checked Config, with its defaults filled in."""
 
 import logging
 import os
@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from jaxtrain.config.model import BUILT_IN_OPTIONS
 from jaxtrain.config.schema import Config
 from jaxtrain.config.section import Section
 from jaxtrain.config.yaml_text import parse_yaml, read_yaml
@@ -29,6 +30,9 @@ _EXAMPLES = {
     "data": "data: {train: my_file.csv}",
     "data.train": "train: my_file.csv",
 }
+_FROM_SCRATCH = {"learning_rate": 1e-3, "schedule": "constant", "clip_norm": None}
+_FINE_TUNING = {"learning_rate": 5e-5, "schedule": "linear", "clip_norm": 1.0}
+_LORA = _FINE_TUNING | {"learning_rate": 2e-4}
 
 
 def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Config:
@@ -153,3 +157,22 @@ def _nearest_key(key: str, keys: list[str]) -> str:
         return f"It belongs at {' or '.join(elsewhere)}, indented under its section."
     siblings = [k.rpartition(".")[2] for k in keys if k.rpartition(".")[0] == section]
     return did_you_mean(name, siblings)
+
+
+def resolve(config: Config, device_count: int) -> Config:
+    """With the defaults that depend on other settings, or on the machine."""
+    tree = config.model_dump()
+    is_fine_tuned = config.model.pretrained and config.model.freeze != "backbone"
+    defaults = _LORA if config.model.lora else _FINE_TUNING if is_fine_tuned else _FROM_SCRATCH
+    for key, default in defaults.items():
+        # `clip_norm: null` is a choice: it turns clipping off.
+        chosen = key == "clip_norm" and key in config.optimizer.model_fields_set
+        if tree["optimizer"][key] is None and not chosen:
+            tree["optimizer"][key] = default
+    for key in BUILT_IN_OPTIONS.get(config.model.name or "", {}):
+        tree["model"][key] = config.model.option(key)
+    training = tree["training"]
+    if per_device := training.pop("per_device_batch_size"):
+        training["batch_size"] = per_device * device_count
+    training["batch_size"] = training["batch_size"] or 32
+    return Config.model_validate(tree)

@@ -16,7 +16,7 @@ import optax
 
 from jaxtrain.checkpoints.manifest import newest_whole
 from jaxtrain.config.changes import given_settings
-from jaxtrain.config.defaults import resolve
+from jaxtrain.config.load import resolve
 from jaxtrain.config.schema import Config
 from jaxtrain.data.dataset import Dataset
 from jaxtrain.data.encoders.encoder import Encoder

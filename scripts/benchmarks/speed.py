@@ -28,8 +28,7 @@ from jobs import JOBS, Job
 from processes import ProcessError, call, call_in_turns, run
 from tables import markdown
 
-from jaxtrain.config.defaults import resolve
-from jaxtrain.config.load import load_config
+from jaxtrain.config.load import load_config, resolve
 
 Results = dict[str, dict[str, Any]]
 """By contestant."""

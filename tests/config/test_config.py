@@ -5,8 +5,7 @@ from pathlib import Path
 import pytest
 
 from jaxtrain import UserError
-from jaxtrain.config.defaults import resolve
-from jaxtrain.config.load import load_config, parse_overrides
+from jaxtrain.config.load import load_config, parse_overrides, resolve
 from jaxtrain.config.units import parse_duration, parse_size
 
 pytestmark = pytest.mark.core

@@ -303,7 +303,7 @@ def test_restart_moves_the_old_run_aside(straight, tmp_path):
 
 def test_a_run_keeps_the_defaults_that_it_started_with(tmp_path, monkeypatch):
     train(tmp_path, {"training.steps": 1})
-    monkeypatch.setitem(jaxtrain.config.defaults._FROM_SCRATCH, "learning_rate", 0.5)
+    monkeypatch.setitem(jaxtrain.config.load._FROM_SCRATCH, "learning_rate", 0.5)
     train(tmp_path, {"training.steps": 2})
     assert records(tmp_path, keys=["learning_rate"]) == [(1e-3,), (1e-3,)]
 

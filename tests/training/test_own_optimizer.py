@@ -8,7 +8,7 @@ import pytest
 
 import jaxtrain
 from jaxtrain import UserError
-from jaxtrain.config.defaults import resolve
+from jaxtrain.config.load import resolve
 from jaxtrain.data.order import ExampleOrder
 from jaxtrain.training.own_optimizer import OwnOptimizer, describe_change, try_out
 from tests.run.runs import (
