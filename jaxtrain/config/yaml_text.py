@@ -40,11 +40,11 @@ def read_yaml(path: Path) -> Any:
         ) from None
     if len(raw) > MAX_BYTES:
         raise UserError(f"{path} is over 1 MB, the limit for a config. Is it a data file?")
-    encoding = detect_encoding(raw) or "utf_8"
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    encoding = detect_encoding(raw)
+    text = raw.decode(encoding or "utf_8", "replace")
+    # Comments may be in any encoding, since nothing reads them.
+    if not encoding and "\ufffd" in re.sub(r"(?<!\S)#.*", "", text):
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.")
     if encoding == "cp1252":
         warn_of_cp1252(path, raw, "save it as UTF-8")
     # Text pasted from a web page is often indented with no-break spaces.

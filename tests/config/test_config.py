@@ -49,7 +49,8 @@ def test_the_encoding_of_the_data_is_not_that_of_the_config(load, caplog):
     assert not caplog.text
 
 
-def test_an_unknown_encoding_is_refused(load):
+def test_an_unknown_encoding_matters_only_outside_comments(load):
+    assert load(LEAST + "seed: 3  # 種、乱数。", encoding="shift_jis").seed == 3
     with pytest.raises(UserError, match="Save it as UTF-8"):
         load(LEAST.replace("runs/x", "種、乱数。"), encoding="shift_jis")
 
