@@ -1,1 +1,1 @@
-"""Hugging Face models: hub access, the weight map, and one short file per family."""
+"""Hugging Face models: hub access, the weight map, and a class for each family."""

@@ -18,7 +18,7 @@ from jaxtrain.data.encoders.image_processor import processor_settings
 from jaxtrain.errors import JaxtrainError, UserError
 from jaxtrain.hf import files
 from jaxtrain.hf.pretrained import Pretrained
-from jaxtrain.hf.saving import head_config, write_model, write_preprocessor
+from jaxtrain.hf.saving import write_model, write_preprocessor
 from jaxtrain.hf.sentence_files import copy_sentence_files
 from jaxtrain.hf.state_dict import some
 from jaxtrain.hf.tensors import Tensor, narrowed, open_tensors, round_stochastically, write_tensors
@@ -72,7 +72,7 @@ def save_adapter(
         "target_modules": _pattern([module for _, module, _ in rows]),
         "modules_to_save": head_modules or None,
     }
-    model_config = head_config(base, head, labels, problem_type)
+    model_config = base.family.with_head(base.config, head, labels, problem_type)
     folder.mkdir(parents=True, exist_ok=True)
     write_tensors(folder / ADAPTER_WEIGHTS, {_PREFIX + n: t for n, t in tensors.items()})
     write_preprocessor(base, folder)

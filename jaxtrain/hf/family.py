@@ -1,16 +1,20 @@
 """What jaxtrain must know about a family of models."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from flax import nnx
 
 from jaxtrain.errors import UserError
 from jaxtrain.hf.heads import EMBEDDING, NO_HEAD, Head
-from jaxtrain.hf.settings import Settings
+from jaxtrain.hf.settings import Settings, without
 from jaxtrain.hf.weight_map import Row, within
 
 TOKEN_EMBEDDING = "backbone/stem/tokens/embedding"
+
+_OF_THE_OLD_HEAD = {"id2label", "label2id", "num_labels", "_num_labels", "problem_type"}
+_OF_THE_OLD_FILES = {"_name_or_path", "torch_dtype", "finetuning_task", "auto_map"}
 
 
 class Family(ABC):
@@ -18,15 +22,13 @@ class Family(ABC):
 
     name: str
     """How the names of transformers' classes start, such as `Bert`."""
-    library: Literal["transformers", "timm"] = "transformers"
-    """Whose config.json it has, and so who loads it."""
     prefix: str
     """The attribute that holds the backbone in those classes, if one does."""
-    modality: Literal["text", "image", "audio"]
+    modality: Literal["text", "image", "audio"] = "text"
     processor: str
     """The tokenizer or image processor class, where a model's own files name none."""
-    attends: bool
-    causal: bool
+    attends: bool = True
+    causal: bool = False
     """Whether a token sees only those before it."""
     defaults: dict[str, Any]
     """What transformers assumes for the settings that a config.json leaves out.
@@ -99,6 +101,41 @@ class Family(ABC):
             config = {**(config.get(self.text_config) or {}), **outer}
         renamed = {self.aliases[key]: value for key, value in config.items() if key in self.aliases}
         return {**self.defaults, **config, **renamed}
+
+    def labels(self, config: Settings) -> list[str] | None:
+        """The labels of the stored head, in the order of its outputs, if it has any."""
+        names = config.get("id2label")
+        architectures = config.get("architectures") or ["Classification"]
+        if not names or not architectures[0].endswith("Classification"):
+            return None
+        return [str(names[index]) for index in sorted(names, key=int)]
+
+    def image_processor(self, config: Settings) -> dict[str, Any] | None:
+        """How pictures are prepared, if config.json says that and no other file does."""
+        return None
+
+    def with_resolution(self, config: dict[str, Any], size: tuple[int, int]) -> dict[str, Any]:
+        """The config.json for pictures of this height and width."""
+        if not self.patch_grid(self.settings(config)):
+            return config
+        return config | {"image_size": size[0] if size[0] == size[1] else list(size)}
+
+    def with_head(
+        self, config: Settings, head: str, labels: Sequence[object] | None, problem_type: str | None
+    ) -> dict[str, Any]:
+        """The config.json, changed to describe a new head.
+
+        `labels` names each output: the classes, or a regression's target columns. `problem_type`
+        is transformers' name for the loss, by which its pipeline turns logits into scores.
+        """
+        new = without(config, _OF_THE_OLD_HEAD | _OF_THE_OLD_FILES)
+        new["architectures"] = [self.name + self.head(self.settings(config), head).suffix]
+        if labels is not None:
+            new["id2label"] = {str(index): str(label) for index, label in enumerate(labels)}
+            new["label2id"] = {str(label): index for index, label in enumerate(labels)}
+        if problem_type is not None:
+            new["problem_type"] = problem_type
+        return new
 
     def head(self, s: Settings, name: str) -> Head:
         heads = self.heads(s)

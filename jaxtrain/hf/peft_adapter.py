@@ -6,7 +6,7 @@ Its tensors say which modules it adapts and at what rank, so `target_modules` is
 import re
 import shutil
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from jaxtrain.hf.family import TOKEN_EMBEDDING
 from jaxtrain.hf.files import ADAPTER_CONFIG, CONFIG, ModelFiles, read_json, write_json
 from jaxtrain.hf.heads import NO_HEAD, OUTPUT_KERNEL
 from jaxtrain.hf.pretrained import Pretrained
-from jaxtrain.hf.saving import head_config, write_model
+from jaxtrain.hf.saving import write_model
 from jaxtrain.hf.sentence_files import copy_sentence_files, sentence_holder
 from jaxtrain.hf.state_dict import some
 from jaxtrain.hf.tensors import Tensor, narrowed, round_stochastically
@@ -174,23 +174,23 @@ class PeftAdapter:
                 if not all(np.array_equal(first.read(), other.read()) for other in others):
                     settings["tie_word_embeddings"] = False  # peft trains tied copies separately.
         config = base.config_with(**settings) if settings else base.config
-        write_model(base, out, tensors, self._with_head(replace(base, config=config)))
+        write_model(base, out, tensors, self._with_head(config))
         if self.config.get("task_type") in (NO_HEAD.peft_task, None):
             copy_sentence_files(sentence_holder(base), out)
 
-    def _with_head(self, model: Pretrained) -> dict[str, Any]:
+    def _with_head(self, config: dict[str, Any]) -> dict[str, Any]:
         """peft stores no labels, so a classifier's are 0, 1, 2... unless a config names them."""
-        whole, task = self._contents[1], self.config.get("task_type")
-        for name, head in model.family.heads(model.settings).items():
+        family, whole, task = self.base.family, self._contents[1], self.config.get("task_type")
+        for name, head in family.heads(family.settings(config)).items():
             row = head.row(OUTPUT_KERNEL)
             if row and row.theirs in whole and task in (head.peft_task, None):
                 count = whole[row.theirs].shape[0]
-                configs = [*map(self.files.optional_json, (MODEL_CONFIG, CONFIG)), model.config]
-                named = ((replace(model, config=c).labels or (), c) for c in configs)
+                configs = [*map(self.files.optional_json, (MODEL_CONFIG, CONFIG)), config]
+                named = ((family.labels(c) or (), c) for c in configs)
                 fitting = (each for each in named if len(each[0]) == count)
-                labels, config = next(fitting, (range(count), {}))
-                return head_config(model, name, labels, config.get("problem_type"))
-        return model.config
+                labels, source = next(fitting, (range(count), {}))
+                return family.with_head(config, name, labels, source.get("problem_type"))
+        return config
 
     @cached_property
     def _rows(self) -> list[Row]:

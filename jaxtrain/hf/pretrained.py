@@ -12,9 +12,7 @@ from flax import nnx
 from jaxtrain.data.dataset import SAMPLE_RATE
 from jaxtrain.data.encoders.image_processor import processor_settings, resized
 from jaxtrain.errors import JaxtrainError, UserError, did_you_mean
-from jaxtrain.hf import timm
-from jaxtrain.hf.families import FAMILIES, TIMM_FAMILIES
-from jaxtrain.hf.families.nearest import nearest
+from jaxtrain.hf.families import family_of
 from jaxtrain.hf.family import Family
 from jaxtrain.hf.files import (
     CONFIG,
@@ -26,7 +24,7 @@ from jaxtrain.hf.files import (
     read_json,
 )
 from jaxtrain.hf.heads import OUTPUT_KERNEL
-from jaxtrain.hf.settings import Settings, not_implemented
+from jaxtrain.hf.settings import Settings, not_implemented, without
 from jaxtrain.hf.state_dict import StateDict, some
 from jaxtrain.hf.tensors import Reader, open_tensors
 from jaxtrain.hf.tokenizer import load_tokenizer
@@ -66,7 +64,7 @@ class Pretrained:
                 f"model.pretrained: {located.name} is already quantised (quantization_config). "
                 "Name the 16-bit model that it was made from, and set model.quantize: int4."
             )
-        model = cls(located, _family(located.name, config), config)
+        model = cls(located, family_of(located.name, config), config)
         try:
             given = {**config, **model.settings}
             for key, value in {**_FIXED_IN_EVERY_FAMILY, **model.family.fixed}.items():
@@ -97,12 +95,7 @@ class Pretrained:
 
     def at_resolution(self, config: dict[str, Any]) -> dict[str, Any]:
         """A config.json of this model, for `resolution`."""
-        if self.resolution and self.family.library == "timm":
-            return timm.with_resolution(config, self.resolution)
-        if self.resolution and self.family.patch_grid(self.family.settings(config)):
-            height, width = self.resolution
-            return config | {"image_size": height if height == width else [height, width]}
-        return config
+        return self.family.with_resolution(config, self.resolution) if self.resolution else config
 
     def with_tokenizer_of(self, adapter: ModelFiles) -> "Pretrained":
         """An adapter may have been trained with another chat template, or with added tokens."""
@@ -142,22 +135,15 @@ class Pretrained:
 
     @property
     def labels(self) -> list[str] | None:
-        """The labels of the stored head, in the order of its outputs, if it has any."""
-        if self.family.library == "timm":
-            return timm.labels(self.config)
-        names = self.config.get("id2label")
-        architectures = self.config.get("architectures") or ["Classification"]
-        if not names or not architectures[0].endswith("Classification"):
-            return None
-        return [str(names[index]) for index in sorted(names, key=int)]
+        return self.family.labels(self.config)
 
     @cached_property
     def image_processor(self) -> dict[str, Any]:
         """The preprocessor_config.json, which always names its `image_processor_type`."""
         if self.resolution:
             return resized(replace(self, resolution=None).image_processor, self.resolution)
-        if self.family.library == "timm":
-            return timm.image_processor(self.config)
+        if own := self.family.image_processor(self.config):
+            return own
         stored = self.files.optional_json(IMAGE_PROCESSOR)
         if not stored:
             self.files.confirm_absent(IMAGE_PROCESSOR)
@@ -194,7 +180,7 @@ class Pretrained:
                 "local copy with that setting."
             )
         # Older files hold the filters, which transformers computes again.
-        return {key: stored[key] for key in stored if key != "mel_filters"} | ours
+        return without(stored, ["mel_filters"]) | ours
 
     @cached_property
     def end_ids(self) -> list[int]:
@@ -321,31 +307,3 @@ class Pretrained:
 
 def _has_vocabulary(files: ModelFiles) -> bool:
     return any(file.name in VOCABULARIES for file in files.tokenizer_files())
-
-
-def _family(name: str, config: Settings) -> Family:
-    if architecture := timm.architecture(config):
-        if architecture not in TIMM_FAMILIES:
-            raise timm.refusal(name, architecture, TIMM_FAMILIES)
-        return TIMM_FAMILIES[architecture]
-    supported = ", ".join(FAMILIES)
-    kind = config.get("model_type")
-    family = FAMILIES.get(kind) if isinstance(kind, str) else None
-    modules = {  # Each is named as `module.Class`, perhaps after `repository--`.
-        str(code).rpartition("--")[2].partition(".")[0]
-        for key, code in (config.get("auto_map") or {}).items()
-        if key.startswith("AutoModel")
-    }
-    if modules - {family.built_in_code if family else None}:
-        raise UserError(
-            f"model.pretrained: {name} needs remote code, which jaxtrain never runs. "
-            f"{nearest(config)}If it is really one of {supported}, convert it: load it with that "
-            "class of transformers, call save_pretrained, and remove auto_map from the new "
-            "config.json."
-        )
-    if family is None:
-        raise UserError(
-            f"model.pretrained: {name} has model_type {kind!r}. {nearest(config)}"
-            f"Choose one of: {supported}."
-        )
-    return family

@@ -11,13 +11,11 @@ from jaxtrain.data.encoders.conversation import ConversationInput
 from jaxtrain.data.encoders.language import layout_template
 from jaxtrain.data.encoders.subwords import TokenInput
 from jaxtrain.data.encoders.text import FieldsInput, SentenceInput, TextInput
-from jaxtrain.hf import files, timm
+from jaxtrain.hf import files
 from jaxtrain.hf.pretrained import Pretrained
+from jaxtrain.hf.settings import without
 from jaxtrain.hf.tensors import Tensor, write_tensors
 from jaxtrain.hf.tokenizer import is_mislabelled
-
-_OF_THE_OLD_HEAD = {"id2label", "label2id", "num_labels", "_num_labels", "problem_type"}
-_OF_THE_OLD_FILES = {"_name_or_path", "torch_dtype", "finetuning_task", "auto_map"}
 
 
 def save_model(
@@ -28,13 +26,9 @@ def save_model(
     labels: Sequence[object] | None = None,
     problem_type: str | None = None,
 ) -> None:
-    """Writes a whole model. Paths that `weights` leaves out are copied from the base as they are.
-
-    `labels` names each output: the classes, or the target columns of a regression. `problem_type`
-    is transformers' name for the loss, by which its pipeline turns logits into scores.
-    """
+    """Writes a whole model. Paths that `weights` leaves out are copied from the base."""
     given = {path: Tensor.of(array) for path, array in weights.items()}
-    config = head_config(base, head, labels, problem_type)
+    config = base.family.with_head(base.config, head, labels, problem_type)
     write_model(base, folder, base.state_dict.save(head, given), config)
 
 
@@ -49,33 +43,16 @@ def write_model(
     floats = {tensor.dtype.name for tensor in tensors.values() if "float" in tensor.dtype.name}
     dtype = floats.pop() if len(floats) == 1 else "float32"
     typed = {
-        key: {name: value[name] for name in value if name != "torch_dtype"} | {"dtype": dtype}
+        key: without(value, ["torch_dtype"]) | {"dtype": dtype}
         for key, value in config.items()
         if isinstance(value, dict) and value.keys() & {"dtype", "torch_dtype"}
     }  # Each part of a multimodal model may name its own.
     files.write_json(folder / files.CONFIG, {**config, **typed, "dtype": dtype})
 
 
-def head_config(
-    base: Pretrained, head: str, labels: Sequence[object] | None, problem_type: str | None
-) -> dict[str, Any]:
-    """The base's config.json, changed to describe the new head."""
-    if base.family.library == "timm":
-        return timm.with_head(base.config, labels, problem_type)
-    stale = _OF_THE_OLD_HEAD | _OF_THE_OLD_FILES
-    config = {key: value for key, value in base.config.items() if key not in stale}
-    config["architectures"] = [base.family.name + base.family.head(base.settings, head).suffix]
-    if labels is not None:
-        config["id2label"] = {str(index): str(label) for index, label in enumerate(labels)}
-        config["label2id"] = {str(label): index for index, label in enumerate(labels)}
-    if problem_type is not None:
-        config["problem_type"] = problem_type
-    return config
-
-
 def write_preprocessor(base: Pretrained, folder: Path) -> None:
     """The tokenizer, image processor or feature extractor, and the settings for generation."""
-    if base.family.library == "timm":  # Its config.json holds all that.
+    if base.family.image_processor(base.config):  # Its config.json holds all that.
         return
     if base.family.modality == "image":
         files.write_json(folder / files.IMAGE_PROCESSOR, base.image_processor)
@@ -128,8 +105,7 @@ def tokenise_as_trained(folder: Path, inputs: TokenInput) -> None:
 def transcribe_in(folder: Path, language: str) -> None:
     """Makes transformers open each transcript as training did, and not guess its language."""
     stored = files.read_json(folder / files.GENERATION_CONFIG)
-    for key in ("forced_decoder_ids", "_from_model_config"):
-        stored.pop(key, None)
+    stored = without(stored, ["forced_decoder_ids", "_from_model_config"])
     named = {"language": language, "task": stored.get("task") or "transcribe"}
     files.write_json(folder / files.GENERATION_CONFIG, dict(sorted((stored | named).items())))
 

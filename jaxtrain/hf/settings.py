@@ -1,6 +1,6 @@
 """Reading the settings of a config.json."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from jaxtrain.errors import UserError
@@ -37,3 +37,7 @@ def activation(settings: Settings, key: str) -> str:
 
 def first_set(settings: Settings, *keys: str) -> Any:
     return next(settings[key] for key in keys if settings.get(key) is not None)
+
+
+def without(settings: Settings, keys: Collection[str]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key not in keys}

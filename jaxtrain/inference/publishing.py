@@ -13,8 +13,9 @@ from jaxtrain.checkpoints.ownership import DONE, SEAL, changed_files, sealed_fil
 from jaxtrain.config.schema import settings_in_force
 from jaxtrain.data.encoders.encoder import FILE_NAME as PREPROCESSING
 from jaxtrain.errors import UserError
-from jaxtrain.hf import files, timm
+from jaxtrain.hf import files
 from jaxtrain.hf.adapter import ADAPTER_WEIGHTS, MODEL_CONFIG, Adapter
+from jaxtrain.hf.families import timm
 from jaxtrain.hf.sentence_files import SENTENCE_FILES
 from jaxtrain.inference.signed import sign
 from jaxtrain.run_dir.folder import RunDir

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 from jaxtrain.data.encoders.image_processor import processor_settings
 from jaxtrain.data.encoders.images import ImageInput
 from jaxtrain.errors import UserError
-from jaxtrain.hf.families import TIMM_FAMILIES
+from jaxtrain.hf.families.timm import ARCHITECTURES
 from jaxtrain.hf.pretrained import Pretrained
 from jaxtrain.hf.saving import save_model
 from jaxtrain.inference.publishing import public_files
@@ -119,7 +119,7 @@ def test_gradients_and_pixels_match_timm(tmp_path, name):
 
 def test_every_architecture_has_the_tensors_that_it_has_in_timm(tmp_path):
     timm, torch = pytest.importorskip("timm"), pytest.importorskip("torch")
-    for name in TIMM_FAMILIES:
+    for name in ARCHITECTURES:
         base = Pretrained.open(write_config(tmp_path, name, model_args={}))
         model = PureModel(lambda rngs, base=base: base.build(HEAD, 1000, None, rngs))
         shapes, rows = model.params | model.buffers, base.family.rows(base.settings, HEAD)

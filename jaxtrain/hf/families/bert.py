@@ -1,4 +1,4 @@
-"""BERT: post-norm blocks, learned positions and token types."""
+"""BERT and its close relatives: post-norm blocks, learned positions and token types."""
 
 from flax import nnx
 
@@ -8,6 +8,7 @@ from jaxtrain.hf.settings import Settings, activation, first_set
 from jaxtrain.hf.weight_map import Row, each_block, embedding, layer_norm, linear
 from jaxtrain.models.blocks import PostNormBlock
 from jaxtrain.models.layers import TransformerSpec
+from jaxtrain.models.relative_bias import RelativeBias
 from jaxtrain.models.stems import TextStem
 from jaxtrain.models.transformer import TextTransformer
 
@@ -31,10 +32,7 @@ STEM_ROWS = [
 class Bert(Family):
     name = "Bert"
     prefix = "bert"
-    modality = "text"
     processor = "BertTokenizer"
-    attends = True
-    causal = False
     defaults = BLOCK_DEFAULTS | {
         "vocab_size": 30522,
         "max_position_embeddings": 512,
@@ -131,3 +129,165 @@ class Bert(Family):
                 bias="cls.predictions.bias",
             ),
         }
+
+
+class DistilBert(Bert):
+    """Without token types, and with no dropout after attention."""
+
+    name = "DistilBert"
+    prefix = "distilbert"
+    processor = "DistilBertTokenizer"
+    defaults = {
+        "vocab_size": 30522,
+        "max_position_embeddings": 512,
+        "dim": 768,
+        "n_layers": 6,
+        "n_heads": 12,
+        "hidden_dim": 3072,
+        "activation": "gelu",
+        "dropout": 0.1,
+        "attention_dropout": 0.1,
+        "seq_classif_dropout": 0.2,
+        "qa_dropout": 0.1,
+        "tie_word_embeddings": True,
+    }
+    aliases = {
+        "hidden_size": "dim",
+        "num_attention_heads": "n_heads",
+        "num_hidden_layers": "n_layers",
+    }
+    fixed = {"is_causal": False}
+    dropouts = ["dropout", "seq_classif_dropout", "qa_dropout"]
+    attention_dropouts = ["attention_dropout"]
+    ignored = ["*embeddings.position_ids"]
+    block_names = {
+        "attention/query": "attention.q_lin",
+        "attention/key": "attention.k_lin",
+        "attention/value": "attention.v_lin",
+        "attention/output": "attention.out_lin",
+        "attention_norm": "sa_layer_norm",
+        "mlp/up": "ffn.lin1",
+        "mlp/down": "ffn.lin2",
+        "mlp_norm": "output_layer_norm",
+    }
+
+    def spec(self, s: Settings) -> TransformerSpec:
+        return TransformerSpec(
+            width=s["dim"],
+            layers=s["n_layers"],
+            heads=s["n_heads"],
+            key_heads=s["n_heads"],
+            head_width=s["dim"] // s["n_heads"],
+            mlp_width=s["hidden_dim"],
+            activation=activation(s, "activation"),
+            epsilon=1e-12,
+            stem_dropout=s["dropout"],
+            attention_dropout=s["attention_dropout"],
+            mlp_dropout=s["dropout"],
+        )
+
+    def token_types(self, s: Settings) -> int:
+        return 0
+
+    def backbone_rows(self, s: Settings) -> list[Row]:
+        return STEM_ROWS + each_block(s["n_layers"], "transformer.layer", self.block_rows())
+
+    def heads(self, s: Settings) -> dict[str, Head]:
+        width, rate = s["dim"], s["seq_classif_dropout"]
+        return {
+            "classification": text_classifier(
+                width, "classifier", dense="pre_classifier", activation="relu", dropout=rate
+            ),
+            "token_classification": token_classifier(width, "classifier", dropout=s["dropout"]),
+            "question_answering": question_answering(width, dropout=s["qa_dropout"]),
+            "masked_lm": masked_lm(
+                s,
+                activation(s, "activation"),
+                dense="vocab_transform",
+                norm="vocab_layer_norm",
+                output="vocab_projector",
+                bias="vocab_projector.bias",
+            ),
+        }
+
+
+class Roberta(Bert):
+    """With other heads, and positions that start after the pad id."""
+
+    name = "Roberta"
+    prefix = "roberta"
+    processor = "RobertaTokenizer"
+    overrides_tokenizer = True
+    defaults = Bert.defaults | {"pad_token_id": 1, "vocab_size": 50265}
+
+    def first_position(self, s: Settings) -> int:
+        return s["pad_token_id"] + 1
+
+    def heads(self, s: Settings) -> dict[str, Head]:
+        rate = first_set(s, "classifier_dropout", "hidden_dropout_prob")
+        return super().heads(s) | {
+            "classification": text_classifier(
+                s["hidden_size"],
+                "classifier.out_proj",
+                dense="classifier.dense",
+                activation="tanh",
+                input_dropout=rate,
+                dropout=rate,
+            ),
+            "masked_lm": masked_lm(
+                s,
+                "gelu",
+                dense="lm_head.dense",
+                norm="lm_head.layer_norm",
+                output="lm_head.decoder",
+                bias="lm_head.bias",
+            ),
+        }
+
+
+class XLMRoberta(Roberta):
+    name = "XLMRoberta"
+    processor = "XLMRobertaTokenizer"
+    defaults = Roberta.defaults | {"vocab_size": 30522}
+
+
+class MPNet(Roberta):
+    """Without token types. Its layers share a learned bias by distance."""
+
+    name = "MPNet"
+    prefix = "mpnet"
+    processor = "MPNetTokenizer"
+    overrides_tokenizer = False
+    defaults = BLOCK_DEFAULTS | {
+        "vocab_size": 30527,
+        "max_position_embeddings": 512,
+        "tie_word_embeddings": True,
+    }
+    buckets, max_distance = 32, 128  # transformers uses these, whatever the config says.
+    fixed = {"relative_attention_num_buckets": buckets, "is_decoder": False, "is_causal": False}
+    dropouts = ["hidden_dropout_prob"]
+    block_names = Roberta.block_names | {
+        "attention/query": "attention.attn.q",
+        "attention/key": "attention.attn.k",
+        "attention/value": "attention.attn.v",
+        "attention/output": "attention.attn.o",
+        "attention_norm": "attention.LayerNorm",
+    }
+
+    def first_position(self, s: Settings) -> int:
+        return 2  # Whatever the pad id is, as in transformers.
+
+    def token_types(self, s: Settings) -> int:
+        return 0
+
+    def backbone(self, s: Settings, rngs: nnx.Rngs) -> TextTransformer:
+        spec, stem = self.spec(s), self.stem(s, rngs)
+        bias = RelativeBias(spec.heads, self.buckets, self.max_distance, causal=False, rngs=rngs)
+        return TextTransformer(spec, stem, rngs, PostNormBlock, position_bias=bias)
+
+    def backbone_rows(self, s: Settings) -> list[Row]:
+        blocks = each_block(s["num_hidden_layers"], "encoder.layer", self.block_rows())
+        return STEM_ROWS + embedding("position_bias", "encoder.relative_attention_bias") + blocks
+
+    def heads(self, s: Settings) -> dict[str, Head]:
+        return super().heads({**s, "classifier_dropout": None})

@@ -17,7 +17,6 @@ class ConvNext(Family):
     modality = "image"
     processor = "ConvNextImageProcessor"
     attends = False
-    causal = False
     defaults = {
         "num_channels": 3,
         "patch_size": 4,

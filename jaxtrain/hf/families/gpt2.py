@@ -14,9 +14,7 @@ from jaxtrain.models.transformer import TextTransformer
 class GPT2(Family):
     name = "GPT2"
     prefix = "transformer"
-    modality = "text"
     processor = "GPT2Tokenizer"
-    attends = True
     causal = True
     defaults = {
         "vocab_size": 50257,

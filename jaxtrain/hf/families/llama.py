@@ -1,4 +1,4 @@
-"""Llama: causal pre-norm blocks with RMS norms, a gated MLP, grouped heads and rotary positions."""
+"""Llama and its close relatives."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -19,11 +19,11 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 class Llama(Family):
+    """Causal pre-norm blocks with RMS norms, a gated MLP, grouped heads and rotary positions."""
+
     name = "Llama"
     prefix = "model"
-    modality = "text"
     processor = "TokenizersBackend"
-    attends = True
     causal = True
     defaults = {
         "vocab_size": 32000,
@@ -132,3 +132,143 @@ def with_windows(
     if SLIDING in kinds and not (window and window > 0):
         raise ValueError(f"layer_types has {SLIDING}, but no sliding_window is in use")
     return [replace(spec, window=window if kind == SLIDING else None) for kind in kinds]
+
+
+class Mistral(Llama):
+    """Without biases, and perhaps with a sliding window."""
+
+    name = "Mistral"
+    overrides_tokenizer = True
+    defaults = Llama.defaults | {
+        "max_position_embeddings": 131072,
+        "intermediate_size": 14336,
+        "num_key_value_heads": 8,
+        "sliding_window": 4096,
+    }
+
+    def spec(self, s: Settings) -> TransformerSpec:
+        return super().spec({**s, "attention_bias": False, "mlp_bias": False})
+
+    def layers(self, s: Settings) -> list[TransformerSpec]:
+        spec, window = self.spec(s), s["sliding_window"]
+        return with_windows(s, spec, window, [window is not None] * spec.layers)
+
+
+class Phi3(Mistral):
+    """Phi-3, 3.5 and 4 have fused matrices, and may rotate only part of each head."""
+
+    name = "Phi3"
+    built_in_code = "modeling_phi3"
+    defaults = Llama.defaults | {
+        "vocab_size": 32064,
+        "max_position_embeddings": 4096,
+        "original_max_position_embeddings": 4096,
+        "hidden_size": 3072,
+        "intermediate_size": 8192,
+        "rms_norm_eps": 1e-5,
+        "sliding_window": None,
+        "resid_pdrop": 0.0,
+    }
+    dropouts = [*Llama.dropouts, "resid_pdrop"]
+    partial_rotary = True
+
+    def spec(self, s: Settings) -> TransformerSpec:
+        spec, rate = super().spec(_with_longrope(s)), s["resid_pdrop"]
+        return replace(spec, attention_output_dropout=rate, mlp_dropout=rate)
+
+    def layers(self, s: Settings) -> list[TransformerSpec]:
+        return super().layers({**s, "layer_types": None})
+
+    def max_positions(self, s: Settings) -> int:
+        return super().max_positions(_with_longrope(s))
+
+    def block_rows(self, spec: TransformerSpec) -> list[Row]:
+        fused = ["attention/query", "attention/key", "attention/value"]
+        [attention] = linear(fused, "self_attn.qkv_proj", bias=False)
+        return [
+            *rms_norm("attention_norm", "input_layernorm"),
+            attention._replace(shares=(spec.heads, spec.key_heads, spec.key_heads)),
+            *linear("attention/output", "self_attn.o_proj", bias=False),
+            *rms_norm("mlp_norm", "post_attention_layernorm"),
+            *linear(["mlp/gate", "mlp/up"], "mlp.gate_up_proj", bias=False),
+            *linear("mlp/down", "mlp.down_proj", bias=False),
+        ]
+
+
+def _with_longrope(s: Settings) -> Settings:
+    """The first checkpoints had other names for it."""
+    rope = rotary.parameters(s)
+    if rope["rope_type"] not in ("su", "yarn"):
+        return s
+    return {**s, "rope_scaling": rope | {"rope_type": "longrope"}}
+
+
+class _Qwen(Llama):
+    processor = "Qwen2Tokenizer"
+    defaults = Llama.defaults | {
+        "vocab_size": 151936,
+        "max_position_embeddings": 32768,
+        "intermediate_size": 22016,
+        "num_key_value_heads": 32,
+        "use_sliding_window": False,
+        "max_window_layers": 28,
+    }
+
+    def layers(self, s: Settings) -> list[TransformerSpec]:
+        """Despite its name, `max_window_layers` counts the first layers, which have no window."""
+        spec = self.spec(s)
+        window = s.get("sliding_window", 4096) if s["use_sliding_window"] else None
+        slides = (window and index >= s["max_window_layers"] for index in range(spec.layers))
+        return with_windows(s, spec, window, slides)
+
+
+class Qwen2(_Qwen):
+    """Its queries, keys and values have biases."""
+
+    name = "Qwen2"
+    overrides_tokenizer = True
+
+    def spec(self, s: Settings) -> TransformerSpec:
+        like_llama = super().spec(s)
+        return replace(like_llama, query_key_value_bias=True, output_bias=False, mlp_bias=False)
+
+
+class Qwen3(_Qwen):
+    """It normalises queries and keys."""
+
+    name = "Qwen3"
+    defaults = _Qwen.defaults | {"head_dim": 128}
+
+    def spec(self, s: Settings) -> TransformerSpec:
+        return replace(super().spec(s), query_key_norm=True, mlp_bias=False)
+
+
+class SmolLM3(Llama):
+    """Every fourth layer has no positional encoding."""
+
+    name = "SmolLM3"
+    defaults = Llama.defaults | {
+        "vocab_size": 128256,
+        "max_position_embeddings": 32768,
+        "hidden_size": 2048,
+        "num_hidden_layers": 36,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "rope_theta": 2_000_000.0,
+        "no_rope_layers": None,
+        "no_rope_layer_interval": 4,
+        "use_sliding_window": False,
+        "sliding_window": None,
+        "tie_word_embeddings": True,
+    }
+
+    def layers(self, s: Settings) -> list[TransformerSpec]:
+        spec, window = self.spec(s), s["sliding_window"]
+        # Despite its name, `no_rope_layers` has a 1 for each layer that does use RoPE.
+        listed, interval = s["no_rope_layers"], s["no_rope_layer_interval"]
+        uses_rope = [listed[i] if listed else (i + 1) % interval for i in range(spec.layers)]
+        slides = (s["use_sliding_window"] and window and not rope for rope in uses_rope)
+        return [
+            own if rope else replace(own, rotary=(), rotary_gain=1.0)
+            for own, rope in zip(with_windows(s, spec, window, slides), uses_rope, strict=True)
+        ]

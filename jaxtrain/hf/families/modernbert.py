@@ -22,11 +22,8 @@ POOLINGS = {"first": {"classifier_pooling": "cls"}, "mean": {"classifier_pooling
 class ModernBert(Family):
     name = "ModernBert"
     prefix = "model"
-    modality = "text"
     processor = "PreTrainedTokenizerFast"
     overrides_tokenizer = True
-    attends = True
-    causal = False
     defaults = {
         "vocab_size": 50368,
         "max_position_embeddings": 8192,

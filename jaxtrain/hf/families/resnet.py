@@ -16,7 +16,6 @@ class ResNet(Family):
     modality = "image"
     processor = "ConvNextImageProcessor"
     attends = False
-    causal = False
     defaults = {
         "num_channels": 3,
         "embedding_size": 64,

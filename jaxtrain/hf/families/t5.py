@@ -22,10 +22,7 @@ _EMBEDDINGS = "shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tok
 class T5(Family):
     name = "T5"
     prefix = ""
-    modality = "text"
     processor = "T5Tokenizer"
-    attends = True
-    causal = False
     defaults = {
         "vocab_size": 32128,
         "d_model": 512,

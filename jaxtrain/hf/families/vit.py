@@ -1,4 +1,4 @@
-"""ViT: pre-norm blocks over the patches of an image."""
+"""ViT and DINOv2: pre-norm blocks over the patches of an image."""
 
 from dataclasses import replace
 
@@ -9,9 +9,10 @@ from jaxtrain.hf.family import Family
 from jaxtrain.hf.heads import Head, image_classifier
 from jaxtrain.hf.settings import Settings
 from jaxtrain.hf.weight_map import CONVOLUTION, Codec, Row, each_block, layer_norm, linear, tensor
+from jaxtrain.models.blocks import FeedForward, GatedFeedForward, LayerScaleBlock
 from jaxtrain.models.layers import TransformerSpec
-from jaxtrain.models.stems import PatchStem
-from jaxtrain.models.transformer import ImageTransformer
+from jaxtrain.models.stems import AnySizePatchStem, PatchStem
+from jaxtrain.models.transformer import ImageTransformer, PoolingImageTransformer
 
 UNDER_ONE_AXIS = Codec(lambda x: x[0], lambda x: x[None])
 UNDER_TWO_AXES = Codec(lambda x: x[0, 0], lambda x: x[None, None])
@@ -28,8 +29,6 @@ class ViT(Family):
     prefix = "vit"
     modality = "image"
     processor = "ViTImageProcessor"
-    attends = True
-    causal = False
     defaults = BLOCK_DEFAULTS | {
         "hidden_dropout_prob": 0.0,
         "attention_probs_dropout_prob": 0.0,
@@ -84,6 +83,59 @@ class ViT(Family):
 
     def heads(self, s: Settings) -> dict[str, Head]:
         return {"classification": image_classifier(s["hidden_size"], "classifier")}
+
+
+class Dinov2(ViT):
+    """With layer scale and stochastic depth. It reads images of any size."""
+
+    name = "Dinov2"
+    prefix = "dinov2"
+    processor = "BitImageProcessor"
+    defaults = ViT.defaults | {
+        "patch_size": 14,
+        "layer_norm_eps": 1e-6,
+        "mlp_ratio": 4,
+        "use_swiglu_ffn": False,
+        "drop_path_rate": 0.0,
+    }
+    dropouts = ["hidden_dropout_prob", "drop_path_rate"]
+    ignored = []
+    carried = ["*embeddings.mask_token"]
+    renamed = {**RENAMED_ATTENTION, "weights_out": "down_proj"}
+    split = {"weights_in": ("gate_proj", "up_proj")}
+
+    def spec(self, s: Settings) -> TransformerSpec:
+        width, gated = int(s["hidden_size"] * s["mlp_ratio"]), s["use_swiglu_ffn"]
+        mlp = {  # SwiGLU's three matrices have about the weights of two.
+            "intermediate_size": (int(width * 2 / 3) + 7) // 8 * 8 if gated else width,
+            "hidden_act": "silu" if gated else s["hidden_act"],
+        }
+        like_vit, rate = super().spec({**s, **mlp}), s["drop_path_rate"]
+        return replace(like_vit, attention_output_dropout=0.0, mlp_dropout=0.0, path_dropout=rate)
+
+    def patch_grid(self, s: Settings) -> None:
+        return None
+
+    def backbone(self, s: Settings, rngs: nnx.Rngs) -> nnx.Module:
+        stem = self.stem(AnySizePatchStem, s, rngs)
+        mlp = GatedFeedForward if s["use_swiglu_ffn"] else FeedForward
+        return PoolingImageTransformer(self.spec(s), stem, rngs, LayerScaleBlock, mlp)
+
+    def block_rows(self, s: Settings) -> list[Row]:
+        gated = s["use_swiglu_ffn"]
+        up = (["mlp/gate", "mlp/up"], "mlp.weights_in") if gated else (["mlp/up"], "mlp.fc1")
+        return [
+            *layer_norm("attention_norm", "norm1"),
+            *attention_rows(s),
+            *tensor("attention_scale/scale", "layer_scale1.lambda1"),
+            *layer_norm("mlp_norm", "norm2"),
+            *linear(*up),
+            *linear("mlp/down", "mlp.weights_out" if gated else "mlp.fc2"),
+            *tensor("mlp_scale/scale", "layer_scale2.lambda1"),
+        ]
+
+    def heads(self, s: Settings) -> dict[str, Head]:
+        return {"classification": image_classifier(2 * s["hidden_size"], "classifier")}
 
 
 def pair(size: int | list[int]) -> tuple[int, int]:

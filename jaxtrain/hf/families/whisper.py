@@ -45,8 +45,6 @@ class Whisper(Family):
     prefix = "model"
     modality = "audio"
     processor = "WhisperTokenizer"
-    attends = True
-    causal = False
     defaults = {
         "d_model": 384,
         "encoder_layers": 4,

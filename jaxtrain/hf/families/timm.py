@@ -1,12 +1,15 @@
-"""timm's ResNets: plain, wide and ResNeXt, with its deeper stems and pooling shortcuts."""
+"""timm's ResNets: plain, wide and ResNeXt, with its deeper stems and pooling shortcuts.
 
+Their config.json is timm's own. It also holds the labels, and says how pictures are prepared.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 from jaxtrain.data.encoders.image_processor import TIMM, processor_settings
-from jaxtrain.hf import timm
 from jaxtrain.hf.families.resnet import ResNet, conv_and_norm
 from jaxtrain.hf.heads import Head, image_classifier
-from jaxtrain.hf.settings import Settings, not_implemented
+from jaxtrain.hf.settings import Settings, not_implemented, without
 from jaxtrain.hf.weight_map import Row, within
 from jaxtrain.models.resnet import ResNetSpec
 
@@ -54,18 +57,25 @@ _ARGUMENTS = {
     "drop_path_rate": 0.0,
     "zero_init_last": True,  # Only for fresh weights.
 }
+_OF_THE_OLD_HEAD = ("label_names", "label_descriptions", "label_offset", "problem_type")
+_OF_THE_OLD_SIZE = ("test_input_size", "test_crop_pct", "test_pool_size", "pool_size")
+
+
+def architecture(config: Settings) -> str | None:
+    """Such as `resnet18`. None if the config is not timm's."""
+    is_timms = "model_type" not in config and isinstance(config.get("architecture"), str)
+    return config["architecture"] if is_timms else None
 
 
 class TimmResNet(ResNet):
-    library = "timm"
     prefix = ""
     processor = TIMM
     defaults = {}
     fixed = {}
-    dropouts = [*timm.DROPOUTS]
+    dropouts = ["drop_rate", "drop_path_rate"]
 
     def spec(self, s: Settings) -> ResNetSpec:
-        a = arguments(s)
+        a = self._arguments(s)
         width = a["stem_width"]
         stems = {"": (), "deep": (width, width), "deep_tiered": (3 * (width // 4), width)}
         if a["stem_type"] not in stems:
@@ -84,8 +94,8 @@ class TimmResNet(ResNet):
         )
 
     def check(self, s: Settings) -> object:
-        processor_settings(timm.image_processor(s))
-        timm.labels(s)
+        processor_settings(self.image_processor(s))
+        self.labels(s)
         return self.backbone_rows(s)
 
     def backbone_rows(self, s: Settings) -> list[Row]:
@@ -108,9 +118,50 @@ class TimmResNet(ResNet):
         return table
 
     def heads(self, s: Settings) -> dict[str, Head]:
-        width, rate = self.spec(s).widths[-1], arguments(s)["drop_rate"]
+        width, rate = self.spec(s).widths[-1], self._arguments(s)["drop_rate"]
         return {"classification": image_classifier(width, "fc", dropout=rate)}
 
+    def labels(self, config: Settings) -> list[str] | None:
+        """Classes without names have their numbers. timm keeps ImageNet's in its own package."""
+        described = {**config["pretrained_cfg"], **config}
+        names = described.get("label_names") or {}
+        names = dict(enumerate(names)) if isinstance(names, list) else names
+        named = {str(index): str(name) for index, name in names.items()}
+        numbers = map(str, range(described.get("num_classes", 1000)))
+        return [named.get(number, number) for number in numbers] or None
 
-def arguments(s: Settings) -> dict[str, Any]:
-    return _ARGUMENTS | ARCHITECTURES[s["architecture"]] | timm.model_arguments(s, _ARGUMENTS)
+    def image_processor(self, config: Settings) -> dict[str, Any]:
+        described = dict(config["pretrained_cfg"])
+        given = {key: value for key, value in described.items() if value is not None}
+        channels, *sides = given.get("input_size", (3, 224, 224))
+        channels = dict(config.get("model_args") or {}).get("in_chans", channels)
+        return given | {"input_size": [channels, *sides], "image_processor_type": TIMM}
+
+    def with_resolution(self, config: dict[str, Any], size: tuple[int, int]) -> dict[str, Any]:
+        input_size = [self.image_processor(config)["input_size"][0], *size]
+        described = without(config["pretrained_cfg"], _OF_THE_OLD_SIZE)
+        return config | {"pretrained_cfg": described | {"input_size": input_size}}
+
+    def with_head(
+        self, config: Settings, head: str, labels: Sequence[object] | None, problem_type: str | None
+    ) -> dict[str, Any]:
+        if labels is None:
+            return dict(config)
+        count, new = {"num_classes": len(labels)}, without(config, _OF_THE_OLD_HEAD)
+        new |= count | {"label_names": [str(label) for label in labels]}
+        new["pretrained_cfg"] = without(config["pretrained_cfg"], _OF_THE_OLD_HEAD) | count
+        if "num_classes" in (config.get("model_args") or {}):
+            new["model_args"] = config["model_args"] | count
+        return new | ({"problem_type": problem_type} if problem_type else {})
+
+    def _arguments(self, s: Settings) -> dict[str, Any]:
+        """What timm builds the network with, and the rates of `model.dropout`."""
+        given = {"in_chans": self.image_processor(s)["input_size"][0]}
+        given |= {"global_pool": s.get("global_pool", "avg")}
+        given |= s.get("model_args") or {}
+        for key in given.keys() - {"in_chans", "global_pool", "num_classes", *_ARGUMENTS}:
+            raise not_implemented(f"model_args.{key}", given[key], ", ".join(_ARGUMENTS))
+        if given["global_pool"] != "avg":
+            raise not_implemented("global_pool", given["global_pool"], "'avg'")
+        rates = {key: s[key] for key in self.dropouts if key in s}
+        return _ARGUMENTS | ARCHITECTURES[s["architecture"]] | given | rates
