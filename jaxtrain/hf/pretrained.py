@@ -205,8 +205,8 @@ class Pretrained:
         if self.resolution:
             old = self.family.patch_grid(self.family.settings(self.config))
             if old and (new := self.family.patch_grid(self.settings)):
-                return stored.regridded(old, new)
-        return stored.grown() if self.is_grown else stored
+                return stored.with_patch_grid(old, new)
+        return stored.with_resized_embeddings() if self.is_grown else stored
 
     def tokenizer(self) -> Any:
         """transformers' tokenizer."""

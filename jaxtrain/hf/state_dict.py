@@ -89,7 +89,7 @@ class StateDict:
             raise JaxtrainError(f"Cannot save {some(missing)}: {self.name} has no such weight.")
         return row.save([parts[path] for path in row.ours])
 
-    def grown(self) -> "StateDict":
+    def with_resized_embeddings(self) -> "StateDict":
         """With each tensor that has a row for each token padded to `vocab_size`."""
         by_token = {(TOKEN_EMBEDDING,), ("decoder/tokens/embedding",)}
         by_token |= {("head/embedding",), ("head/bias",)}
@@ -98,7 +98,7 @@ class StateDict:
         padded = {name: _padded(self.tensors[name], size) for name in names & self.tensors.keys()}
         return replace(self, tensors={**self.tensors, **padded})
 
-    def regridded(self, old: tuple[int, int], new: tuple[int, int]) -> "StateDict":
+    def with_patch_grid(self, old: tuple[int, int], new: tuple[int, int]) -> "StateDict":
         """With the position embeddings interpolated to another grid of patches."""
         rows = self.family.rows(self.settings, "classification")
         [row] = (row for row in rows if row.ours == ("backbone/stem/positions/embedding",))
@@ -131,7 +131,7 @@ class StateDict:
         return [name for name in self.tensors.keys() - known if not _matches(name, patterns)]
 
     def _carried(self) -> dict[str, Tensor]:
-        """A bare backbone's gain its prefix, unless the patterns place them outside it."""
+        """Those only transformers needs. Any inside the backbone are named with its prefix."""
         prefix, patterns, carried = f"{self.family.prefix}.", self.family.carried, {}
         for name in (name for name in self.tensors if _matches(name, patterns)):
             inside = prefix + name.removeprefix(prefix) if self.family.prefix else name

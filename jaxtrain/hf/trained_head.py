@@ -1,6 +1,5 @@
 """What a checkpoint was trained to do, as far as its own files say."""
 
-from dataclasses import dataclass
 from functools import cached_property
 
 from jaxtrain.errors import UserError
@@ -8,14 +7,14 @@ from jaxtrain.hf.heads import OUTPUT_KERNEL, Head
 from jaxtrain.hf.pretrained import Pretrained
 
 
-@dataclass(frozen=True)
 class TrainedHead:
-    model: Pretrained
-
-    @property
-    def architecture(self) -> str | None:
+    def __init__(self, model: Pretrained) -> None:
+        self.model = model
+        self.architecture: str | None = next(iter(model.config.get("architectures") or ()), None)
         """transformers' class, such as `BertForMaskedLM`."""
-        return next(iter(self.model.config.get("architectures") or ()), None)
+        self.problem_type: str | None = model.config.get("problem_type")
+        """transformers' name for the loss, where a head serves several."""
+        self.is_multi_label = self.problem_type == "multi_label_classification"
 
     @cached_property
     def name(self) -> str | None:
@@ -25,15 +24,6 @@ class TrainedHead:
             return next((name for name in heads if heads[name].rows and self._stores(name)), None)
         found = [name for name, head in heads.items() if architecture.endswith(head.suffix)]
         return max(found, key=lambda name: len(heads[name].suffix), default=None)
-
-    @property
-    def problem_type(self) -> str | None:
-        """transformers' name for the loss, where a head serves several."""
-        return self.model.config.get("problem_type")
-
-    @property
-    def is_multi_label(self) -> bool:
-        return self.problem_type == "multi_label_classification"
 
     @cached_property
     def labels(self) -> list[str]:

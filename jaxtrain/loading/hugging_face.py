@@ -79,10 +79,10 @@ class HuggingFaceModel(ModelSource):
         base, tokenizer = self.base, self.base.tokenizer_source
         if base.family.modality == "image":
             return ModelNeeds("images", image_processor=base.image_processor, labels=base.labels)
-        if hears := base.family.modality == "audio":
+        if is_audio := base.family.modality == "audio":
             base.feature_extractor()  # Refuses one that is not implemented, before any work.
         return ModelNeeds(
-            "audio" if hears else "tokenizer",
+            "audio" if is_audio else "tokenizer",
             tokenizer=lambda: self.base.tokenizer(),
             tokenizer_id=tokenizer.commit or hash_files(tokenizer.tokenizer_files()),
             max_positions=base.max_positions,

@@ -2,7 +2,8 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from jaxtrain.compiler import Compiler, Program, shardings_of, total_bytes
+from jaxtrain.config.model import ModelConfig
 from jaxtrain.data.dataset import Dataset
 from jaxtrain.data.encoders.encoder import Encoder
 from jaxtrain.data.streams import Batch
@@ -23,8 +26,8 @@ from jaxtrain.hardware.stacks import layer_paths, like_layers, stack_of, stacked
 from jaxtrain.hardware.transfers import OnDevice, upload_stack
 from jaxtrain.hf.tensors import Reader, Tensor
 from jaxtrain.kernels.quantized import quantize, quantized_like
-from jaxtrain.loading.freezing import Freezing, freeze
 from jaxtrain.loading.source import ModelSource
+from jaxtrain.models.layers import FixedEmbedding
 from jaxtrain.models.pure_model import SCALES, Mode, PureModel, Shapes, Weights
 from jaxtrain.tasks.task import OnBatch
 
@@ -47,11 +50,16 @@ class Model(PureModel):
         task = source.task
         for key in source.unused_settings(encoder):
             logger.warning("%s has no effect on these inputs. Remove it.", key)
-        self.trainable, self.changing_buffers, self.frozen, self.frozen_modules = (
-            freeze(self, source.settings, keeps_head=task.scores_vocabulary)
-            if trains
-            else Freezing({}, {}, self.params | self.buffers, frozenset())
-        )
+        self.trainable = self._trainable() if trains else {}
+        self.frozen_modules = self._frozen_modules() if trains else frozenset()
+        """Those that stay in inference mode."""
+        self.changing_buffers = {
+            path: like
+            for path, like in self.buffers.items()
+            if trains and not _owners({path}) & self.frozen_modules
+        }
+        changing = self.trainable | self.changing_buffers
+        self.frozen = {p: s for p, s in (self.params | self.buffers).items() if p not in changing}
         stacks = source.traits.attends and not task.opens_model
         folders = Counter(path.rpartition("/")[0] for path in self.modules)
         self._depths = {folder: stacks * folders[folder] for folder in _BLOCKS}
@@ -178,6 +186,25 @@ class Model(PureModel):
 
         return write
 
+    def _trainable(self) -> Shapes:
+        source = self.source
+        frozen = _frozen_paths(list(self.params), source.settings, source.task.scores_vocabulary)
+        frozen |= {f"{p}/embedding" for p, kind in self.modules.items() if kind is FixedEmbedding}
+        params = {path: like for path, like in self.params.items() if path not in frozen}
+        if not params:
+            raise UserError(
+                "model.freeze leaves nothing to train. Freeze less, or use model.lora."
+                if frozen
+                else "The model has no parameters to train. Wrap its weights in nnx.Param."
+            )
+        return params
+
+    def _frozen_modules(self) -> frozenset[str]:
+        paths = _owners(self.params) - _owners(self.trainable)
+        if self.source.settings.lora:  # As in peft, the base keeps its dropout.
+            paths = {p for p in paths if issubclass(self.modules.get(p, object), nnx.BatchNorm)}
+        return frozenset(paths)
+
     def _on_host(self, path: str) -> bool:
         """Whether the host reads or makes it. Only a head may need the stored files to tell."""
         path = layer_paths(path)[0]
@@ -204,3 +231,38 @@ class Model(PureModel):
             return self.stored[path]()
         assert self.source.fresh_weight is not None
         return self.source.fresh_weight(path, self.params[path].shape, self._seed)
+
+
+def _owners(paths: Iterable[str]) -> set[str]:
+    """Every module that holds one of these weights, however deep inside."""
+    split = [path.split("/") for path in paths]
+    return {"/".join(parts[:depth]) for parts in split for depth in range(1, len(parts))}
+
+
+def _frozen_paths(paths: list[str], settings: ModelConfig, keeps_head: bool) -> set[str]:
+    """With LoRA, a language model `keeps_head`: it is pretrained, and very large."""
+    backbone = {path for path in paths if not path.startswith("head/")}
+    if settings.lora:
+        candidates = paths if keeps_head else backbone
+        return {path for path in candidates if "/lora_" not in path}
+    if settings.freeze == "backbone":
+        if settings.factory and len(backbone) == len(paths):
+            raise UserError(
+                "model.freeze: backbone trains the module's attribute `head`, and it has none. "
+                "Name the last layer so, or give a list of path patterns."
+            )
+        return backbone
+    frozen: set[str] = set()
+    for pattern in settings.freeze or ():
+        if not (matched := {path for path in paths if _matches(path, pattern)}):
+            raise UserError(
+                f"model.freeze: {pattern!r} matches no parameter. Paths look like {paths[0]}; "
+                "`jaxtrain plan` lists them."
+            )
+        frozen |= matched
+    return frozen
+
+
+def _matches(path: str, pattern: str) -> bool:
+    """A pattern matches any run of whole path parts, so `layers/1` does not match `layers/10`."""
+    return fnmatchcase(f"/{path}/", f"*/{pattern.replace('.', '/').strip('/')}/*")
