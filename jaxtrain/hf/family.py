@@ -171,10 +171,6 @@ class Family(ABC):
         """The weight map of the backbone and one head."""
         top = self.head(s, head)
         backbone = within("backbone", self.prefix, self.backbone_rows(s))
-        if not top.prefixed:
-            backbone = [
-                r._replace(theirs=r.theirs.removeprefix(f"{self.prefix}.")) for r in backbone
-            ]
         return [
             row._replace(copies=top.tied) if row.ours == (TOKEN_EMBEDDING,) else row
             for row in backbone + top.rows

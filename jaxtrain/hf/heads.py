@@ -28,8 +28,6 @@ class Head(NamedTuple):
     """If config.json can choose how a text is pooled: the settings for each `model.pooling`."""
     averages: bool = False
     """Whether it reads the mean of a text's tokens."""
-    prefixed: bool = True
-    """False if transformers' class holds the backbone's parts itself, with no `Family.prefix`."""
 
     def row(self, path: str) -> Row | None:
         return next((row for row in self.rows if path in row.ours), None)

@@ -119,13 +119,19 @@ class Whisper(Family):
     def heads(self, s: Settings) -> dict[str, Head]:
         return {"classification": self._classifier(s), "seq2seq": self._decoder(s)}
 
+    def rows(self, s: Settings, head: str) -> list[Row]:
+        rows = super().rows(s, head)
+        if head == "classification":  # That class holds the encoder itself, with no `prefix`.
+            return [row._replace(theirs=row.theirs.removeprefix("model.")) for row in rows]
+        return rows
+
     def _classifier(self, s: Settings) -> Head:
         def attach(backbone: nnx.Module, outputs: int, rngs: nnx.Rngs) -> audio.AudioClassifier:
             head = audio.ProjectedClassifier(s["d_model"], s["classifier_proj_size"], outputs, rngs)
             return audio.AudioClassifier(backbone, head)
 
         rows = linear("head/projector", "projector") + linear(OUTPUT_LAYER, "classifier")
-        return Head("ForAudioClassification", None, attach, rows, prefixed=False)
+        return Head("ForAudioClassification", None, attach, rows)
 
     def _decoder(self, s: Settings) -> Head:
         spec, size = replace(self.spec(s, "decoder"), causal=True), s["vocab_size"]
