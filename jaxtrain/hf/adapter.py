@@ -6,10 +6,8 @@ adapters become one of the summed rank: first factors side by side, second ones 
 
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -85,42 +83,25 @@ def open_adapter(file: Path) -> dict[str, Tensor]:
     return {name.removeprefix(_PREFIX): tensor for name, tensor in open_tensors(file).items()}
 
 
-@dataclass(frozen=True)
 class Adapter:
     """A folder that `save_adapter` wrote."""
 
-    folder: Path
-    base_name: str
-    base_revision: str | None
-    head: str
-    rank: int
-    alpha: float
-    targets: list[str]
-    model_config: dict[str, Any]
-    base_weights: list[int] | None
-    """Their checksums, if the base was a run's `base/`, which a later run may take over."""
-
-    @classmethod
-    def open(cls, folder: Path) -> "Adapter":
+    def __init__(self, folder: Path) -> None:
         if not (folder / MODEL_CONFIG).is_file():
             raise UserError(
                 f"{folder} is not an adapter that jaxtrain saved. Merge it with peft's "
                 "merge_and_unload, and give the folder that save_pretrained then writes."
             )
         peft = files.read_json(folder / files.ADAPTER_CONFIG)
-        model_config = files.read_json(folder / MODEL_CONFIG)
-        ours = model_config.pop("jaxtrain")
-        return cls(
-            folder=folder,
-            base_name=peft["base_model_name_or_path"],
-            base_revision=peft["revision"],
-            head="classification" if ours["task"] == "regression" else ours["task"],  # Format 1.
-            rank=peft["r"],
-            alpha=peft["lora_alpha"],
-            targets=ours["lora_targets"],
-            model_config=model_config,
-            base_weights=ours.get("base_weights"),
-        )
+        self.folder, self.model_config = folder, files.read_json(folder / MODEL_CONFIG)
+        self.base_name: str = peft["base_model_name_or_path"]
+        self.base_revision: str | None = peft["revision"]
+        self.scale: float = peft["lora_alpha"] / peft["r"]
+        ours = self.model_config.pop("jaxtrain")
+        self.head = "classification" if ours["task"] == "regression" else ours["task"]  # Format 1.
+        self.targets: list[str] = ours["lora_targets"]
+        self.base_weights: list[int] | None = ours.get("base_weights")
+        """Their checksums, if the base was a run's `base/`, which a later run may take over."""
 
     def tensors(self, base: Pretrained) -> dict[str, Tensor]:
         """The adapters and the saved head by our paths, to be laid over the base's."""
@@ -146,7 +127,7 @@ def merge_adapter(
     adapter_folder: Path, base: Pretrained, out: Path, rounding: Rounding = "stochastic"
 ) -> None:
     """Writes the adapted model as a whole one, at the base's precision."""
-    adapter = Adapter.open(adapter_folder)
+    adapter = Adapter(adapter_folder)
     if base.family.modality == "image":  # It may have been trained at another resolution.
         processor = files.read_json(adapter_folder / files.IMAGE_PROCESSOR)
         base = base.with_resolution(processor_settings(processor)["shape"])
@@ -174,7 +155,7 @@ def merged_tensors(
     def merge(layer: str) -> np.ndarray:
         change = trained[f"{layer}/lora_a"].read() @ trained[f"{layer}/lora_b"].read()
         kernel = stored[f"{layer}/kernel"].read()
-        total = kernel.astype(np.float32) + adapter.alpha / adapter.rank * change
+        total = kernel.astype(np.float32) + adapter.scale * change
         if rounding == "stochastic":
             return round_stochastically(total, kernel.dtype)
         return total.astype(kernel.dtype) if rounding else total

@@ -50,7 +50,7 @@ def export_folder(folder: Path, format: str, out: Path) -> None:
     check_out(out)
     with replacing_folder(out.resolve()) as unfinished:
         if format == "hf" and settings.lora:
-            merge_adapter(folder, base_of(Adapter.open(folder)), unfinished)
+            merge_adapter(folder, base_of(Adapter(folder)), unfinished)
             # With these, jaxtrain reads rows for the export as it does for the run.
             shutil.copyfile(folder / PREPROCESSING, unfinished / PREPROCESSING)
             card.model = settings.model_copy(update={"lora": None, "quantize": None})
@@ -59,7 +59,7 @@ def export_folder(folder: Path, format: str, out: Path) -> None:
             shutil.copytree(folder, unfinished, dirs_exist_ok=True)
         (unfinished / SEAL).unlink(missing_ok=True)
         if format == "peft":  # The base's path has changed if the run was moved.
-            base = base_of(Adapter.open(folder))
+            base = base_of(Adapter(folder))
             named = {"base_model_name_or_path": base.name}
             write_json(unfinished / ADAPTER_CONFIG, read_json(folder / ADAPTER_CONFIG) | named)
             if base.is_local:

@@ -38,7 +38,7 @@ def export_gguf(folder: Path, out: Path, type: str) -> None:
     if out.is_dir():
         raise UserError(f"--out: {out} is a folder. Name a file, such as model.gguf.")
     check_out(out, is_earlier_output=starts_with(MARK))
-    adapter = Adapter.open(folder) if card.model.lora else None
+    adapter = Adapter(folder) if card.model.lora else None
     model = base_of(adapter) if adapter else Pretrained.open(folder)
     translation, prompting = Translation(model), _Prompting(folder, model)
     # llama.cpp changes its tokenizer for some names, so the user's own is not used.

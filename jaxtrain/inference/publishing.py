@@ -73,7 +73,7 @@ def public_files(run: RunDir, folder: Path, repository: str) -> dict[str, Path |
     card, record = ModelCard.read(folder), run.record() if run.has_record else None
     base = None
     if card.model.lora:
-        adapter = Adapter.open(folder)
+        adapter = Adapter(folder)
         base = (adapter.base_name, adapter.base_revision) if adapter.base_revision else None
     elif record and record.base and record.revision:
         base = record.base, record.revision

@@ -105,7 +105,7 @@ def saved_source(folder: Path, factory: Build | None) -> ModelSource:
         return NativeModel(task, card.model, own, folder, card.task)
     if not card.model.lora:
         return HuggingFaceModel(task, card.model, Pretrained.open(folder))
-    adapter = Adapter.open(folder)
+    adapter = Adapter(folder)
     return HuggingFaceModel(task, card.model, base_of(adapter), adapter)
 
 
@@ -207,7 +207,7 @@ def _merged_peft(adapter: PeftAdapter) -> Pretrained:
 
 
 def _merged(folder: Path, rounding: Rounding) -> Path:
-    adapter, files = Adapter.open(folder), hash_files([folder / ADAPTER_WEIGHTS, folder / CARD])
+    adapter, files = Adapter(folder), hash_files([folder / ADAPTER_WEIGHTS, folder / CARD])
     identity = hashlib.sha256(f"{files} {rounding}".encode()).hexdigest()
     return _cached_merge(
         identity, lambda out: merge_adapter(folder, base_of(adapter), out, rounding)

@@ -87,7 +87,7 @@ def test_peft_loads_the_adapter_and_the_merge_agrees(tmp_path, family, stored_he
     unmerged = theirs.get_base_model() if drops_types else theirs
     tiny.assert_same_logits(ours, [merged, unmerged], family, head)
 
-    stored = Adapter.open(folder).tensors(base)
+    stored = Adapter(folder).tensors(base)
     assert stored.keys() == trained.keys()
     for path, weight in trained.items():
         np.testing.assert_array_equal(stored[path].read(), weight)
@@ -107,7 +107,7 @@ def test_an_adapter_that_names_its_head_regression_opens_and_merges(tmp_path):
     config["jaxtrain"]["task"] = "regression"
     (folder / MODEL_CONFIG).write_text(json.dumps(config))
 
-    assert Adapter.open(folder).tensors(base).keys() == trained.keys()
+    assert Adapter(folder).tensors(base).keys() == trained.keys()
     merge_adapter(folder, base, tmp_path / "merged")
     merged = tiny.auto_class("distilbert", "classification").from_pretrained(tmp_path / "merged")
     assert merged.config.problem_type == "regression"
@@ -176,4 +176,4 @@ def test_an_adapter_is_refused_on_another_base(tmp_path):
     for layers in (1, 3):
         other = tiny.configured(tmp_path / "other", "llama", num_hidden_layers=layers)
         with pytest.raises(UserError, match="Was it trained on"):
-            Adapter.open(tmp_path / "adapter").tensors(other)
+            Adapter(tmp_path / "adapter").tensors(other)
