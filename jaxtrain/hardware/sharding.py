@@ -114,10 +114,7 @@ def to_device(array: np.ndarray, sharding: Sharding) -> jax.Array:
     """Uploads an array that every host has whole. Each device gets only its own part."""
     if sharding.is_fully_addressable:
         return jax.device_put(array, sharding)
-    array = np.asarray(array)
-    parts = sharding.addressable_devices_indices_map(array.shape)
-    shards = [jax.device_put(array[index or ()], device) for device, index in parts.items()]
-    return jax.make_array_from_single_device_arrays(array.shape, sharding, shards)
+    return _from_each_host(np.asarray(array), sharding, np.shape(array))
 
 
 def local_rows(mesh: Mesh, rows: int) -> slice:
@@ -135,8 +132,19 @@ def shard_rows(local_tree: PyTree, mesh: Mesh, axis: int = 0) -> PyTree:
     sharding = batch_sharding(mesh, axis)
     if sharding.is_fully_addressable:
         return jax.device_put(local_tree, sharding)
+    mine = local_rows(mesh, mesh.shape[DATA])
+
+    def upload(array: np.ndarray) -> jax.Array:
+        shape = list(array.shape)  # JAX cannot infer it if a group of `MODEL` spans two hosts.
+        shape[axis] = shape[axis] // (mine.stop - mine.start) * mesh.shape[DATA]
+        return _from_each_host(array, sharding, tuple(shape))
+
+    return jax.tree.map(upload, local_tree)
+
+
+def _from_each_host(local: np.ndarray, sharding: Sharding, whole: tuple[int, ...]) -> jax.Array:
     with jax.transfer_guard_host_to_device("allow"):  # JAX counts this upload as an implicit one.
-        return jax.make_array_from_process_local_data(sharding, local_tree)
+        return jax.make_array_from_process_local_data(sharding, local, whole)
 
 
 def to_host(tree: PyTree) -> PyTree:

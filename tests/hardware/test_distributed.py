@@ -50,11 +50,15 @@ def one_of_two_hosts(port, me):
     return seen
 
 
-@pytest.mark.core
-def test_two_processes_share_a_mesh_and_agree():
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+@pytest.mark.core
+def test_two_processes_share_a_mesh_and_agree():
+    port = free_port()
     hosts = [children.start(one_of_two_hosts, port, me, JAX_NUM_CPU_DEVICES="2") for me in (0, 1)]
     for me, seen in enumerate(children.results(*hosts)):
         assert seen == {
@@ -68,6 +72,27 @@ def test_two_processes_share_a_mesh_and_agree():
             "value": {"from": 0},
             "limit": 10**9,
         }
+
+
+def one_of_two_hosts_with_three_devices(port, me):
+    settings = DistributedConfig(coordinator=f"127.0.0.1:{port}", processes=2, process_id=me)
+    mesh = sharding.make_mesh(start_backend(HardwareConfig(distributed=settings)), 2)
+    rows = sharding.local_rows(mesh, 6)
+    batch = sharding.shard_rows(BATCH[rows], mesh)
+    seen = [shard.data.tolist() for shard in batch.addressable_shards]
+    distributed.barrier("placed")
+    return [rows.start, rows.stop], batch.shape, seen
+
+
+@pytest.mark.core
+def test_a_tensor_parallel_group_may_span_two_hosts():
+    port, host = free_port(), one_of_two_hosts_with_three_devices
+    hosts = [children.start(host, port, me, JAX_NUM_CPU_DEVICES="3") for me in (0, 1)]
+    top, middle, bottom = BATCH[:6].reshape(3, 2, 8).tolist()
+    assert children.results(*hosts) == [
+        [[0, 4], [6, 8], [top, top, middle]],
+        [[2, 6], [6, 8], [middle, bottom, bottom]],
+    ]
 
 
 def test_one_host_needs_nobody():
