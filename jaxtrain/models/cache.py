@@ -6,7 +6,6 @@ place. A prompt is put just behind that place, so it can join a batch at any tim
 window has a ring no longer than the window, or in a loop than the longest of the loop's windows.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxtrain.hardware.attention import attention
-from jaxtrain.models.parts import ScannedBlocks
+from jaxtrain.models.parts import ScannedBlocks, call_block
 
 Ring = Float[Array, "*layers rows key_heads places size"]
 Rings = tuple[Ring, Ring]
@@ -107,20 +106,21 @@ class KeyValueCache:
 
 
 def through_cache(
-    call: Callable[[Any, Array, KeyValueCache], Array], block: Any, x: Array, cache: KeyValueCache
+    block: Any, x: Float[Array, "rows length width"], context: Any, *more: Any
 ) -> Float[Array, "rows slots width"]:
-    """`call(block, x, cache)`, or that for each layer of a loop. It is not for training.
+    """Calls a block, or a loop over blocks, whose `AttentionContext` has a cache. Not for training.
 
     The loop carries every layer's rings. As its inputs and outputs, they would be copied.
     """
     if not isinstance(block, ScannedBlocks):
-        return call(block, x, cache)
-    graph, states = nnx.split(block.block)
+        return call_block(block, x, context, *more)
+    cache, (graph, states) = context.cache, nnx.split(block.block)
 
     def layer(carry: tuple[Array, Rings], own: tuple[nnx.State, Array]) -> tuple[Any, None]:
         (x, rings), (state, index) = carry, own
         view = KeyValueCache(rings, cache.event, (index,))
-        return (call(nnx.merge(graph, state), x, view), view.rings), None
+        x = call_block(nnx.merge(graph, state), x, context._replace(cache=view), *more)
+        return (x, view.rings), None
 
     (x, cache.rings), _ = jax.lax.scan(layer, (x, cache.rings), (states, jnp.arange(block.count)))
     return x

@@ -1,7 +1,6 @@
 """An encoder, and a decoder that writes text while it attends to what the encoder has read."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -9,7 +8,6 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxtrain.hardware.attention import attention
-from jaxtrain.hardware.sharding import keep_rows
 from jaxtrain.models.attention import Attention, AttentionContext
 from jaxtrain.models.blocks import FeedForward, PreNormBlock
 from jaxtrain.models.cache import KeyValueCache, Rings, Tick, through_cache
@@ -27,7 +25,7 @@ class Memory(NamedTuple):
     vectors: Float[Array, "rows places width"]
     segments: Int[Array, "rows places"]
     projected: tuple[Projected, Projected] | None = None
-    """One block's keys and values, which generation makes once and not for each token."""
+    """A block's or a loop's keys and values, which generation makes once, not for each token."""
 
 
 class CrossAttention(Attention):
@@ -38,13 +36,15 @@ class CrossAttention(Attention):
     def __call__(  # type: ignore[override]
         self,
         x: Float[Array, "texts length width"],
-        segments: Int[Array, "texts length"],
+        context: AttentionContext,
         memory: Memory,
     ) -> Float[Array, "texts length width"]:
         """Adjacent texts may share a row of `memory`, as an input's beams do."""
         rows = len(memory.segments)
         key, value = memory.projected or self.project(memory)
-        segments, dropout_key = segments.reshape(rows, -1), self.probability_dropout.key()
+        if context.cache is not None:
+            key, value = key[context.cache.layer], value[context.cache.layer]
+        segments, dropout_key = context.segments.reshape(rows, -1), self.probability_dropout.key()
         mixed = attention(
             self._split(kept(self.query(x.reshape(rows, -1, x.shape[-1])))),
             key.swapaxes(1, 2),
@@ -70,7 +70,7 @@ class DecoderBlock(PreNormBlock):
         self, x: Float[Array, "texts length width"], context: AttentionContext, memory: Memory
     ) -> Float[Array, "texts length width"]:
         x += self.attention(self.attention_norm(x), context)
-        x += self.cross_attention(self.cross_attention_norm(x), context.segments, memory)
+        x += self.cross_attention(self.cross_attention_norm(x), context, memory)
         return x + self.mlp(self.mlp_norm(x))
 
 
@@ -128,14 +128,10 @@ class Decoder(nnx.Module):
         here, tick = position.reshape(1, 1), Tick(position, position[None])
         bias = self._bias(here, jnp.arange(rings[0][0].shape[-2])[None])
         context = AttentionContext(jnp.ones(x.shape[:2], jnp.int32), here, bias=bias)
-
-        def run(seen: Any, block: Any, x: Array, cache: KeyValueCache) -> Array:
-            ready = memory._replace(projected=(seen[0][cache.layer], seen[1][cache.layer]))
-            return keep_rows(block(x, context._replace(cache=cache), ready))
-
         x, caches = self._enter(x, here), [KeyValueCache(own, tick) for own in rings]
         for block, cache, seen in zip(self.blocks.layers, caches, projected, strict=True):
-            x = through_cache(partial(run, seen), block, x, cache)
+            ready = memory._replace(projected=seen)
+            x = through_cache(block, x, context._replace(cache=cache), ready)
         return self._leave(x), [cache.rings for cache in caches]
 
     def _bias(self, queries: Int[Array, "1 q"], keys: Int[Array, "1 k"]) -> Array | None:

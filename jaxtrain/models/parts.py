@@ -121,6 +121,10 @@ def kept(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     return checkpoint_name(x, KEPT)
 
 
+def call_block(block: Any, x: Float[Array, "rows ..."], *context: Any) -> Float[Array, "rows ..."]:
+    return keep_rows(block(keep_rows(x), *context))
+
+
 class ScannedBlocks(nnx.Module):
     """Like blocks in a row, as a loop over one block whose weights have a leading axis of layers.
 
@@ -141,7 +145,7 @@ class ScannedBlocks(nnx.Module):
 
         @partial(jax.checkpoint, prevent_cse=False, policy=policy)
         def layer(x: Array, own: nnx.State) -> tuple[Array, None]:
-            return keep_rows(nnx.merge(graph, own)(keep_rows(x), *context)), None
+            return call_block(nnx.merge(graph, own), x, *context), None
 
         return jax.lax.scan(layer, x, state)[0]
 
@@ -166,11 +170,7 @@ class Blocks(nnx.Module):
     def call(self, block: Any, *args: Any) -> Any:
         if isinstance(block, ScannedBlocks):
             return block(*args)
-
-        def run(module: Any, x: Array, *context: Any) -> Any:
-            return keep_rows(module(keep_rows(x), *context))
-
-        return (nnx.remat(run) if self.remat else run)(block, *args)
+        return (nnx.remat(call_block) if self.remat else call_block)(block, *args)
 
     def __call__(self, x: Float[Array, "rows ..."], *context: Any) -> Float[Array, "rows ..."]:
         for block in self.layers:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -152,14 +153,6 @@ class ResNet(nnx.Module):
         return self.blocks(x, mask).mean(axis=(1, 2), dtype=jnp.float32)
 
 
-def resnet18(input_shape: Sequence[int], outputs: int, rngs: nnx.Rngs) -> Network:
-    return _classifier(input_shape, outputs, rngs, depths=(2, 2, 2, 2), bottleneck=False)
-
-
-def resnet50(input_shape: Sequence[int], outputs: int, rngs: nnx.Rngs) -> Network:
-    return _classifier(input_shape, outputs, rngs, depths=(3, 4, 6, 3), bottleneck=True)
-
-
 def _classifier(
     input_shape: Sequence[int],
     outputs: int,
@@ -175,3 +168,7 @@ def _classifier(
     widths = (256, 512, 1024, 2048) if bottleneck else (64, 128, 256, 512)
     spec = ResNetSpec(channels=input_shape[-1], widths=widths, depths=depths, bottleneck=bottleneck)
     return Network(ResNet(spec, rngs), ClassifierHead(widths[-1], outputs, rngs))
+
+
+resnet18 = partial(_classifier, depths=(2, 2, 2, 2), bottleneck=False)
+resnet50 = partial(_classifier, depths=(3, 4, 6, 3), bottleneck=True)

@@ -1,14 +1,12 @@
 """A transformer backbone: a stem, blocks and, after pre-norm blocks, a last norm."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jaxtrain.hardware.sharding import keep_rows
 from jaxtrain.models.attention import AttentionContext
 from jaxtrain.models.blocks import Block, FeedForward, PreNormBlock
 from jaxtrain.models.cache import KeyValueCache, through_cache
@@ -52,26 +50,14 @@ class Transformer(nnx.Module):
         next its keys and values everywhere.
         """
         blocks = self.blocks.layers
-        for index, block in enumerate(blocks):
+        call = self.blocks.call if caches is None else through_cache
+        for block, cache in zip(blocks, caches or [None] * len(blocks), strict=True):
             reads = context.reads if block is blocks[-1] else None
             is_loop = isinstance(block, ScannedBlocks)  # Its layers all have one shape.
-            own = context._replace(reads=None if is_loop else reads)
-            if caches is None:
-                x = self.blocks.call(block, x, own)
-            else:
-                x = through_cache(partial(_call_with_cache, own), block, x, caches[index])
+            x = call(block, x, context._replace(reads=None if is_loop else reads, cache=cache))
             if is_loop:
                 x = read_slots(x, reads)
         return self.dropout(x if self.norm is None else self.norm(x))
-
-
-def _call_with_cache(
-    context: AttentionContext,
-    block: Any,
-    x: Float[Array, "rows length width"],
-    cache: KeyValueCache,
-) -> Float[Array, "rows slots width"]:
-    return keep_rows(block(keep_rows(x), context._replace(cache=cache)))
 
 
 class TextTransformer(Transformer):
