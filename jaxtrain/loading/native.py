@@ -18,10 +18,7 @@ from jaxtrain.hf.files import WEIGHTS
 from jaxtrain.hf.tensors import Reader, Tensor, open_tensors, write_tensors
 from jaxtrain.loading.own import Build, Spec, build_own, check_builder
 from jaxtrain.loading.source import ModelSource, hash_files
-from jaxtrain.models.cnn import VGG16_STAGES, cnn
-from jaxtrain.models.gpt import gpt
-from jaxtrain.models.lstm import lstm, sequence_lstm
-from jaxtrain.models.mlp import mlp
+from jaxtrain.models.built_in import VGG16_STAGES, cnn, gpt, lstm, mlp
 from jaxtrain.models.pure_model import Shapes
 from jaxtrain.models.resnet import resnet18, resnet50
 from jaxtrain.tasks.task import ModelTraits, Task
@@ -160,10 +157,9 @@ def _built_in(settings: ModelConfig, spec: Spec, task: type[Task], rngs: nnx.Rng
             return resnet18(shape, outputs, rngs)
         case "resnet50":
             return resnet50(shape, outputs, rngs)
-        case "lstm" if not spec.vocabulary:
-            return sequence_lstm(shape[1], outputs, hidden, dropout, rngs)
         case "lstm":
-            return lstm(spec.vocabulary, outputs, option("embedding"), hidden, dropout, rngs)
+            inputs = option("embedding") if spec.vocabulary else shape[1]
+            return lstm(spec.vocabulary, outputs, inputs, hidden, dropout, rngs)
     sizes = option("embedding"), option("layers"), option("heads")
     head = None if task.scores_vocabulary else outputs
     return gpt(spec.vocabulary, shape[0], *sizes, dropout, head, rngs, option("attention_dropout"))

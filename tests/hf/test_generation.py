@@ -8,8 +8,8 @@ from jaxtrain.errors import UserError
 from jaxtrain.hardware.planner import peak_bytes
 from jaxtrain.inference.forward import CutShortError
 from jaxtrain.inference.schedule import NotFiniteError
+from jaxtrain.models.built_in import gpt
 from jaxtrain.models.generation import Sampler
-from jaxtrain.models.gpt import gpt
 from tests.hf import tiny
 
 PROMPT = [5, 9, 200, 41, 7]

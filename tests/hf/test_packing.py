@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 from jaxtrain.errors import UserError
-from jaxtrain.models.gpt import gpt
+from jaxtrain.models.built_in import gpt
 from jaxtrain.models.lora import add_lora
 from jaxtrain.models.parts import Dropout
 from jaxtrain.models.resnet import resnet18, resnet50

@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtrain.hardware.sharding import make_mesh
 from jaxtrain.kernels import convolution, winograd
 from jaxtrain.kernels.context import active_mesh
-from jaxtrain.models.cnn import ConvBlock
+from jaxtrain.models.built_in import ConvBlock
 
 
 @pytest.mark.parametrize("seed", [pytest.param(0, marks=pytest.mark.core), *range(1, 6)])

@@ -3,8 +3,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jaxtrain.models.cnn import VGG16_STAGES, cnn, halve
-from jaxtrain.models.lstm import LstmLayer, lstm
+from jaxtrain.models.built_in import VGG16_STAGES, LstmLayer, cnn, halve, lstm
 from jaxtrain.models.parts import Tokens
 from tests.hf.tiny import filled, forward, gradients, padded, weights_of
 

@@ -13,9 +13,8 @@ from jaxtrain import UserError
 from jaxtrain.config.schema import OptimizerConfig
 from jaxtrain.data.order import ExampleOrder
 from jaxtrain.hf.pretrained import Pretrained
-from jaxtrain.models.cnn import cnn
+from jaxtrain.models.built_in import cnn, lstm
 from jaxtrain.models.lora import add_lora
-from jaxtrain.models.lstm import lstm
 from jaxtrain.models.pure_model import PureModel
 from jaxtrain.models.resnet import resnet18
 from jaxtrain.training.layer_decay import rate_shares, scaled_by_layer
