@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.hf.settings import Settings, not_implemented
-from jaxtrain.models import rotary
+from jaxtrain.models.positions import frequencies, slow_by_pair, slow_long_waves
 
 
 def parameters(s: Settings) -> dict[str, Any]:
@@ -36,7 +36,7 @@ def rotation(s: Settings, head_width: int, partial: bool = False) -> dict[str, A
     share, context = rope["partial_rotary_factor"] or 1, rope["original_max_position_embeddings"]
     if share != 1 and not (partial and 0 < share < 1):
         raise not_implemented("partial_rotary_factor", share, "up to 1" if partial else "1")
-    speeds, gain = rotary.frequencies(int(head_width * share), float(rope["rope_theta"])), 1.0
+    speeds, gain = frequencies(int(head_width * share), float(rope["rope_theta"])), 1.0
     stretch = rope.get("factor") or s["max_position_embeddings"] / context
     match rope["rope_type"]:
         case "default":
@@ -45,11 +45,11 @@ def rotation(s: Settings, head_width: int, partial: bool = False) -> dict[str, A
             speeds /= rope["factor"]
         case "llama3":
             turns = rope["low_freq_factor"], rope["high_freq_factor"]
-            speeds = rotary.slow_long_waves(speeds, rope["factor"], context, *turns)
+            speeds = slow_long_waves(speeds, rope["factor"], context, *turns)
         case "yarn":
             turns = rope.get("beta_slow") or 1, rope.get("beta_fast") or 32
             whole_pairs = rope.get("truncate", True)
-            speeds = rotary.slow_by_pair(speeds, stretch, context, *turns, whole_pairs)
+            speeds = slow_by_pair(speeds, stretch, context, *turns, whole_pairs)
             gain = rope.get("attention_factor") or _yarn_gain(rope, rope["factor"] or stretch)
         case "longrope":
             speeds /= np.reshape(rope["short_factor"], speeds.shape)

@@ -12,7 +12,7 @@ from jaxtrain.hf.heads import EMBEDDING
 from jaxtrain.hf.settings import Settings
 from jaxtrain.hf.tensors import Tensor
 from jaxtrain.hf.weight_map import Row
-from jaxtrain.kernels.bicubic import resample_positions
+from jaxtrain.models.positions import resample_positions
 
 
 def some(names: Iterable[str]) -> str:

@@ -13,7 +13,7 @@ from jaxtrain.kernels.products import biased_product, widens_products
 from jaxtrain.models.cache import KeyValueCache
 from jaxtrain.models.layers import TransformerSpec, linear, norm, residual_linear
 from jaxtrain.models.parts import Dropout, kept, read_slots
-from jaxtrain.models.rotary import rotate
+from jaxtrain.models.positions import rotate
 
 Heads = Float[Array, "rows length heads features"]
 Bias = Float[Array, "#rows #heads queries keys"] | None

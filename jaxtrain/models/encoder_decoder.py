@@ -14,7 +14,7 @@ from jaxtrain.models.cache import KeyValueCache, Rings, Tick, through_cache
 from jaxtrain.models.heads import LanguageModel, VocabularyHead
 from jaxtrain.models.layers import Embedding, TransformerSpec, norm
 from jaxtrain.models.parts import Blocks, Dropout, RowMask, ScannedBlocks, Tokens, kept
-from jaxtrain.models.relative_bias import RelativeBias
+from jaxtrain.models.positions import RelativeBias
 
 Projected = Float[Array, "*layers rows heads places size"]
 

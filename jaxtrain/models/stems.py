@@ -5,9 +5,9 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxtrain.errors import UserError
-from jaxtrain.kernels.bicubic import resample_positions
 from jaxtrain.models.layers import Embedding, TransformerSpec, norm, uniform
 from jaxtrain.models.parts import Dropout, Tokens
+from jaxtrain.models.positions import resample_positions
 
 
 class TextStem(nnx.Module):

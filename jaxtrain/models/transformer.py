@@ -11,9 +11,16 @@ from jaxtrain.models.attention import AttentionContext
 from jaxtrain.models.blocks import Block, FeedForward, PreNormBlock
 from jaxtrain.models.cache import KeyValueCache, through_cache
 from jaxtrain.models.layers import TransformerSpec, norm
-from jaxtrain.models.parts import Blocks, Dropout, RowMask, ScannedBlocks, Tokens, read_slots
-from jaxtrain.models.pooling import pooled
-from jaxtrain.models.relative_bias import RelativeBias
+from jaxtrain.models.parts import (
+    Blocks,
+    Dropout,
+    RowMask,
+    ScannedBlocks,
+    Tokens,
+    pooled,
+    read_slots,
+)
+from jaxtrain.models.positions import RelativeBias
 
 
 class Transformer(nnx.Module):

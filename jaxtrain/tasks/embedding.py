@@ -31,7 +31,7 @@ from jaxtrain.errors import UserError
 from jaxtrain.hf.heads import EMBEDDING
 from jaxtrain.hf.sentence_files import MODULES, sentence_holder
 from jaxtrain.hf.trained_head import TrainedHead
-from jaxtrain.models.pooling import pooled
+from jaxtrain.models.parts import pooled
 from jaxtrain.tasks.metrics import HIGH, RUNNING_LOW, Averages, Scores, average
 from jaxtrain.tasks.task import Comparison, ModelTraits, OnBatch, Task
 

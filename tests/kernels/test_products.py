@@ -12,7 +12,7 @@ from jaxtrain.hardware.attention import attention
 from jaxtrain.kernels.context import active_platform
 from jaxtrain.kernels.products import biased_product, low_rank_product, product
 from jaxtrain.models.layers import LayerNorm, gelu
-from jaxtrain.models.rotary import rotate
+from jaxtrain.models.positions import rotate
 
 pytestmark = pytest.mark.core
 

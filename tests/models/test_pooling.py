@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from jaxtrain.data.streams import Tokens
-from jaxtrain.models.pooling import pooled
+from jaxtrain.models.parts import pooled
 
 _REFERENCES = {"first": lambda x: x[0], "mean": lambda x: x.mean(axis=0), "last": lambda x: x[-1]}
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jaxtrain.models.relative_bias import RelativeBias
+from jaxtrain.models.positions import RelativeBias
 
 
 @pytest.mark.parametrize("causal", [False, True])

@@ -8,7 +8,7 @@ from jaxtrain.hf.heads import Head
 from jaxtrain.hf.settings import Settings
 from jaxtrain.hf.weight_map import Row, each_block, embedding
 from jaxtrain.models.blocks import PostNormBlock
-from jaxtrain.models.relative_bias import RelativeBias
+from jaxtrain.models.positions import RelativeBias
 from jaxtrain.models.transformer import TextTransformer
 
 # transformers uses these, whatever the config says.

@@ -12,7 +12,7 @@ from jaxtrain.models.blocks import FeedForward, GatedFeedForward
 from jaxtrain.models.encoder_decoder import Decoder, EncoderDecoder
 from jaxtrain.models.heads import VocabularyHead
 from jaxtrain.models.layers import TransformerSpec
-from jaxtrain.models.relative_bias import RelativeBias
+from jaxtrain.models.positions import RelativeBias
 from jaxtrain.models.stems import TextStem
 from jaxtrain.models.transformer import TextTransformer
 

@@ -19,7 +19,7 @@ from jaxtrain.hf.families.llama import Llama
 from jaxtrain.hf.pretrained import Pretrained
 from jaxtrain.hf.tensors import Tensor
 from jaxtrain.models.layers import TransformerSpec
-from jaxtrain.models.rotary import frequencies
+from jaxtrain.models.positions import frequencies
 
 logger = logging.getLogger(__name__)
 
