@@ -20,16 +20,11 @@ from jaxtrain.data.streams import Batch
 from jaxtrain.hardware.attention import choose_kernel, using_kernel
 from jaxtrain.hardware.chips import CHIPS, Chip, find_chip
 from jaxtrain.hardware.devices import free_host_memory, memory_limit
-from jaxtrain.hardware.precision import (
-    active_precision,
-    choose_precision,
-    matmul_precision,
-    wide_range,
-)
+from jaxtrain.hardware.precision import choose_precision, matmul_precision
 from jaxtrain.hardware.sharding import batch_sharding, make_mesh, state_shardings
 from jaxtrain.hardware.stopwatch import Stopwatch
 from jaxtrain.hardware.targets import Target, find_target
-from jaxtrain.kernels.context import active_platform
+from jaxtrain.kernels.context import active_platform, active_precision, wide_range
 from jaxtrain.kernels.fused import Kernel
 
 _UNKNOWN_CHIP = CHIPS["L4"]

@@ -14,11 +14,6 @@ logger = logging.getLogger(__name__)
 
 _CPU_INFO = Path("/proc/cpuinfo")
 
-active_precision = jax.make_user_context("float32")
-"""That of the program being traced, for products that are made outside any layer."""
-wide_range = jax.make_user_context(False)
-"""Whether, in float16, the MLP and attention's output keep their values in float32."""
-
 
 def native_precisions(device: jax.Device) -> list[Precision]:
     """The types that the device has fast arithmetic for, best for training first."""

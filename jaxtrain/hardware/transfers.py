@@ -1,13 +1,15 @@
-"""Moves a model between the devices and its files without the host ever holding it whole.
+"""Moves large things between the host and the devices: a model in pieces, and batches early.
 
-A free runtime has 12 GB of host memory, which is less than its accelerator.
+The host never holds a whole model. A free runtime has 12 GB, which is less than its accelerator.
 """
 
 import ctypes
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +22,10 @@ COPY_BYTES = 10**9
 """Up to this size, a state is copied to the host at once, and is written while training goes on."""
 PIECE_BYTES = 2**27
 """Of anything larger, the host holds this much at a time; or one weight, if that is more."""
+PREFETCHED = 2
+
+Item = TypeVar("Item")
+_END: Any = object()
 
 
 def size_of(array: Any) -> int:
@@ -106,3 +112,12 @@ def _take_layer(stack: jax.Array, index: jax.Array) -> jax.Array:
 
 def _put_layer(stack: jax.Array, layer: jax.Array, index: jax.Array) -> jax.Array:
     return jax.lax.dynamic_update_index_in_dim(stack, layer, index, axis=0)
+
+
+def prefetched(items: Iterator[Item]) -> Generator[Item, None, None]:
+    """The same items in the same order, each made on a thread before it is asked for."""
+    with ThreadPoolExecutor(1, "jaxtrain-prefetch") as thread:
+        waiting = deque(thread.submit(next, items, _END) for _ in range(PREFETCHED))
+        while (item := waiting.popleft().result()) is not _END:
+            waiting.append(thread.submit(next, items, _END))
+            yield item

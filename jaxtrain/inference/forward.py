@@ -12,8 +12,8 @@ from jaxtrain.data.batches import Batches
 from jaxtrain.data.progress import with_progress
 from jaxtrain.data.streams import Batch
 from jaxtrain.hardware.planner import choose_evaluation_rows, peak_bytes
-from jaxtrain.hardware.prefetch import prefetched
 from jaxtrain.hardware.sharding import replicated, shard_rows, to_host
+from jaxtrain.hardware.transfers import prefetched
 from jaxtrain.models.pure_model import Mode, PureModel, Shapes, Weights
 from jaxtrain.tasks.task import OnBatch, Outputs
 

@@ -26,12 +26,12 @@ from jaxtrain.data.report import SplitReport
 from jaxtrain.data.sources.base import Source
 from jaxtrain.errors import UserError
 from jaxtrain.hardware.devices import start_backend
-from jaxtrain.hardware.precision import native_precisions, wide_range
+from jaxtrain.hardware.precision import native_precisions
 from jaxtrain.hardware.program_cache import backed_by
 from jaxtrain.inference.answerer import Answerer
 from jaxtrain.inference.forward import Forward, counted
 from jaxtrain.inference.generator import GREEDY
-from jaxtrain.kernels.context import active_platform
+from jaxtrain.kernels.context import active_platform, wide_range
 from jaxtrain.loading.find import saved_source, starting_source
 from jaxtrain.loading.model import DEEP, Model
 from jaxtrain.models.generation import Sampler

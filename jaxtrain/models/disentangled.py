@@ -11,7 +11,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from jaxtrain.hardware.precision import active_precision
+from jaxtrain.kernels.context import active_precision
 from jaxtrain.models.attention import Attention, AttentionContext, Bias, Heads
 from jaxtrain.models.blocks import FeedForward, PostNormBlock
 from jaxtrain.models.layers import ACTIVATIONS, Embedding, TransformerSpec, linear, norm, uniform

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
 from jaxtrain.errors import UserError
-from jaxtrain.hardware.precision import active_precision
+from jaxtrain.kernels.context import active_precision
 from jaxtrain.models.cache import Arrivals, KeyValueCache, Rings, Tick
 from jaxtrain.models.heads import LanguageModel
 from jaxtrain.models.parts import Tokens

@@ -82,9 +82,6 @@ class LanguageModel(Network):
         """The embedding of the tokens that it scores."""
         return self.backbone.stem.tokens
 
-    def before_logits(self, hidden: Float[Array, "*slots width"]) -> Float[Array, "*slots width"]:
-        return self.head(hidden)
-
     def output_embedding(
         self,
     ) -> tuple[Float[Array, "vocabulary width"], Float[Array, " vocabulary"] | None, float | None]:
@@ -95,7 +92,7 @@ class LanguageModel(Network):
 
     def logits(self, hidden: Float[Array, "*slots width"]) -> Float[Array, "*slots vocabulary"]:
         matrix, bias, cap = self.output_embedding()
-        hidden = self.before_logits(hidden)
+        hidden = self.head(hidden)
         matrix = matrix.astype(hidden.dtype)  # While it trains, it is held in float32.
         logits = jnp.einsum("...w,vw->...v", hidden, matrix, preferred_element_type=jnp.float32)
         logits = logits if bias is None else logits + bias

@@ -15,9 +15,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, PRNGKeyArray, UInt32
 
-from jaxtrain.hardware.precision import wide_range
 from jaxtrain.hardware.stacks import Stack, layer_paths, stack_of
-from jaxtrain.kernels.context import active_platform
+from jaxtrain.kernels.context import active_platform, wide_range
 from jaxtrain.models.attention import Attention
 from jaxtrain.models.blocks import Block
 from jaxtrain.models.linears import QuantizedLinear, WideLinear, add_bias_in_float32

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from jaxtrain.hardware.precision import active_precision
 from jaxtrain.hardware.sharding import keep_rows
+from jaxtrain.kernels.context import active_precision
 from jaxtrain.models.cache import ring_shapes
 from jaxtrain.models.encoder_decoder import EncoderDecoder
 from jaxtrain.models.generation import ENDED, NOT_FINITE, Sampler

@@ -24,9 +24,8 @@ from jaxtrain.data.sources.base import Source
 from jaxtrain.data.splits import read
 from jaxtrain.data.streams import Batch
 from jaxtrain.errors import UserError
-from jaxtrain.hardware.precision import active_precision
 from jaxtrain.hardware.sharding import DATA
-from jaxtrain.kernels.context import active_mesh
+from jaxtrain.kernels.context import active_mesh, active_precision
 from jaxtrain.tasks.chunked_loss import Vocabulary, chunked_cross_entropy
 from jaxtrain.tasks.metrics import LOW, RUNNING_LOW, Averages, Metric, Scores, WeightedAverage
 from jaxtrain.tasks.optional_metrics import check_names
@@ -60,7 +59,7 @@ class LanguageModelling(Task):
         self, model: Any, batch: Batch
     ) -> tuple[Float[Array, "rows length width"], Vocabulary, int]:
         """The two factors of the logits, and the number of devices that share the rows."""
-        hidden = model.before_logits(self.features(model, batch)).astype(active_precision.value)
+        hidden = model.head(self.features(model, batch)).astype(active_precision.value)
         vocabulary, mesh = Vocabulary(*model.output_embedding()), active_mesh.value
         return hidden, vocabulary, 1 if mesh is None else mesh.shape[DATA]
 

@@ -18,8 +18,8 @@ from jaxtrain.data.batches import DenseBatches
 from jaxtrain.data.packed_batches import PackedBatches
 from jaxtrain.data.streams import Batch
 from jaxtrain.hardware.planner import Strategy, choose_strategy, measure_or_read_error, peak_bytes
-from jaxtrain.hardware.prefetch import DEPTH
 from jaxtrain.hardware.sharding import bytes_per_device
+from jaxtrain.hardware.transfers import PREFETCHED
 from jaxtrain.kernels.convolution import is_slow_in_a_loop
 from jaxtrain.models.pure_model import Mode, Shapes
 from jaxtrain.run_dir.formats import Plan
@@ -154,7 +154,7 @@ class Planner:
         step, batches, rows = self._programs(strategy).step, self._batches, strategy.microbatch_size
         program, batch = step.largest()
         passes = -(-batches.rows_per_step // rows) if step.holds_accumulator else 1
-        uploaded = ((DEPTH + 1) * passes - 1) * bytes_per_device(batch)
+        uploaded = ((PREFETCHED + 1) * passes - 1) * bytes_per_device(batch)
         # A program's figure leaves out the arrays that it does not read, which are still there.
         idle = step.state.optimizer, step.state.average
         unread = bytes_per_device(idle) if step.holds_accumulator else 0

@@ -16,8 +16,8 @@ import numpy as np
 
 from jaxtrain.data.batches import Batches, DenseBatches
 from jaxtrain.data.streams import Batch
-from jaxtrain.hardware.prefetch import prefetched
 from jaxtrain.hardware.sharding import shard_rows
+from jaxtrain.hardware.transfers import prefetched
 from jaxtrain.models.pure_model import Weights
 from jaxtrain.training.compile import CompiledStep
 from jaxtrain.training.state import StepLog, TrainState
