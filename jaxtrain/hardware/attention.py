@@ -22,10 +22,10 @@ from jaxtrain.hardware.guard import Guard
 from jaxtrain.hardware.jax_internals import fit_pallas_to_libtpu
 from jaxtrain.hardware.precision import native_precisions
 from jaxtrain.hardware.sharding import make_mesh
+from jaxtrain.kernels.attention import Inputs, Settings
 from jaxtrain.kernels.blockwise import blockwise_attention
 from jaxtrain.kernels.context import active_kernel, active_mesh
-from jaxtrain.kernels.fused import Inputs, Kernel, fused_attention, kernel_obstacles, kernel_takes
-from jaxtrain.kernels.mask import AttentionMask
+from jaxtrain.kernels.fused import Kernel, fused_attention, kernel_obstacles, kernel_takes
 
 logger = logging.getLogger(__name__)
 
@@ -62,25 +62,25 @@ def attention(
     """
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     dropout_key = dropout_key if dropout_rate else None
+    dropout_rate = 0.0 if dropout_key is None else dropout_rate
     key, value = key.astype(query.dtype), value.astype(query.dtype)
     inputs = Inputs(query, key, value, query_segments, key_segments)
     kernel, mesh = active_kernel.value, active_mesh.value
     everything = max(query.shape[1], key.shape[1])
 
     def within(window: int | None, inputs: Inputs) -> Float[Array, "rows queries heads size"]:
-        mask = AttentionMask(causal, window if window is not None and window < everything else None)
-        index = query_index if mask.depends_on_place else None
+        window = window if window is not None and window < everything else None
+        settings = Settings(causal, window, scale, soft_cap, dropout_rate)
+        index = query_index if settings.depends_on_place else None
         # Neither fused kernel has dropout or scattered queries, and Splash has no bias. cuDNN has
         # one, which carries the segments, and may give it no gradient.
         if index is None and bias is None and kernel_takes(kernel, mesh, inputs):
             obstacles = kernel_obstacles(kernel, inputs, soft_cap)
             if not obstacles and dropout_key is None:
                 fit_pallas_to_libtpu(mesh.devices.flat[0])
-                return fused_attention(kernel, mesh, inputs, mask, scale, soft_cap)
+                return fused_attention(kernel, mesh, inputs, settings)
             _obstacles.get().update(obstacles or ["dropout"])
-        return blockwise_attention(
-            inputs, mask, bias, scale, soft_cap, index, dropout_rate, dropout_key
-        )
+        return blockwise_attention(inputs, settings, bias, index, dropout_key)
 
     if not windows:
         return within(window, inputs)

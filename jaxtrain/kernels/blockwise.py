@@ -14,10 +14,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from jaxtrain.kernels.attention import Heads, Inputs, Settings
 from jaxtrain.kernels.context import active_platform
 from jaxtrain.kernels.dropout import keep_mask
-from jaxtrain.kernels.fused import Heads, Inputs
-from jaxtrain.kernels.mask import AttentionMask
 from jaxtrain.kernels.products import WIDENS_TRANSPOSES, flat_copy, transposed_product
 
 LONG = 1024
@@ -38,22 +37,11 @@ class _Masks(NamedTuple):
     dropout_key: PRNGKeyArray | None
 
 
-class _Settings(NamedTuple):
-    mask: AttentionMask
-    scale: float
-    soft_cap: float | None
-    dropout_rate: float
-    recompute: bool
-
-
 def blockwise_attention(
     inputs: Inputs,
-    mask: AttentionMask,
+    settings: Settings,
     bias: Float[Array, "#rows #heads queries keys"] | None,
-    scale: float,
-    soft_cap: float | None,
     query_index: Int[Array, "rows queries"] | None,
-    dropout_rate: float,
     dropout_key: PRNGKeyArray | None,
 ) -> Heads:
     query, key, value, query_segments, key_segments = inputs
@@ -61,16 +49,15 @@ def blockwise_attention(
     keys, key_heads = key.shape[1:3]
     # With heads before positions, each product is a plain batch of contiguous matrices.
     query, key, value = (x.swapaxes(1, 2) for x in (query, key, value))
-    in_order = mask.depends_on_place and query_index is None
+    in_order = settings.depends_on_place and query_index is None
     index = jnp.arange(length)[None] if in_order else query_index
-    rate = 0.0 if dropout_key is None else dropout_rate
-    settings = _Settings(mask, scale, soft_cap, rate, length > LONG)
+    settings = settings._replace(recompute=length > LONG)
     block = 512 if settings.recompute else 256 if in_order else length
 
     outputs = []
     for start in range(0, length, block):
         these = slice(start, start + block)
-        seen = mask.keys_in_reach(these, keys) if in_order else slice(0, keys)
+        seen = settings.keys_in_reach(these, keys) if in_order else slice(0, keys)
         places = index - seen.start if index is not None and seen.start else index
         masks = _Masks(
             jnp.tile(query_segments[:, these], heads // key_heads),
@@ -100,7 +87,7 @@ def _einsum(axes: str, left: Array, right: Array) -> Array:
     return jnp.einsum(axes, left, right, preferred_element_type=jnp.float32)
 
 
-def _scores(settings: _Settings, query: Queries, key: Keys) -> Weights:
+def _scores(settings: Settings, query: Queries, key: Keys) -> Weights:
     if active_platform.value == "cpu" and query.shape[2] <= _FEW_QUERIES:
         # The CPU repacks the right operand, which for a cache takes longer than the product.
         axes = ((3,), (3,)), ((0, 1), (0, 1))
@@ -112,12 +99,12 @@ def _scores(settings: _Settings, query: Queries, key: Keys) -> Weights:
     return scores if cap is None else cap * jnp.tanh(scores / cap)
 
 
-def _weights(settings: _Settings, query: Queries, key: Keys, bias: Bias, masks: _Masks) -> Weights:
+def _weights(settings: Settings, query: Queries, key: Keys, bias: Bias, masks: _Masks) -> Weights:
     """The softmax's numerators, in float32. All zero for a query that sees no key."""
     visible = masks.query_segments[:, :, None] == masks.key_segments[:, None, :]
     if masks.query_index is not None:
         key_index = jnp.arange(key.shape[2])
-        visible &= settings.mask.allows(masks.query_index[:, :, None], key_index)
+        visible &= settings.allows(masks.query_index[:, :, None], key_index)
     scores = _scores(settings, query, key)
     if bias is not None:
         scores += bias
@@ -125,14 +112,14 @@ def _weights(settings: _Settings, query: Queries, key: Keys, bias: Bias, masks: 
     return jnp.exp(scores - jnp.maximum(scores.max(-1, keepdims=True), -1e30))
 
 
-def _drop(settings: _Settings, weights: Weights, masks: _Masks) -> Weights:
+def _drop(settings: Settings, weights: Weights, masks: _Masks) -> Weights:
     if masks.dropout_key is None:
         return weights
     return jnp.where(keep_mask(masks.dropout_key, weights.shape, settings.dropout_rate), weights, 0)
 
 
 def _forward(
-    settings: _Settings, query: Queries, key: Keys, value: Keys, bias: Bias, masks: _Masks
+    settings: Settings, query: Queries, key: Keys, value: Keys, bias: Bias, masks: _Masks
 ) -> tuple[Queries, tuple]:
     weights = _weights(settings, query, key, bias, masks)
     # The largest weight is 1, so this floor only touches a query that sees no key.
@@ -159,7 +146,7 @@ def _over_rows(x: Weights) -> Float[Array, "1 h q k"]:
 
 
 def _backward(
-    settings: _Settings, saved: tuple, d_output: Queries
+    settings: Settings, saved: tuple, d_output: Queries
 ) -> tuple[Queries, Keys, Keys, Bias, None]:
     query, key, value, bias, masks, weights, total, output = saved
     dtype = query.dtype
@@ -188,7 +175,7 @@ def _backward(
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _attend(
-    settings: _Settings, query: Queries, key: Keys, value: Keys, bias: Bias, masks: _Masks
+    settings: Settings, query: Queries, key: Keys, value: Keys, bias: Bias, masks: _Masks
 ) -> Queries:
     return _forward(settings, query, key, value, bias, masks)[0]
 

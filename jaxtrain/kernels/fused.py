@@ -3,30 +3,18 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
-from jaxtyping import Array, Float, Int
 
-from jaxtrain.kernels.mask import AttentionMask
+from jaxtrain.kernels.attention import Heads, Inputs, Settings
 
 Kernel = Literal["xla", "splash", "cudnn"]
-Heads = Float[Array, "rows _length _heads size"]
 
 KEPT = "kept"
 """The name of values that cost more to recompute than to store, such as Splash's results."""
-
-
-class Inputs(NamedTuple):
-    """What every kernel is given. The three arrays of heads have one dtype."""
-
-    query: Heads
-    key: Heads
-    value: Heads
-    query_segments: Int[Array, "rows queries"]
-    key_segments: Int[Array, "rows keys"]
 
 
 def kernel_takes(kernel: Kernel, mesh: Mesh, inputs: Inputs) -> bool:
@@ -50,23 +38,15 @@ def kernel_obstacles(kernel: Kernel, inputs: Inputs, soft_cap: float | None) -> 
     return obstacles
 
 
-def fused_attention(
-    kernel: Kernel,
-    mesh: Mesh,
-    inputs: Inputs,
-    mask: AttentionMask,
-    scale: float,
-    soft_cap: float | None,
-) -> Heads:
+def fused_attention(kernel: Kernel, mesh: Mesh, inputs: Inputs, settings: Settings) -> Heads:
     """The compiler cannot split a kernel, so each device runs it on its own rows and heads."""
     on_cpu = mesh.devices.flat[0].platform == "cpu"
-    splash = partial(_splash, soft_cap=soft_cap, interpret=on_cpu)
-    local: Callable = splash if kernel == "splash" else _cudnn
+    local: Callable = partial(_splash, interpret=on_cpu) if kernel == "splash" else _cudnn
     data, model = mesh.axis_names
     rows = PartitionSpec(data)
     heads = rows if inputs.key.shape[2] % mesh.shape[model] else PartitionSpec(data, None, model)
     return jax.shard_map(
-        lambda *arrays: local(Inputs(*arrays), mask, scale),
+        lambda *arrays: local(Inputs(*arrays), settings),
         mesh=mesh,
         in_specs=(heads, heads, heads, rows, rows),
         out_specs=heads,
@@ -74,20 +54,19 @@ def fused_attention(
     )(*inputs)
 
 
-def _cudnn(inputs: Inputs, mask: AttentionMask, scale: float) -> Heads:
+def _cudnn(inputs: Inputs, settings: Settings) -> Heads:
     query, key, value, query_segments, key_segments = inputs
     visible = query_segments[:, None, :, None] == key_segments[:, None, None, :]
-    if mask.window is not None:  # cuDNN's own window looks only backwards.
+    if settings.window is not None:  # cuDNN's own window looks only backwards.
         places = jnp.arange(query.shape[1])
-        visible &= mask.allows(places[:, None], places)
+        visible &= settings.allows(places[:, None], places)
+    scale, causal = settings.scale, settings.causal
     return jax.nn.dot_product_attention(
-        query, key, value, mask=visible, scale=scale, is_causal=mask.causal, implementation="cudnn"
+        query, key, value, mask=visible, scale=scale, is_causal=causal, implementation="cudnn"
     )
 
 
-def _splash(
-    inputs: Inputs, mask: AttentionMask, scale: float, soft_cap: float | None, interpret: bool
-) -> Heads:
+def _splash(inputs: Inputs, settings: Settings, interpret: bool) -> Heads:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     query, key, value, *segments = inputs
@@ -97,10 +76,10 @@ def _splash(
     blocks = length // block
     fused = blocks <= 8  # One backward kernel is less work, but holds a gradient per key block.
     pattern: splash.Mask
-    if mask.window is None:
-        pattern = (splash.CausalMask if mask.causal else splash.FullMask)((length, length))
+    if settings.window is None:
+        pattern = (splash.CausalMask if settings.causal else splash.FullMask)((length, length))
     else:
-        sides = mask.window - 1, 0 if mask.causal else mask.window - 1
+        sides = settings.window - 1, 0 if settings.causal else settings.window - 1
         pattern = splash.LocalMask((length, length), sides, offset=0)
     kernel = splash.make_splash_mha_single_device(
         splash.MultiHeadMask([pattern] * heads),
@@ -113,14 +92,14 @@ def _splash(
             block_kv_dq=None if fused else block,
             use_fused_bwd_kernel=fused,
         ),
-        attn_logits_soft_cap=soft_cap,
+        attn_logits_soft_cap=settings.soft_cap,
         residual_checkpoint_name=KEPT,
         interpret=interpret,
     )
-    seen = (mask.keys_in_reach(slice(i, i + block), length) for i in range(0, length, block))
+    seen = (settings.keys_in_reach(slice(i, i + block), length) for i in range(0, length, block))
     visited = sum(math.ceil(keys.stop / block) - keys.start // block for keys in seen)
     product = 2 * rows * heads * visited * block**2 * size
-    by_head = [x.swapaxes(1, 2) for x in (query * scale, key, value)]
+    by_head = [x.swapaxes(1, 2) for x in (query * settings.scale, key, value)]
     # The scope's name follows each call into the compiled program, where `estimate.py` reads it.
     with jax.named_scope(f"product_flops_{product}_{'fused' if fused else 'split'}"):
         return jax.vmap(kernel)(*by_head, splash.SegmentIds(*segments)).swapaxes(1, 2)

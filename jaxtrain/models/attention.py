@@ -112,7 +112,7 @@ class Attention(nnx.Module):
             query_index=context.reads,
             scale=scale / early,
             soft_cap=self.spec.score_cap,
-            dropout_rate=0.0 if dropout_key is None else self.probability_dropout.rate,
+            dropout_rate=self.probability_dropout.rate,
             dropout_key=dropout_key,
         )
         return self.dropout(kept(self.output(mixed.reshape(*mixed.shape[:2], -1))))

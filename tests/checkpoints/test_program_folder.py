@@ -19,7 +19,7 @@ from jaxtrain.config.schema import HardwareConfig
 from jaxtrain.errors import UserError
 from jaxtrain.hardware import devices, program_cache, program_files
 from jaxtrain.kernels import fused
-from jaxtrain.kernels.mask import AttentionMask
+from jaxtrain.kernels.attention import Inputs, Settings
 from tests.hardware import children
 from tests.run import runs
 
@@ -332,8 +332,8 @@ def splash_key(cell):
     devices._use_compilation_cache(stand_in)
 
     def attend(heads, ids):
-        inputs = fused.Inputs(heads, heads, heads, ids, ids)
-        return fused._splash(inputs, AttentionMask(causal=True), 1.0, 50.0, interpret=False)
+        inputs = Inputs(heads, heads, heads, ids, ids)
+        return fused._splash(inputs, Settings(True, None, 1.0, 50.0, 0.0), interpret=False)
 
     heads = jax.ShapeDtypeStruct((1, 128, 2, 64), jnp.bfloat16)
     traced = {"f": jax.jit(attend), "a": (heads, jax.ShapeDtypeStruct((1, 128), jnp.int32))}
