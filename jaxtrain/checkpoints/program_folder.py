@@ -39,8 +39,8 @@ THREAD = "jaxtrain-programs"
 class ProgramFolder:
     def __init__(self, path: Path, device: jax.Device) -> None:
         self.path = path
-        self._stack = program_cache.chip_and_versions(device)
-        self._bundle_file = path / files.file_name(self._stack)
+        self._versions = program_cache.chip_and_versions(device)
+        self._bundle_file = path / files.file_name(self._versions)
         self._bundle: dict[str, bytes] = {}
         self._sizes: dict[str, int] = {}
         self._seen: set[str] = set()
@@ -52,7 +52,7 @@ class ProgramFolder:
 
     def fetch(self, key: str) -> bytes | None:
         self._wait(self._opened, ANSWER_SECONDS)
-        name = files.file_name(self._stack, key)
+        name = files.file_name(self._versions, key)
         if name not in self._sizes or self._is_slow:
             return self._bundle.get(key)
         seconds = ANSWER_SECONDS + self._sizes[name] / _SLOWEST_BYTES_PER_SECOND
@@ -123,7 +123,7 @@ class ProgramFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         stored, small = files.listing(self.path), {}
         for key, (value, is_new) in batch.items():
-            name = files.file_name(self._stack, key)
+            name = files.file_name(self._versions, key)
             if len(value) <= files.SMALL_BYTES:
                 small[key] = value
             elif len(value) < LASTING_BYTES - files.BUNDLE_BYTES:

@@ -58,7 +58,8 @@ class Transformer(nnx.Module):
         """
         blocks = self.blocks.layers
         call = self.blocks.call if caches is None else through_cache
-        for block, cache in zip(blocks, caches or [None] * len(blocks), strict=True):
+        for index, block in enumerate(blocks):
+            cache = None if caches is None else caches[index]
             reads = context.reads if block is blocks[-1] else None
             is_loop = isinstance(block, ScannedBlocks)  # Its layers all have one shape.
             x = call(block, x, context._replace(reads=None if is_loop else reads, cache=cache))
