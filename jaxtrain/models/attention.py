@@ -13,7 +13,7 @@ from jaxtrain.kernels.products import biased_product, widens_products
 from jaxtrain.models.cache import KeyValueCache
 from jaxtrain.models.layers import TransformerSpec, linear, norm, residual_linear
 from jaxtrain.models.parts import Dropout, kept, read_slots
-from jaxtrain.models.rotary import rotate
+from jaxtrain.models.positions import rotate
 
 Heads = Float[Array, "rows length heads features"]
 Bias = Float[Array, "#rows #heads queries keys"] | None
@@ -112,7 +112,7 @@ class Attention(nnx.Module):
             query_index=context.reads,
             scale=scale / early,
             soft_cap=self.spec.score_cap,
-            dropout_rate=0.0 if dropout_key is None else self.probability_dropout.rate,
+            dropout_rate=self.probability_dropout.rate,
             dropout_key=dropout_key,
         )
         return self.dropout(kept(self.output(mixed.reshape(*mixed.shape[:2], -1))))

@@ -8,7 +8,7 @@ from jaxtrain.hf.settings import Settings, activation, first_set
 from jaxtrain.hf.weight_map import Row, each_block, embedding, layer_norm, linear
 from jaxtrain.models.blocks import PostNormBlock
 from jaxtrain.models.layers import TransformerSpec
-from jaxtrain.models.relative_bias import RelativeBias
+from jaxtrain.models.positions import RelativeBias
 from jaxtrain.models.stems import TextStem
 from jaxtrain.models.transformer import TextTransformer
 
