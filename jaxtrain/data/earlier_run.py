@@ -76,10 +76,9 @@ def _in_place_of(earlier: InputEncoder, named: list[str], train: Source) -> list
     return named
 
 
-def differences(
+def earlier_run_warnings(
     config: Config, needs: ModelNeeds, encoder: Encoder, train: Source
 ) -> Iterator[str]:
-    """Warnings."""
     if needs.earlier:
         yield from _overruled_settings(config, encoder, train)
     if needs.started_from and needs.earlier_task == config.task:

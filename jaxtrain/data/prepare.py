@@ -21,7 +21,7 @@ from jaxtrain.config.schema import Config, DataConfig
 from jaxtrain.data.cache import Arrays, Store, cached, columns_of
 from jaxtrain.data.dataset import WEIGHT, Dataset
 from jaxtrain.data.display import first_examples, first_place
-from jaxtrain.data.earlier_run import differences
+from jaxtrain.data.earlier_run import earlier_run_warnings
 from jaxtrain.data.encoders.base import Tally
 from jaxtrain.data.encoders.columns import as_names
 from jaxtrain.data.encoders.encoder import Encoder, ModelNeeds, no_examples
@@ -116,9 +116,9 @@ def prepare(
             for name in reversed(sources):
                 store.write(f"scaled_{name}", encoder.targets(chosen.sources[name]))
         wholes = encode(encoder, store.arrays())
-        if sources["train"].layout == "text":  # Its examples are blocks of tokens, not rows.
+        if sources["train"].layout == "text":  # Its rows are the blocks that encoding has made.
             strata = np.zeros(len(wholes["train"].dataset), np.int32)
-            store_rows(store, "block", choose_rows(strata, config.data.limit, share, config.seed))
+            store_rows(store, *choose_rows(strata, config.data.limit, share, config.seed))
         if isinstance(encoder.inputs, TableInput) and encoder.format_version == 1:
             # That format did not record why it left columns out.
             as_then = dataclasses.replace(needs, format_version=1, earlier=None)
@@ -126,8 +126,8 @@ def prepare(
         report = _report(encoder, wholes, store.arrays(), chosen.dropped)
         return {"encoder": encoder.model_dump_json(), "report": report.model_dump()}
 
-    key = _key(config, needs, fingerprints, share), sources["train"].names_inputs
-    details, arrays = keep([key, fitted and fitted.model_dump_json()], build)
+    key = _key(config, needs, share), fingerprints, sources["train"].names_inputs
+    details, arrays = keep([*key, fitted and fitted.model_dump_json()], build)
     encoder = Encoder.model_validate_json(details["encoder"]).attach(needs.tokenizer)
     datasets = _views(encode(encoder, arrays), arrays)
     report = DataReport.model_validate(details["report"])
@@ -172,14 +172,14 @@ def _in_memory(
         return build(store), store.arrays()
 
 
-def _key(config: Config, needs: ModelNeeds, fingerprints: dict[str, str], share: Any) -> object:
-    """All that decides the splits and the encoder, and nothing that does not."""
+def _key(config: Config, needs: ModelNeeds, share: float | None) -> object:
+    """Every setting that decides the splits and the encoder, and nothing that does not."""
     data = config.data.model_dump(exclude={*SPLITS, "augment", "mask_probability", *PLACES})
     model = {field.name: getattr(needs, field.name) for field in dataclasses.fields(needs)}
     model |= {k: each.model_dump_json() for k, each in model.items() if isinstance(each, Encoder)}
     model["tokenizer"] = None
     seed = config.seed if share or config.data.limit or config.data.folds else None
-    return [config.task, config.model.vocabulary, data, model, fingerprints, share, seed]
+    return [config.task, config.model.vocabulary, data, model, share, seed]
 
 
 def _log_findings(
@@ -195,8 +195,8 @@ def _log_findings(
         encoder.warnings(),
         *(split.warnings(name, encoder.inputs) for name, split in report.splits.items()),
         unused_settings(config, task, encoder),
-        _overruled_settings(config, sources),
-        differences(config, needs, encoder, sources[0]),
+        _overruled_by_source(config, sources),
+        earlier_run_warnings(config, needs, encoder, sources[0]),
         _doubts_about_y(encoder, sources[0]),
         encoder.inputs.likely_codes(sources[0]) if isinstance(encoder.inputs, FeatureInput) else (),
     ):
@@ -219,15 +219,16 @@ def unused_settings(config: Config, task: Recipe, encoder: Encoder) -> Iterator[
         "max_length": encoder.input_kind == "tokens",
         "shape": encoder.input_kind in ("array", "image"),
     }
-    for key in (key for key in applies if getattr(config.data, key) and not applies[key]):
-        yield f"data.{key} has no effect on these inputs. Remove it, or check the model."
+    for key, has_effect in applies.items():
+        if getattr(config.data, key) and not has_effect:
+            yield f"data.{key} has no effect on these inputs. Remove it, or check the model."
     usual = DataConfig.model_fields["mask_probability"].default  # A saved config always has one.
     if "data.mask_probability" not in task.options and config.data.mask_probability != usual:
         yield f"data.mask_probability has no effect on {config.task}. Remove it, or check the task."
 
 
-def _overruled_settings(config: Config, sources: Sequence[Source]) -> Iterator[str]:
-    """Those for which the kind of source leaves no choice."""
+def _overruled_by_source(config: Config, sources: Sequence[Source]) -> Iterator[str]:
+    """Settings for which the kind of source leaves no choice."""
     followed = {"decimal", "date_order"}.union(*(each.followed_options() for each in sources))
     for key in ReadOptions.model_fields:
         if key not in followed and getattr(config.data, key) is not None:
@@ -297,9 +298,7 @@ def _encode(
 def _views(wholes: dict[str, _Encoded], arrays: Arrays) -> dict[str, Dataset]:
     train, views = wholes["train"].dataset, {}
     for name in SPLITS:
-        if f"{name}.blocks" in arrays:
-            views[name] = train.select(arrays[f"{name}.blocks"])
-        elif f"{name}.rows" in arrays:
+        if f"{name}.rows" in arrays:
             views[name] = train.select(np.isin(train.source_rows(), arrays[f"{name}.rows"]))
         elif name in wholes:
             views[name] = wholes[name].dataset
@@ -339,9 +338,8 @@ def _report(
             assert dataset.source is not None
             raise no_examples(dataset.source, [why for kind, why in events if kind == "dropped"])
         splits[name] = describe_split(dataset, counts, encoder.labels)
-    targets = (
-        dict.fromkeys(encoder.target_names, encoder.target.describe()) if encoder.target else {}
-    )
+    target = encoder.target
+    targets = dict.fromkeys(target.columns, target.describe()) if target else {}
     examples, example = first_examples(datasets["train"], encoder)
     return DataReport(
         splits=splits,

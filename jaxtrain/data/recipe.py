@@ -143,8 +143,8 @@ def _split(
         if not len(rows := rows[weights[np.searchsorted(sample, rows)] > 0]):
             raise UserError(f"Every training row of {source.name} has the weight 0. Raise some.")
     if len(rows) < len(sample):
-        parts = [np.searchsorted(sample, part) for part in (rows, held_out) if part is not None]
-        store_rows(store, "row", parts)
+        parts = (np.searchsorted(sample, part) for part in (rows, held_out) if part is not None)
+        store_rows(store, *parts)
     return sample, rows, count - len(rows)
 
 
@@ -227,7 +227,8 @@ def _strata(source: Source, target: TargetEncoder | None) -> np.ndarray:
     return np.concatenate([target.encode(r, target.columns) for r in read(source, target.columns)])
 
 
-def store_rows(store: Store, unit: str, choice: Any) -> None:
-    for name, rows in zip(SPLITS, choice, strict=False):
-        if rows is not None:
-            store.append(f"{name}.{unit}s", rows)
+def store_rows(store: Store, train: np.ndarray, validation: np.ndarray | None = None) -> None:
+    """How the encoded rows of `data.train` are split."""
+    store.append("train.rows", train)
+    if validation is not None:
+        store.append("validation.rows", validation)

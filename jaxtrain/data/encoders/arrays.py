@@ -32,7 +32,7 @@ class ArrayInput(InputEncoder):
     """The range of the largest magnitude in a row of train. It shows a forgotten `x / 255`."""
 
     def measured_on(self, train: Source) -> "ArrayInput":
-        if self.dtype != "float32" or not self.columns:
+        if self.dtype != "float32":
             return self
         parts = read(train, self.columns, self.rows_at_once)
         peaks = np.concatenate([_peaks(self._values(rows, self.columns)) for rows in parts])

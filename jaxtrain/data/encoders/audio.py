@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from typing import ClassVar, Literal, TypeVar
 
 import numpy as np
@@ -45,8 +46,8 @@ class AudioInput(InputEncoder):
         """A long clip gives none, since its target need not be true of any one piece."""
         (most,) = self.shape
         clips = _decoded(rows, columns[0], tally, most)
-        for index in (index for index, clip in enumerate(clips) if len(clip) > most):
-            tally.dropped(f"the clip is over {most / SAMPLE_RATE:g} s", rows, index)
+        is_long = [len(clip) > most for clip in clips]
+        tally.note("dropped", f"the clip is over {most / SAMPLE_RATE:g} s", rows, is_long)
         return _examples(rows, [[clip] * (len(clip) <= most) for clip in clips])
 
     def by_row(self, outputs: np.ndarray, examples: Dataset) -> np.ndarray:
@@ -61,8 +62,7 @@ class AudioInput(InputEncoder):
 
 def by_clip(items: Sequence[Item], examples: Dataset) -> list[Sequence[Item]]:
     """Something of each piece, such as its transcript, grouped by the row that it comes from."""
-    starts = examples.row_starts().tolist()
-    return [items[a:b] for a, b in zip(starts, [*starts[1:], len(items)], strict=True)]
+    return [items[start:end] for start, end in pairwise([*examples.row_starts(), len(items)])]
 
 
 def _decoded(rows: Chunk, column: str, tally: Tally, most: float) -> list[np.ndarray]:

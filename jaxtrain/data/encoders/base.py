@@ -31,7 +31,7 @@ class Tally:
         self.note("truncated", "", rows, list(flags))
 
     def note(self, event: str, subject: str, rows: Chunk, flags: ArrayLike) -> None:
-        """A cell is `missing` or `unseen`, something is `unrendered`, or a clip has a `rate`."""
+        """Say a cell is `missing` or `unseen`, a row is `dropped`, a clip has a `rate`."""
         self.note_rows((event, subject), rows.start + np.flatnonzero(flags))
 
     def dropped(self, reason: str, rows: Chunk, index: int) -> None:

@@ -170,11 +170,12 @@ class TagTarget(LabelledTarget):
 
 
 def check_tag_counts(rows: Chunk, words: list[int], tags: list[list[str]]) -> None:
-    for index in (index for index in range(len(rows)) if words[index] != len(tags[index])):
-        raise UserError(
-            f"{rows.locate(index)}: there are {words[index]} words but {len(tags[index])} tags. "
-            "Give each word one tag."
-        )
+    for index, (count, own) in enumerate(zip(words, tags, strict=True)):
+        if count != len(own):
+            raise UserError(
+                f"{rows.locate(index)}: there are {count} words but {len(own)} tags. "
+                "Give each word one tag."
+            )
 
 
 def is_blank_label(text: str, among_numbers: bool) -> bool:

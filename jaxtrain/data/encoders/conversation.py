@@ -14,14 +14,14 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 from pydantic import Field
 
-from jaxtrain.data.dataset import IGNORE, ROW
 from jaxtrain.data.encoders.base import Columns, Tally
 from jaxtrain.data.encoders.encoder import Encoder
 from jaxtrain.data.encoders.language import (
     CUT_OFF,
     MARK,
+    Example,
     LanguageModelInput,
-    causal_columns,
+    answered_columns,
     models_template,
 )
 from jaxtrain.data.encoders.subwords import Subwords
@@ -153,19 +153,14 @@ class ConversationInput(LanguageModelInput):
         return ids
 
     def encode(self, rows: Chunk, columns: list[str], tally: Tally) -> Columns:
-        inputs, targets, kept = [], [], []
+        examples = {}
         for index, chat in enumerate(self.form.within(rows.source).read(rows)):
             if example := self.example(chat, rows, index, tally):
-                ids, scored = example
-                inputs.append(ids)
-                targets.append(np.where(scored, ids, IGNORE).tolist())
-                kept.append(rows.start + index)
-        return causal_columns(inputs, targets) | {ROW: np.array(kept, np.int64)}
+                examples[index] = example
+        return answered_columns(rows, examples)
 
-    def example(
-        self, chat: Conversation, rows: Chunk, index: int, tally: Tally
-    ) -> tuple[list[int], np.ndarray] | None:
-        """The ids of one of `rows`, and which of them are scored. None if it is dropped."""
+    def example(self, chat: Conversation, rows: Chunk, index: int, tally: Tally) -> Example | None:
+        """That of one of `rows`, unless it is dropped."""
         from jinja2 import TemplateError
 
         if not any(_is_filled(chat.turns[place]) for place in chat.scored):
@@ -184,7 +179,7 @@ class ConversationInput(LanguageModelInput):
             tally.dropped(CUT_OFF, rows, index)
             return None
         for loss in losses:
-            tally.note("unrendered", loss, rows, np.arange(len(rows)) == index)
+            tally.note_rows(("unrendered", loss), np.array([rows.start + index]))
         return ids[: self.shape[0]], scored[: self.shape[0]]
 
     def _tokenise(self, chat: Conversation) -> tuple[list[int], np.ndarray, set[str]]:
@@ -199,7 +194,7 @@ class ConversationInput(LanguageModelInput):
             ids, scored = self._scoring(text, spans)
         return ids, scored, set(left_out(chat, text))
 
-    def _scoring(self, text: str, spans: list[Span]) -> tuple[list[int], np.ndarray]:
+    def _scoring(self, text: str, spans: list[Span]) -> Example:
         encoding = self.tokens.backend.encode(text, add_special_tokens=False)
         starts, ends = np.array(encoding.offsets).reshape(-1, 2).T
         scored = np.zeros(len(starts), bool)
@@ -209,7 +204,7 @@ class ConversationInput(LanguageModelInput):
                 scored[touched[0] : touched[-1] + 1] = True
         return encoding.ids, scored
 
-    def _without_template(self, chat: Conversation) -> tuple[list[int], np.ndarray]:
+    def _without_template(self, chat: Conversation) -> Example:
         """Each answer is tokenised with the text before it, and followed by the end token."""
         _refuse_tools(chat)
         answers = assistant_places(chat.turns)
@@ -232,7 +227,7 @@ class ConversationInput(LanguageModelInput):
         template = self.tokens.pretrained.get_chat_template()
         return bool(re.search(r"\{%-?\s*generation\s*-?%\}", template))
 
-    def _as_marked(self, chat: Conversation, text: str) -> tuple[list[int], np.ndarray]:
+    def _as_marked(self, chat: Conversation, text: str) -> Example:
         marked = self._apply(
             chat.turns, chat.tools, return_assistant_tokens_mask=True, return_dict=True
         )

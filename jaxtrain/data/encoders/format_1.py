@@ -5,10 +5,9 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from jaxtrain.data.dataset import IGNORE, ROW
 from jaxtrain.data.encoders.base import Columns, InputEncoder, Tally, find_column
 from jaxtrain.data.encoders.labels import LabelIds, distinct, meaning
-from jaxtrain.data.encoders.language import CUT_OFF, MARK, LanguageModelInput, causal_columns
+from jaxtrain.data.encoders.language import CUT_OFF, MARK, LanguageModelInput, answered_columns
 from jaxtrain.data.encoders.profile import MOST_CATEGORIES, Profile
 from jaxtrain.data.encoders.subwords import Subwords
 from jaxtrain.data.encoders.turns import Conversation, Form, Turn, assistant_places
@@ -52,7 +51,7 @@ class ChatInput(LanguageModelInput):
         conversations = self._conversations(rows, columns)
         rendered = [text for text, _ in conversations]
         encodings = self.tokens.backend.encode_batch(rendered, add_special_tokens=False)
-        inputs, targets, kept = [], [], []
+        examples, (length,) = {}, self.shape
         for row, ((_, spans), encoding) in enumerate(zip(conversations, encodings, strict=True)):
             starts, ends = np.array(encoding.offsets).reshape(-1, 2).T
             scored = np.zeros(len(starts), bool)
@@ -60,13 +59,11 @@ class ChatInput(LanguageModelInput):
                 scored |= (ends > start) & (starts < end)
             if not scored.any():
                 tally.dropped("there is no assistant turn", rows, row)
-            elif scored[self.shape[0] :].any():
+            elif scored[length:].any():
                 tally.dropped(CUT_OFF, rows, row)
             else:
-                inputs.append(encoding.ids[: self.shape[0]])
-                targets.append(np.where(scored, encoding.ids, IGNORE)[: self.shape[0]].tolist())
-                kept.append(rows.start + row)
-        return causal_columns(inputs, targets) | {ROW: np.array(kept, np.int64)}
+                examples[row] = encoding.ids[:length], scored[:length]
+        return answered_columns(rows, examples)
 
     def _conversations(
         self, rows: Chunk, columns: list[str]
@@ -129,19 +126,17 @@ class CompletionInput(LanguageModelInput):
         return super().encode_chat(chat._replace(is_text=True))
 
     def encode(self, rows: Chunk, columns: list[str], tally: Tally) -> Columns:
-        inputs, targets, kept = [], [], []
+        examples = {}
         # Tokenised apart, so that a prompt has the same tokens here as when generating.
         prompts, completions = (self.tokens.bare(texts(rows, column)) for column in columns)
         for row, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
             prompt = self.tokens.prefix + prompt or [self.tokens.filler_id]
-            answer = completion + self.end_ids
-            if len(prompt) + len(answer) > self.shape[0]:
+            ids = prompt + completion + self.end_ids
+            if len(ids) > self.shape[0]:
                 tally.dropped(CUT_OFF, rows, row)
             else:
-                inputs.append(prompt + answer)
-                targets.append([IGNORE] * len(prompt) + answer)
-                kept.append(rows.start + row)
-        return causal_columns(inputs, targets) | {ROW: np.array(kept, np.int64)}
+                examples[row] = ids, np.arange(len(ids)) >= len(prompt)
+        return answered_columns(rows, examples)
 
 
 class TableInput(InputEncoder):

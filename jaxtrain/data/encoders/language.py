@@ -1,9 +1,11 @@
 """Examples for language models: running text, and documents."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
-from jaxtrain.data.dataset import IGNORE, Ragged
+import numpy as np
+
+from jaxtrain.data.dataset import IGNORE, ROW, Ragged
 from jaxtrain.data.encoders.base import Columns, Tally
 from jaxtrain.data.encoders.subwords import Subwords, TokenInput
 from jaxtrain.data.encoders.turns import Conversation, Form, Turn
@@ -11,6 +13,8 @@ from jaxtrain.data.encoders.words import texts
 from jaxtrain.data.sources.base import Chunk, Source
 from jaxtrain.data.splits import read
 
+Example = tuple[list[int], np.ndarray]
+"""Token ids, and which of them are scored."""
 CUT_OFF = "the answer is cut off by data.max_length"
 MARK = "\ue000\ue001"
 """Stands in for a turn's words, to show where a template puts them."""
@@ -36,9 +40,18 @@ def models_template(tokens: Subwords) -> Any:
     return None if template == layout_template("plain", tokens) else template
 
 
-def causal_columns(inputs: list[list[int]], targets: list[list[int]]) -> Columns:
-    # Nothing comes before a row's first token, so nothing can predict it.
-    return {"inputs": Ragged.of(inputs), "targets": Ragged.of([[IGNORE, *t[1:]] for t in targets])}
+def _causal_columns(documents: list[list[int]], scored: np.ndarray | bool = True) -> Columns:
+    inputs = Ragged.of(documents)
+    targets = np.where(scored, inputs.values, IGNORE)
+    targets[inputs.offsets[:-1]] = IGNORE  # Nothing comes before a first token to predict it.
+    return {"inputs": inputs, "targets": Ragged(targets, inputs.offsets)}
+
+
+def answered_columns(rows: Chunk, examples: Mapping[int, Example]) -> Columns:
+    """From the examples of those rows that are kept, by their index in `rows`."""
+    scored = Ragged.of([flags for _, flags in examples.values()], bool).values
+    columns = _causal_columns([ids for ids, _ in examples.values()], scored)
+    return columns | {ROW: rows.start + np.array([*examples], np.int64)}
 
 
 class LanguageModelInput(TokenInput):
@@ -170,8 +183,8 @@ class LanguageInput(LanguageModelInput):
     def _examples(self, documents: list[list[int]]) -> Columns:
         if not self.causal:
             return {"inputs": Ragged.of([self.tokens.wrap(ids) for ids in documents])}
-        inputs = [self.tokens.prefix + ids or [self.tokens.filler_id] for ids in documents]
-        return causal_columns(inputs, inputs)
+        prefix, filler = self.tokens.prefix, self.tokens.filler_id
+        return _causal_columns([prefix + ids or [filler] for ids in documents])
 
 
 def passages(source: Source) -> Iterator[tuple[int, str]]:

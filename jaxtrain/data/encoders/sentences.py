@@ -175,20 +175,21 @@ class EmbeddingInput(TokenInput):
 
     def encode_scored(self, rows: Chunk, columns: list[str], tally: Tally) -> Columns:
         columns, scores = self._texts_and_scores(rows, columns)
-        kept = np.ones(len(rows), bool)
-        for index, reason in self._flaws(rows, columns, scores):
-            tally.dropped(reason, rows, index)
-            kept[index] = False
+        kept = _has_texts(rows, columns)
+        tally.note("dropped", EMPTY_TEXT, rows, ~kept)
         encoded = self._streams(rows, columns, tally) | {ROW: rows.start + np.arange(len(rows))}
         if scores is not None:
+            tally.note("dropped", NO_SCORE, rows, kept & ~np.isfinite(scores))
+            kept &= np.isfinite(scores)
             encoded["targets"] = scores.astype(np.float32)
         return {name: column[np.flatnonzero(kept)] for name, column in encoded.items()}
 
     def count_examples(self, source: Source) -> int:
         """As `encode_scored` would give, but with no tokenizer."""
-        columns, count = self.find_columns(source), len(source)
+        columns, count = self.find_columns(source), 0
         for rows in read(source, columns):
-            count -= len(list(self._flaws(rows, *self._texts_and_scores(rows, columns))))
+            names, scores = self._texts_and_scores(rows, columns)
+            count += int(np.sum(_has_texts(rows, names) & (scores is None or np.isfinite(scores))))
         return count
 
     def range_of(self, scores: np.ndarray, source: Source | None) -> tuple[float, float]:
@@ -253,15 +254,6 @@ class EmbeddingInput(TokenInput):
                 "to `score` if it says how alike the texts are; or remove it."
             )
         return columns, None
-
-    def _flaws(
-        self, rows: Chunk, columns: list[str], scores: np.ndarray | None
-    ) -> Iterator[tuple[int, str]]:
-        for index, has_texts in enumerate(_has_texts(rows, columns)):
-            if not has_texts:
-                yield index, EMPTY_TEXT
-            elif scores is not None and not np.isfinite(scores[index]):
-                yield index, NO_SCORE
 
     def _streams(self, rows: Chunk, columns: list[str], tally: Tally) -> Columns:
         note_blanks(rows, columns, tally)
