@@ -3,8 +3,7 @@
 import re
 
 from jaxtrain.config.reading import ReadOptions
-from jaxtrain.data.encoders.columns import of_kind
-from jaxtrain.data.encoders.profile import is_id_name
+from jaxtrain.data.encoders.columns import is_id_name, of_kind
 from jaxtrain.data.sources.base import Source
 from jaxtrain.data.sources.files import File
 from jaxtrain.data.sources.pictures import SUFFIXES

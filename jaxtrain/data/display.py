@@ -12,7 +12,7 @@ from jaxtrain.data.augment import image_streams
 from jaxtrain.data.dataset import AUDIO, IGNORE, Column, Dataset, Ragged
 from jaxtrain.data.encoders.encoder import Encoder
 from jaxtrain.data.encoders.quantities import ScaledTarget
-from jaxtrain.data.encoders.written import WrittenTarget
+from jaxtrain.data.encoders.text import WrittenTarget
 from jaxtrain.data.predictions import names_files
 from jaxtrain.data.sources.base import Source
 from jaxtrain.data.splits import Subset, read

@@ -8,7 +8,7 @@ from jaxtrain.data.encoders.columns import as_names, named_text, of_kind
 from jaxtrain.data.encoders.conversation import ConversationInput
 from jaxtrain.data.encoders.encoder import Encoder, ModelNeeds
 from jaxtrain.data.encoders.features import FeatureInput
-from jaxtrain.data.encoders.fit_text import max_length
+from jaxtrain.data.encoders.fit import max_length
 from jaxtrain.data.encoders.format_1 import TableInput
 from jaxtrain.data.encoders.language import LanguageInput, LanguageModelInput
 from jaxtrain.data.encoders.named import NamedInputs

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -17,12 +16,13 @@ from jaxtrain.data.encoders.base import (
     cells,
     find_column,
     finite_float32,
+    texts,
 )
-from jaxtrain.data.encoders.classes import ClassTarget
 from jaxtrain.data.encoders.columns import named_inputs
 from jaxtrain.data.encoders.encoder import NO_TARGET, Encoder, ModelNeeds, rows_with_targets
+from jaxtrain.data.encoders.fit import InputChoice
+from jaxtrain.data.encoders.labels import ClassTarget
 from jaxtrain.data.encoders.quantities import ScaledTarget
-from jaxtrain.data.encoders.words import texts
 from jaxtrain.data.sources.base import Source
 from jaxtrain.data.sources.numerals import is_missing
 from jaxtrain.data.splits import Subset, choose_folds, choose_rows, read
@@ -30,19 +30,6 @@ from jaxtrain.errors import UserError
 
 SPLITS = ("train", "validation", "test")
 _NO_WEIGHT = "its weight is 0"
-
-
-@dataclass(frozen=True)
-class InputChoice:
-    """The columns of train from which a task takes its inputs."""
-
-    train: Source
-    named: list[str]
-    """Those that the user chose, if any."""
-    candidates: list[str]
-    """All but the targets."""
-    reasons: dict[str, str]
-    """The task may say here why it leaves one out."""
 
 
 class Recipe(Protocol):

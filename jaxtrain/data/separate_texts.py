@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.data.dataset import Column, Dataset, Ragged
-from jaxtrain.data.encoders.sentences import side
+from jaxtrain.data.encoders.embedding import side
 from jaxtrain.data.order import ExampleOrder
 from jaxtrain.data.packed_batches import PackedBatches
 

@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from jaxtrain.config.model import Pooling
-from jaxtrain.data.encoders.sentences import SentenceSettings
+from jaxtrain.data.encoders.embedding import SentenceSettings
 from jaxtrain.errors import UserError
 from jaxtrain.hf.files import CONFIG, TOKENIZER_CONFIG, ModelFiles, read_json, write_json
 from jaxtrain.hf.pretrained import Pretrained

@@ -19,10 +19,10 @@ from jaxtrain.data.encoders.arrays import ArrayInput
 from jaxtrain.data.encoders.base import TargetEncoder
 from jaxtrain.data.encoders.columns import named_inputs
 from jaxtrain.data.encoders.encoder import Encoder, ModelNeeds
+from jaxtrain.data.encoders.fit import InputChoice
+from jaxtrain.data.encoders.fit_labels import Labelled
 from jaxtrain.data.encoders.image_processor import processor_settings
-from jaxtrain.data.encoders.match_labels import Labelled
 from jaxtrain.data.prepare import unused_settings
-from jaxtrain.data.recipe import InputChoice
 from jaxtrain.data.sources.base import Source
 from jaxtrain.errors import UserError, did_you_mean, listing
 from jaxtrain.hardware.devices import start_backend

@@ -13,9 +13,9 @@ from flax import nnx
 
 from jaxtrain.checkpoints.ownership import replacing_sealed, sealed_weights
 from jaxtrain.config.model import ModelConfig
+from jaxtrain.data.encoders.embedding import EmbeddingInput
 from jaxtrain.data.encoders.encoder import Encoder, ModelNeeds
 from jaxtrain.data.encoders.quantities import ScaledTarget
-from jaxtrain.data.encoders.sentences import EmbeddingInput
 from jaxtrain.data.encoders.subwords import TokenInput
 from jaxtrain.data.order import seeded
 from jaxtrain.hf import saving

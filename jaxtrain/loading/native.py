@@ -10,8 +10,8 @@ from flax import nnx
 
 from jaxtrain.checkpoints.ownership import replacing_sealed
 from jaxtrain.config.model import BUILT_IN_OPTIONS, ModelConfig
-from jaxtrain.data.encoders.classes import ClassTarget
 from jaxtrain.data.encoders.encoder import Encoder, ModelNeeds
+from jaxtrain.data.encoders.labels import ClassTarget
 from jaxtrain.data.encoders.quantities import RawTarget
 from jaxtrain.errors import UserError
 from jaxtrain.hf.files import WEIGHTS

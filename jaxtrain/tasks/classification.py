@@ -18,9 +18,8 @@ from jaxtrain.data.dataset import Dataset, Ragged
 from jaxtrain.data.display import displayed
 from jaxtrain.data.encoders.base import TargetEncoder
 from jaxtrain.data.encoders.encoder import Encoder, ModelNeeds
-from jaxtrain.data.encoders.fit_labels import fit_classes
+from jaxtrain.data.encoders.fit_labels import Labelled, fit_classes, match_classes, output_names
 from jaxtrain.data.encoders.labels import list_labels, meaning
-from jaxtrain.data.encoders.match_labels import Labelled, match_classes, output_names
 from jaxtrain.data.predictions import Predictions
 from jaxtrain.data.sources.base import Source
 from jaxtrain.data.streams import Batch

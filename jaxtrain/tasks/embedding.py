@@ -18,12 +18,11 @@ from jaxtrain.config.schema import Config
 from jaxtrain.data.batches import Batches
 from jaxtrain.data.dataset import Dataset
 from jaxtrain.data.encoders.base import InputEncoder
+from jaxtrain.data.encoders.embedding import EMPTY_TEXT, NO_SCORE, EmbeddingInput, side
 from jaxtrain.data.encoders.encoder import Encoder, ModelNeeds, no_examples
-from jaxtrain.data.encoders.fit_text import fit_subwords, max_length
-from jaxtrain.data.encoders.sentences import EMPTY_TEXT, NO_SCORE, EmbeddingInput, side
+from jaxtrain.data.encoders.fit import InputChoice, fit_subwords, max_length
 from jaxtrain.data.order import ExampleOrder
 from jaxtrain.data.predictions import Predictions
-from jaxtrain.data.recipe import InputChoice
 from jaxtrain.data.separate_texts import separately
 from jaxtrain.data.sources.base import Source
 from jaxtrain.data.streams import Batch

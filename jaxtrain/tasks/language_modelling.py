@@ -14,12 +14,11 @@ from jaxtrain.data.encoders.base import InputEncoder, find_column
 from jaxtrain.data.encoders.columns import given_y, of_kind, text_columns
 from jaxtrain.data.encoders.conversation import ConversationInput, all_texts
 from jaxtrain.data.encoders.encoder import ModelNeeds, no_examples
-from jaxtrain.data.encoders.fit_text import at_most, fit_subwords, max_length
+from jaxtrain.data.encoders.fit import InputChoice, at_most, fit_subwords, max_length
 from jaxtrain.data.encoders.format_1 import ChatInput, CompletionInput
 from jaxtrain.data.encoders.language import LanguageInput, LanguageModelInput
 from jaxtrain.data.encoders.turns import Form, chat_columns, find_form, refuse_judged
 from jaxtrain.data.prompts import Prompter
-from jaxtrain.data.recipe import InputChoice
 from jaxtrain.data.sources.base import Source
 from jaxtrain.data.splits import read
 from jaxtrain.data.streams import Batch

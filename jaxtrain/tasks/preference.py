@@ -20,7 +20,7 @@ from jaxtrain.data.dataset import ROW, Dataset, Ragged
 from jaxtrain.data.encoders.base import Columns, InputEncoder, Tally, find_column
 from jaxtrain.data.encoders.conversation import ConversationInput, all_texts
 from jaxtrain.data.encoders.encoder import ModelNeeds, no_examples
-from jaxtrain.data.encoders.fit_text import fit_subwords, max_length
+from jaxtrain.data.encoders.fit import InputChoice, fit_subwords, max_length
 from jaxtrain.data.encoders.turns import (
     Conversation,
     Form,
@@ -30,7 +30,6 @@ from jaxtrain.data.encoders.turns import (
     is_transcript,
     judged_columns,
 )
-from jaxtrain.data.recipe import InputChoice
 from jaxtrain.data.sources.base import Chunk, Source
 from jaxtrain.data.splits import read
 from jaxtrain.data.streams import Batch

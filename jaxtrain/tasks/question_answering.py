@@ -22,14 +22,13 @@ from scipy.special import log_softmax
 from jaxtrain.config.reading import ReadOptions
 from jaxtrain.config.schema import Config
 from jaxtrain.data.dataset import IGNORE, ROW, Dataset, Ragged
-from jaxtrain.data.encoders.base import Columns, InputEncoder, Tally, find_column
+from jaxtrain.data.encoders.base import Columns, InputEncoder, Tally, find_column, texts
 from jaxtrain.data.encoders.columns import first_named, given_y
 from jaxtrain.data.encoders.encoder import ModelNeeds
-from jaxtrain.data.encoders.fit_text import fit_subwords, max_length
+from jaxtrain.data.encoders.fit import InputChoice, fit_subwords, max_length
 from jaxtrain.data.encoders.subwords import Subwords, TokenInput
-from jaxtrain.data.encoders.words import spaced, texts
+from jaxtrain.data.encoders.words import spaced
 from jaxtrain.data.predictions import Predictions
-from jaxtrain.data.recipe import InputChoice
 from jaxtrain.data.sources.base import Chunk, Source
 from jaxtrain.data.sources.cells import as_text
 from jaxtrain.data.sources.in_memory import ColumnSource

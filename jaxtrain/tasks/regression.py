@@ -15,7 +15,7 @@ from jaxtrain.data.batches import Batches
 from jaxtrain.data.dataset import Dataset
 from jaxtrain.data.encoders.base import TargetEncoder
 from jaxtrain.data.encoders.encoder import Encoder, ModelNeeds
-from jaxtrain.data.encoders.match_labels import Labelled, match_columns
+from jaxtrain.data.encoders.fit_labels import Labelled, match_columns
 from jaxtrain.data.encoders.quantities import ScaledTarget, log1p_columns
 from jaxtrain.data.predictions import Predictions
 from jaxtrain.data.sources.base import Source

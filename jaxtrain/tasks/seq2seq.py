@@ -13,18 +13,15 @@ from jaxtrain.config.schema import Config
 from jaxtrain.data.batches import Batches
 from jaxtrain.data.dataset import Dataset
 from jaxtrain.data.decoder_batches import PackedPairs, PaddedPairs
-from jaxtrain.data.encoders.base import InputEncoder, TargetEncoder
+from jaxtrain.data.encoders.base import InputEncoder, TargetEncoder, texts
 from jaxtrain.data.encoders.columns import first_named, text_columns
 from jaxtrain.data.encoders.encoder import Encoder, ModelNeeds
-from jaxtrain.data.encoders.fit_text import at_most, fit_subwords, max_length
-from jaxtrain.data.encoders.match_labels import Labelled
+from jaxtrain.data.encoders.fit import InputChoice, at_most, fit_subwords, max_length
+from jaxtrain.data.encoders.fit_labels import Labelled
 from jaxtrain.data.encoders.subwords import Subwords
-from jaxtrain.data.encoders.text import spells_texts
-from jaxtrain.data.encoders.words import texts
-from jaxtrain.data.encoders.written import PrefixedInput, WrittenTarget
+from jaxtrain.data.encoders.text import PrefixedInput, WrittenTarget, spells_texts
 from jaxtrain.data.packed_batches import PackedBatches
 from jaxtrain.data.prompts import Prompt, PromptReader
-from jaxtrain.data.recipe import InputChoice
 from jaxtrain.data.sources.base import Source
 from jaxtrain.data.splits import Subset, read, spread
 from jaxtrain.data.streams import Batch, Tokens

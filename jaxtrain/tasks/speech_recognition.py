@@ -13,11 +13,11 @@ from jaxtrain.data.encoders.audio import by_clip
 from jaxtrain.data.encoders.base import InputEncoder, TargetEncoder
 from jaxtrain.data.encoders.columns import audio_columns, named_inputs
 from jaxtrain.data.encoders.encoder import ModelNeeds
-from jaxtrain.data.encoders.match_labels import Labelled
+from jaxtrain.data.encoders.fit import InputChoice
+from jaxtrain.data.encoders.fit_labels import Labelled
 from jaxtrain.data.encoders.subwords import Subwords
-from jaxtrain.data.encoders.written import WrittenTarget
+from jaxtrain.data.encoders.text import WrittenTarget
 from jaxtrain.data.prompts import Prompt, PromptReader
-from jaxtrain.data.recipe import InputChoice
 from jaxtrain.data.sources.base import Source
 from jaxtrain.errors import UserError
 from jaxtrain.hf.trained_head import TrainedHead

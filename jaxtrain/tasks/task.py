@@ -30,14 +30,13 @@ from jaxtrain.data.display import augmented
 from jaxtrain.data.encoders.base import InputEncoder, TargetEncoder
 from jaxtrain.data.encoders.columns import named_inputs, target_columns
 from jaxtrain.data.encoders.encoder import Encoder, ModelNeeds
-from jaxtrain.data.encoders.fit import fit_inputs
-from jaxtrain.data.encoders.match_labels import Labelled
+from jaxtrain.data.encoders.fit import InputChoice, fit_inputs
+from jaxtrain.data.encoders.fit_labels import Labelled
 from jaxtrain.data.order import ExampleOrder
 from jaxtrain.data.packed_batches import PackedBatches
 from jaxtrain.data.packing import PassCosts, Shape
 from jaxtrain.data.predictions import Predictions
 from jaxtrain.data.prompts import PromptReader
-from jaxtrain.data.recipe import InputChoice
 from jaxtrain.data.sources import open_source
 from jaxtrain.data.sources.base import Source
 from jaxtrain.data.streams import Batch
@@ -185,8 +184,7 @@ class Task(ABC):
 
     @classmethod
     def fit_inputs(cls, config: Config, needs: ModelNeeds, choice: InputChoice) -> InputEncoder:
-        columns = choice.named, choice.candidates
-        return fit_inputs(config, needs, choice.train, *columns, choice.reasons)
+        return fit_inputs(config, needs, choice)
 
     @classmethod
     def fit_scale(cls, config: Config, train: Source, columns: list[str]) -> TargetEncoder | None:

@@ -12,7 +12,6 @@ from jaxtrain.config.reading import ReadOptions
 from jaxtrain.config.schema import Config
 from jaxtrain.data.dataset import IGNORE, Dataset
 from jaxtrain.data.encoders.base import InputEncoder, TargetEncoder
-from jaxtrain.data.encoders.classes import check_tag_counts
 from jaxtrain.data.encoders.columns import (
     TAG_NAMES,
     WORD_NAMES,
@@ -22,13 +21,11 @@ from jaxtrain.data.encoders.columns import (
     text_columns,
 )
 from jaxtrain.data.encoders.encoder import Encoder, ModelNeeds
-from jaxtrain.data.encoders.fit_labels import fit_tags
-from jaxtrain.data.encoders.fit_text import at_most, fit_subwords, max_length
-from jaxtrain.data.encoders.labels import holds_lists, lists
-from jaxtrain.data.encoders.match_labels import Labelled, match_tags, output_names
+from jaxtrain.data.encoders.fit import InputChoice, at_most, fit_subwords, max_length
+from jaxtrain.data.encoders.fit_labels import Labelled, fit_tags, match_tags, output_names
+from jaxtrain.data.encoders.labels import check_tag_counts, holds_lists, lists
 from jaxtrain.data.encoders.text import SentenceInput
 from jaxtrain.data.predictions import Predictions
-from jaxtrain.data.recipe import InputChoice
 from jaxtrain.data.sources.base import Source
 from jaxtrain.data.sources.word_rows import in_sentences
 from jaxtrain.data.splits import read

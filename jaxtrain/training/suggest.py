@@ -20,13 +20,11 @@ from jaxtrain.config.yaml_text import parse_yaml
 from jaxtrain.data.cache import Store
 from jaxtrain.data.competition import folder_of_ids, submitted_columns
 from jaxtrain.data.encoders.base import cells, find_column
-from jaxtrain.data.encoders.classes import likely_separator
-from jaxtrain.data.encoders.columns import first_named, of_kind, pixel_columns
+from jaxtrain.data.encoders.columns import first_named, is_id_name, of_kind, pixel_columns
+from jaxtrain.data.encoders.embedding import EmbeddingInput
 from jaxtrain.data.encoders.encoder import ModelNeeds
 from jaxtrain.data.encoders.fit_labels import count_labels, has_a_class_a_row
-from jaxtrain.data.encoders.labels import holds_lists
-from jaxtrain.data.encoders.profile import is_id_name
-from jaxtrain.data.encoders.sentences import EmbeddingInput
+from jaxtrain.data.encoders.labels import holds_lists, likely_separator
 from jaxtrain.data.encoders.turns import Form
 from jaxtrain.data.prepare import open_splits, prepare
 from jaxtrain.data.recipe import choose_examples

@@ -8,8 +8,7 @@ from jaxtyping import Float
 
 from jaxtrain.config.schema import Config
 from jaxtrain.data.encoders.base import TargetEncoder
-from jaxtrain.data.encoders.classes import ClassTarget, MultiLabelTarget
-from jaxtrain.data.encoders.labels import meaning
+from jaxtrain.data.encoders.labels import ClassTarget, MultiLabelTarget, meaning
 from jaxtrain.data.encoders.quantities import ScaledTarget
 from jaxtrain.data.sources.base import Source
 from jaxtrain.data.splits import read, spread

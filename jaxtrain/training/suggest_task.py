@@ -7,25 +7,25 @@ import numpy as np
 
 from jaxtrain.config.schema import DataConfig
 from jaxtrain.data.encoders.base import find_column
-from jaxtrain.data.encoders.classes import likely_separator
 from jaxtrain.data.encoders.columns import (
     TAG_NAMES,
     WORD_NAMES,
     first_named,
     free_text,
+    is_id_name,
     named_text,
     of_kind,
+    profile,
     with_query,
 )
+from jaxtrain.data.encoders.embedding import is_for_embedding
 from jaxtrain.data.encoders.fit_labels import (
     count_labels,
     has_a_class_a_row,
     looks_continuous,
     may_be_quantity,
 )
-from jaxtrain.data.encoders.labels import holds_lists, list_labels, lists
-from jaxtrain.data.encoders.profile import is_id_name, profile
-from jaxtrain.data.encoders.sentences import is_for_embedding
+from jaxtrain.data.encoders.labels import holds_lists, likely_separator, list_labels, lists
 from jaxtrain.data.encoders.turns import chat_columns, find_form, judged_columns
 from jaxtrain.data.sources.base import Source
 from jaxtrain.data.sources.plain_text import ENTITY_TAG

@@ -9,7 +9,7 @@ import soundfile
 from PIL import Image
 
 import jaxtrain
-from jaxtrain.data.encoders.classes import likely_separator
+from jaxtrain.data.encoders.labels import likely_separator
 from jaxtrain.data.encoders.turns import find_form
 from jaxtrain.data.sources.literals import parse_literal
 from jaxtrain.data.sources.word_rows import in_sentences

@@ -7,8 +7,8 @@ from sklearn import metrics
 
 from jaxtrain.data.dataset import IGNORE, ROW, Dataset, Ragged
 from jaxtrain.data.encoders.arrays import ArrayInput
-from jaxtrain.data.encoders.classes import ClassTarget
 from jaxtrain.data.encoders.encoder import Encoder
+from jaxtrain.data.encoders.labels import ClassTarget
 from jaxtrain.data.encoders.quantities import ScaledTarget
 from jaxtrain.tasks.classification import Classification, MultiLabelClassification
 from jaxtrain.tasks.regression import Regression

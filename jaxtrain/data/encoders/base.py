@@ -12,6 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, SerializeAsAny
 from jaxtrain.data.cache import Store
 from jaxtrain.data.dataset import IGNORE, ROW, Column, Dataset, Ragged
 from jaxtrain.data.sources.base import Chunk, Source, column_key
+from jaxtrain.data.sources.cells import as_text
 from jaxtrain.data.sources.numerals import is_missing
 from jaxtrain.errors import UserError, did_you_mean
 
@@ -230,6 +231,20 @@ def find_column(source: Source, name: str, key: str) -> str:
             f"{lack}, as it was read as running text. If it is a table, set data.separator."
         )
     raise UserError(f"{lack}. {did_you_mean(name, source.columns)}")
+
+
+def texts(rows: Chunk, column: str) -> list[str]:
+    """A column of texts. A list of words counts as one."""
+    kind = rows.source.columns[column]
+    if kind == "list":
+        cells = rows.values(column)
+        return [" ".join(map(str, c)) if isinstance(c, list | tuple) else as_text(c) for c in cells]
+    if kind not in ("text", "number"):
+        raise UserError(
+            f"{rows.source.name}: this model reads text, but {column!r} holds {kind} cells. "
+            "Check data.inputs and the task."
+        )
+    return rows.texts(column)
 
 
 def cells(rows: Chunk, columns: list[str]) -> np.ndarray:

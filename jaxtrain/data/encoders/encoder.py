@@ -11,13 +11,12 @@ from pydantic import Field, ValidationError
 from jaxtrain.data.cache import Store
 from jaxtrain.data.dataset import Dataset
 from jaxtrain.data.encoders.base import AnyInput, AnyTarget, Columns, Fitted, InputKind, Tally
-from jaxtrain.data.encoders.classes import MultiLabelTarget
 from jaxtrain.data.encoders.features import FeatureInput
 from jaxtrain.data.encoders.format_1 import TableInput
-from jaxtrain.data.encoders.labels import Label, lists, meaning
+from jaxtrain.data.encoders.labels import Label, MultiLabelTarget, lists, meaning
 from jaxtrain.data.encoders.language import LanguageInput
 from jaxtrain.data.encoders.subwords import Subwords
-from jaxtrain.data.encoders.written import WrittenTarget
+from jaxtrain.data.encoders.text import WrittenTarget
 from jaxtrain.data.progress import with_progress
 from jaxtrain.data.sources.base import Chunk, Source
 from jaxtrain.data.splits import Subset, read

@@ -16,9 +16,9 @@ from pydantic import Field
 
 from jaxtrain.data.encoders.amounts import NumberFormat, amounts_among
 from jaxtrain.data.encoders.base import Columns, Fitted, InputEncoder, Tally, find_column
+from jaxtrain.data.encoders.columns import MOST_CATEGORIES, Profile
 from jaxtrain.data.encoders.dates import DateOrder, date_order, is_blank_date, parse_date
 from jaxtrain.data.encoders.labels import distinct, meaning
-from jaxtrain.data.encoders.profile import MOST_CATEGORIES, Profile
 from jaxtrain.data.encoders.quantities import Moments
 from jaxtrain.data.sources.base import Chunk, Source
 from jaxtrain.data.splits import read, spread

@@ -2,45 +2,61 @@
 
 import logging
 import math
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxtrain.config.schema import Config
-from jaxtrain.data.encoders.arrays import ArrayInput, are_ids
+from jaxtrain.data.encoders.arrays import ArrayInput, IdInput, are_ids
 from jaxtrain.data.encoders.audio import AudioInput
-from jaxtrain.data.encoders.base import InputEncoder, cells, find_column
+from jaxtrain.data.encoders.base import InputEncoder, cells, find_column, texts
 from jaxtrain.data.encoders.columns import (
     audio_columns,
+    is_id_name,
     named_text,
     not_ids,
     of_kind,
     pixel_columns,
+    profile,
+    text_columns,
+    with_query,
 )
 from jaxtrain.data.encoders.encoder import ModelNeeds
 from jaxtrain.data.encoders.features import FeatureInput
-from jaxtrain.data.encoders.fit_text import fit_text
 from jaxtrain.data.encoders.format_1 import TableInput
 from jaxtrain.data.encoders.image_processor import processor_settings, resized
 from jaxtrain.data.encoders.images import ImageInput, natural_shape
+from jaxtrain.data.encoders.language import passages
 from jaxtrain.data.encoders.named import NamedInputs
-from jaxtrain.data.encoders.profile import is_id_name, profile
+from jaxtrain.data.encoders.subwords import Subwords, TokenInput
+from jaxtrain.data.encoders.text import FieldsInput, TextInput
+from jaxtrain.data.encoders.words import WordInput
 from jaxtrain.data.sources.base import Source
 from jaxtrain.data.splits import Subset, read
 from jaxtrain.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+DEFAULT_MAX_LENGTH = 1024
+_WORDS, _SUBWORDS = 10_000, 4096
 
-def fit_inputs(
-    config: Config,
-    needs: ModelNeeds,
-    train: Source,
-    named: list[str],
-    candidates: list[str],
-    reasons: dict[str, str],
-) -> InputEncoder:
-    """For a model with one output a row. `reasons` gains why each column is left out."""
+
+class InputChoice(NamedTuple):
+    """The columns of train from which a task takes its inputs."""
+
+    train: Source
+    named: list[str]
+    """Those that the user chose, if any."""
+    candidates: list[str]
+    """All but the targets."""
+    reasons: dict[str, str]
+    """The task may say here why it leaves one out."""
+
+
+def fit_inputs(config: Config, needs: ModelNeeds, choice: InputChoice) -> InputEncoder:
+    """For a model with one output a row."""
+    train, named, candidates, reasons = choice
     columns = named or candidates
     if needs.reads == "audio":
         return _fit_audio(needs, train, named, columns)
@@ -60,7 +76,7 @@ def fit_inputs(
         if needs.reads == "words" and (series := _fit_sequences(config, train, named, columns)):
             return series
     if reads_text:
-        return fit_text(config, needs, train, named, candidates)
+        return _fit_text(config, needs, choice)
     most = None if needs.format_version > 1 else 1
     if pictures := of_kind(train, columns, "image")[:most]:
         return _fit_pictures(config, needs, train, _sole(pictures, named))
@@ -78,18 +94,18 @@ def fit_inputs(
         )
     if len(columns) == 1 and train.columns[columns[0]] == "list":
         if needs.reads == "anything" and not _is_rectangular(train, columns[0]):
-            return fit_text(config, needs, train, columns, candidates)
+            return _fit_text(config, needs, choice._replace(named=columns))
         return _fit_arrays(config, needs, train, columns)
     if needs.reads == "anything" and not named and named_text(train, columns):
-        return fit_text(config, needs, train, named, candidates)
-    if table := _fit_table(config, needs, train, named, columns, reasons):
+        return _fit_text(config, needs, choice)
+    if table := _fit_table(config, needs, choice):
         return table
-    texts = [name for name, reason in reasons.items() if reason == "free text"]
-    if needs.reads == "anything" and texts:
-        return fit_text(config, needs, train, named, candidates)
-    if texts:
+    prose = [name for name, reason in reasons.items() if reason == "free text"]
+    if needs.reads == "anything" and prose:
+        return _fit_text(config, needs, choice)
+    if prose:
         raise UserError(
-            f"{train.name}: {texts[0]!r} is free text, which this model cannot read. Set "
+            f"{train.name}: {prose[0]!r} is free text, which this model cannot read. Set "
             "model.name: lstm, or a pretrained model such as distilbert/distilbert-base-uncased."
         )
     found = ", ".join(f"{name} ({reason})" for name, reason in reasons.items())
@@ -102,12 +118,12 @@ def fit_inputs(
 
 
 def _numbers(train: Source, columns: list[str]) -> list[str]:
-    """But for ids of rows. A `store_id` that repeats is a feature."""
+    """The columns of numbers, but for ids of rows. A `store_id` that repeats is a feature."""
     numbers = of_kind(train, columns, "number")
     # Every fold and seed must give the model the same inputs.
     whole = train.whole if isinstance(train, Subset) else train
-    named_so = profile(whole, [*filter(is_id_name, numbers)], categorical=[])
-    ids = {each.name for each in named_so if each.flaw()}
+    likely = profile(whole, [*filter(is_id_name, numbers)], categorical=[])
+    ids = {each.name for each in likely if each.flaw()}
     return [name for name in numbers if name not in ids]
 
 
@@ -161,20 +177,15 @@ def _fit_entry(config: Config, needs: ModelNeeds, train: Source, column: str) ->
         )
     first = next(read(train, [column], at_once=1)).values(column)[0]
     if kind != "number" and not isinstance(first, bool):
-        return fit_text(config, needs, train, [column], [column])
+        return _fit_text(config, needs, InputChoice(train, [column], [column], {}))
     is_whole = all(rows.arrays(column).dtype.kind in "iu" for rows in read(train, [column]))
     return ArrayInput(columns=[column], shape=(1,), dtype="int32" if is_whole else "float32")
 
 
-def _fit_table(
-    config: Config,
-    needs: ModelNeeds,
-    train: Source,
-    named: list[str],
-    columns: list[str],
-    reasons: dict[str, str],
-) -> InputEncoder | None:
+def _fit_table(config: Config, needs: ModelNeeds, choice: InputChoice) -> InputEncoder | None:
     """None if no column is of use, or if one that the user named is not."""
+    train, named, candidates, reasons = choice
+    columns = named or candidates
     categorical = [find_column(train, c, "data.categorical") for c in config.data.categorical or []]
     is_new = needs.format_version > 1
     nested = [name for name in columns if is_new and train.about(name).is_nested]
@@ -298,9 +309,9 @@ def _fit_arrays(
     else:
         is_bytes = sample.dtype == np.uint8
     is_grid = len(stored) in (2, 3)
-    flipped = built_in and len(stored) == 3 and stored[0] in (1, 3) and stored[2] > 4
-    stored = (*stored[1:], stored[0]) if flipped and not wanted else stored
-    flipped = flipped and sample.ndim == 4 and not wanted
+    flipped = built_in and not wanted and len(stored) == 3 and stored[0] in (1, 3) and stored[2] > 4
+    if flipped:  # Its channels come first, as in PyTorch.
+        stored = (*stored[1:], stored[0])
     if needs.reads == "images" and not is_grid:
         raise UserError(
             f"This model reads images, but each row of {train.name} has the shape "
@@ -354,3 +365,88 @@ def _sole(columns: list[str], named: list[str]) -> list[str]:
             "Name it alone in data.inputs."
         )
     return columns[:1]
+
+
+def max_length(config: Config, needs: ModelNeeds) -> int:
+    wanted, limit = config.data.max_length, needs.max_positions
+    if needs.earlier and needs.reads == "subwords":
+        wanted, limit = wanted or needs.earlier.input_shape[0], needs.earlier.input_shape[0]
+    elif needs.reads in ("anything", "subwords"):  # Each text is padded, or each position learned.
+        limit = 2**20
+    if wanted and limit and wanted > limit:
+        raise UserError(
+            f"data.max_length is {wanted}, but the model has only {limit} positions. "
+            f"Set it to {limit} or less."
+        )
+    return wanted or min(limit or DEFAULT_MAX_LENGTH, DEFAULT_MAX_LENGTH)
+
+
+def _fit_text(config: Config, needs: ModelNeeds, choice: InputChoice) -> InputEncoder:
+    """A text, a pair, or text with other columns."""
+    train, named, candidates, _ = choice
+
+    def obvious() -> list[str]:
+        found = text_columns(train, candidates)
+        return with_query(train, candidates, found) if needs.format_version > 1 else found
+
+    length = max_length(config, needs)
+    if needs.reads in ("words", "anything"):
+        columns = named or of_kind(train, candidates, "array")[:1] or obvious()
+        if _holds_numbers(train, columns[0]):
+            return IdInput.fit(train, columns[0], length, config.model.vocabulary)
+        size = needs.vocabulary or _WORDS
+        words = WordInput.fit(train, columns, length, size)
+        return words.model_copy(update={"least_size": size}) if config.data.folds else words
+    numeric = [train.columns[name] == "number" for name in named]
+    if len(named) > 2 or (len(named) == 2 and any(numeric) and needs.format_version > 1):
+        tokens = fit_subwords(config, needs, train, named)
+        return FieldsInput(columns=named, shape=(length,), tokens=tokens, numeric=numeric)
+    columns = named or obvious()
+    tokens = fit_subwords(config, needs, train, columns)
+    types = needs.token_types and len(columns) == 2
+    return TextInput(columns=columns, shape=(length,), tokens=tokens, token_types=types)
+
+
+def at_most(most: int, named: list[str], config: Config) -> list[str]:
+    if len(named) > most:
+        allowed = "one column" if most == 1 else "one column or a pair"
+        raise UserError(f"For {config.task}, this model reads {allowed}. Shorten data.inputs.")
+    return named
+
+
+def fit_subwords(
+    config: Config,
+    needs: ModelNeeds,
+    train: Source,
+    columns: list[str],
+    corpus: Iterator[str] | None = None,
+) -> Subwords:
+    """The model's own tokenizer, or one learned from these columns, or from a `corpus`."""
+    if needs.reads == "tokenizer":
+        tokens = Subwords.pretrained_by(needs.tokenizer)
+    elif needs.earlier and isinstance(needs.earlier.inputs, TokenInput):
+        tokens = needs.earlier.inputs.tokens
+    else:
+        tokens = Subwords.learn(corpus or _all_texts(train, columns), needs.vocabulary or _SUBWORDS)
+    if tokens.learned and needs.format_version > 1:
+        tokens = tokens.with_pair_separator()
+    special = tokens.backend.num_special_tokens_to_add(len(columns) > 1)
+    if max_length(config, needs) <= special:
+        raise UserError(f"data.max_length leaves no room for text. Set it above {special}.")
+    return tokens
+
+
+def _all_texts(train: Source, columns: list[str]) -> Iterator[str]:
+    if train.layout == "text":
+        yield from (passage for _, passage in passages(train))
+    elif train.columns[columns[0]] != "messages":
+        for rows in read(train, columns):
+            for column in columns:
+                yield from texts(rows, column)
+
+
+def _holds_numbers(train: Source, column: str) -> bool:
+    if train.columns[column] != "list":
+        return train.columns[column] == "array"
+    lists = next(read(train, [column])).values(column)
+    return not any(isinstance(item, str) for items in lists for item in items or [])

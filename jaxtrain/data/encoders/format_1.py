@@ -5,13 +5,12 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from jaxtrain.data.encoders.base import Columns, InputEncoder, Tally, find_column
+from jaxtrain.data.encoders.base import Columns, InputEncoder, Tally, find_column, texts
+from jaxtrain.data.encoders.columns import MOST_CATEGORIES, Profile
 from jaxtrain.data.encoders.labels import LabelIds, distinct, meaning
 from jaxtrain.data.encoders.language import CUT_OFF, MARK, LanguageModelInput, answered_columns
-from jaxtrain.data.encoders.profile import MOST_CATEGORIES, Profile
 from jaxtrain.data.encoders.subwords import Subwords
 from jaxtrain.data.encoders.turns import Conversation, Form, Turn, assistant_places
-from jaxtrain.data.encoders.words import texts
 from jaxtrain.data.sources.base import Chunk, Source
 from jaxtrain.errors import UserError
 

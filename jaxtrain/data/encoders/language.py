@@ -6,10 +6,9 @@ from typing import Any, Literal
 import numpy as np
 
 from jaxtrain.data.dataset import IGNORE, ROW, Ragged
-from jaxtrain.data.encoders.base import Columns, Tally
+from jaxtrain.data.encoders.base import Columns, Tally, texts
 from jaxtrain.data.encoders.subwords import Subwords, TokenInput
 from jaxtrain.data.encoders.turns import Conversation, Form, Turn
-from jaxtrain.data.encoders.words import texts
 from jaxtrain.data.sources.base import Chunk, Source
 from jaxtrain.data.splits import read
 

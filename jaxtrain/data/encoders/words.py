@@ -11,11 +11,9 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from jaxtrain.data.dataset import Ragged
-from jaxtrain.data.encoders.base import Columns, InputEncoder, InputKind, Tally
+from jaxtrain.data.encoders.base import Columns, InputEncoder, InputKind, Tally, texts
 from jaxtrain.data.sources.base import Chunk, Source
-from jaxtrain.data.sources.cells import as_text
 from jaxtrain.data.splits import read
-from jaxtrain.errors import UserError
 
 PADDING, UNKNOWN = 0, 1
 _MOST_COUNTED = 500_000
@@ -90,20 +88,6 @@ class WordInput(InputEncoder):
         is_unreadable = [2 * ids.count(UNKNOWN) > len(ids) for ids in encoded]
         tally.note("unreadable", ", ".join(columns), rows, is_unreadable)
         return {"inputs": Ragged.of([ids or [UNKNOWN] for ids in encoded])}
-
-
-def texts(rows: Chunk, column: str) -> list[str]:
-    """A column of texts. A list of words counts as one."""
-    kind = rows.source.columns[column]
-    if kind == "list":
-        cells = rows.values(column)
-        return [" ".join(map(str, c)) if isinstance(c, list | tuple) else as_text(c) for c in cells]
-    if kind not in ("text", "number"):
-        raise UserError(
-            f"{rows.source.name}: this model reads text, but {column!r} holds {kind} cells. "
-            "Check data.inputs and the task."
-        )
-    return rows.texts(column)
 
 
 def joined_texts(rows: Chunk, columns: list[str]) -> list[str]:

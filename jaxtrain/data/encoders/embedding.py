@@ -11,7 +11,7 @@ from jaxtrain.config.model import Pooling
 from jaxtrain.config.schema import DataConfig
 from jaxtrain.data.dataset import ROW, Ragged
 from jaxtrain.data.encoders.amounts import NumberFormat
-from jaxtrain.data.encoders.base import Columns, Fitted, Tally, find_column
+from jaxtrain.data.encoders.base import Columns, Fitted, Tally, find_column, texts
 from jaxtrain.data.encoders.columns import (
     PAIRS,
     all_named,
@@ -27,7 +27,6 @@ from jaxtrain.data.encoders.columns import (
 from jaxtrain.data.encoders.labels import holds_lists, meaning
 from jaxtrain.data.encoders.subwords import Subwords, TokenInput
 from jaxtrain.data.encoders.text import note_blanks
-from jaxtrain.data.encoders.words import texts
 from jaxtrain.data.sources.base import Chunk, Source, column_key
 from jaxtrain.data.splits import read
 from jaxtrain.errors import UserError, listing
