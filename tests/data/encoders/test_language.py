@@ -62,6 +62,12 @@ def test_plain_text_is_split_by_blocks(prose):
     assert len(prepared(needs, prose, limit=5, **options).train) == 5
 
 
+def test_each_split_of_a_plain_text_counts_only_its_own_truncated_rows(tmp_path):
+    (path := tmp_path / "long.txt").write_text("the quick brown fox\n" * 15_000)
+    data = prepared("anything", str(path), task="custom", validation=0.2, max_length=2)
+    assert [split.truncated_share for split in data.report.splits.values()] == [1, 1]
+
+
 def test_masked_blocks_have_special_tokens_and_no_targets(prose):
     data = prepared(needs_of(wordpiece()), prose, task="masked_lm", max_length=16)
     assert {(row[0], row[-1]) for row in rows_of(data.train)} == {(2, 3)}
