@@ -8,7 +8,6 @@ import numpy as np
 from jaxtrain.config.reading import ReadOptions
 from jaxtrain.config.schema import DataConfig
 from jaxtrain.data.encoders.base import find_column
-from jaxtrain.data.encoders.classes import likely_separator
 from jaxtrain.data.encoders.columns import (
     TAG_NAMES,
     WORD_NAMES,
@@ -18,17 +17,17 @@ from jaxtrain.data.encoders.columns import (
     named_text,
     not_ids,
     of_kind,
+    profile,
     with_query,
 )
+from jaxtrain.data.encoders.embedding import is_for_embedding
 from jaxtrain.data.encoders.fit_labels import (
     count_labels,
     has_a_class_a_row,
     looks_continuous,
     may_be_quantity,
 )
-from jaxtrain.data.encoders.labels import holds_lists, list_labels, lists
-from jaxtrain.data.encoders.profile import profile
-from jaxtrain.data.encoders.sentences import is_for_embedding
+from jaxtrain.data.encoders.labels import holds_lists, likely_separator, list_labels, lists
 from jaxtrain.data.encoders.turns import chat_columns, find_form, judged_columns
 from jaxtrain.data.sources.base import Source
 from jaxtrain.data.sources.files import File

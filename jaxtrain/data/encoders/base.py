@@ -12,7 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, SerializeAsAny
 from jaxtrain.data.cache import Store
 from jaxtrain.data.dataset import IGNORE, ROW, Column, Dataset, Ragged
 from jaxtrain.data.sources.base import Chunk, Source, column_key
-from jaxtrain.data.sources.cells import is_missing
+from jaxtrain.data.sources.cells import as_text, is_missing
 from jaxtrain.errors import UserError, did_you_mean
 
 InputKind = Literal["array", "image", "audio", "tokens"]
@@ -31,7 +31,7 @@ class Tally:
         self.note("truncated", "", rows, list(flags))
 
     def note(self, event: str, subject: str, rows: Chunk, flags: ArrayLike) -> None:
-        """A cell is `missing` or `unseen`, something is `unrendered`, or a clip has a `rate`."""
+        """Say a cell is `missing` or `unseen`, a row is `dropped`, a clip has a `rate`."""
         self.note_rows((event, subject), rows.start + np.flatnonzero(flags))
 
     def dropped(self, reason: str, rows: Chunk, index: int) -> None:
@@ -230,6 +230,20 @@ def find_column(source: Source, name: str, key: str) -> str:
             f"{lack}, as it was read as running text. If it is a table, set data.separator."
         )
     raise UserError(f"{lack}. {did_you_mean(name, source.columns)}")
+
+
+def texts(rows: Chunk, column: str) -> list[str]:
+    """A column of texts. A list of words counts as one."""
+    kind = rows.source.columns[column]
+    if kind == "list":
+        cells = rows.values(column)
+        return [" ".join(map(str, c)) if isinstance(c, list | tuple) else as_text(c) for c in cells]
+    if kind not in ("text", "number"):
+        raise UserError(
+            f"{rows.source.name}: this model reads text, but {column!r} holds {kind} cells. "
+            "Check data.inputs and the task."
+        )
+    return rows.texts(column)
 
 
 def cells(rows: Chunk, columns: list[str]) -> np.ndarray:
