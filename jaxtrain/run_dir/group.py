@@ -71,7 +71,7 @@ class GroupWriter:
     """As the main host of a training command writes it."""
 
     def __init__(self, config: Config, kind: Kind, members: Sequence[str]) -> None:
-        self._index = {"kind": kind, "members": list(members)}
+        self._index = versioned_json({"kind": kind, "members": list(members)})
         self._places = _places(config)
         self.folder = self._places["output"].path or Path()
 
@@ -97,12 +97,9 @@ class GroupWriter:
                 raise cannot_write(config.output, error) from error
             _lock(writer.folder, exits)
             if restart or not found["output"]:  # Else its members may still refuse this command.
-                writer.write_index()
+                writer.write(INDEX, writer._index)
                 exits.callback(writer._undo_if_empty, created)
             yield writer
-
-    def write_index(self) -> None:
-        self.write_json(INDEX, self._index)
 
     def _undo_if_empty(self, created: Sequence[Path]) -> None:
         """After a mistake that stopped the first run from starting."""
@@ -127,16 +124,19 @@ class GroupWriter:
         """Before a member trains. If it is killed, the group must not pass for finished."""
         if (summary := self.summary()).get("status", "running") != "running":
             outcome = dict.fromkeys(summary.keys() & {"validation", "test"})
-            self.write_json(SUMMARY, summary | outcome | {"status": "running"})
+            self.write(SUMMARY, versioned_json(summary | outcome | {"status": "running"}))
 
-    def write_json(self, name: str, content: dict[str, Any]) -> None:
-        self.write(name, lambda path: path.write_bytes(versioned_json(content)))
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        self.write(INDEX, self._index)
+        self.write(SUMMARY, versioned_json(summary))
 
-    def write(self, name: str, write: Callable[[Path], object]) -> None:
-        """Here and in the mirror. A file that would not change is left alone."""
+    def write_table(self, name: str, write: Callable[[Path], object]) -> None:
         with tempfile.TemporaryDirectory() as folder:
-            write(Path(folder, name))
-            content = Path(folder, name).read_bytes()
+            write(path := Path(folder, name))
+            self.write(name, path.read_bytes())
+
+    def write(self, name: str, content: bytes) -> None:
+        """Here and in the mirror. A file that would not change is left alone."""
         for key, place in self._places.items():
             with suppress(Exception):
                 if place.read(name) == content:

@@ -7,7 +7,7 @@ import json
 import logging
 import secrets
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -66,24 +66,20 @@ class RunWriter(RunDir):
     ) -> Iterator["RunWriter"]:
         """Locks the run, and brings it back from its mirror. Leaving waits for every copy."""
         output, mirror, keep = config.output, config.checkpoint.mirror, config.checkpoint.keep
-        try:
-            if is_main():
-                make_way_for_run(config, restart)
-            storage = RunStorage(
-                output,
-                mirror,
-                restart=restart,
-                is_main=is_main(),
-                inputs=named_files(config),
-                admit=admit,
-                drive_speed=parse_size(config.checkpoint.drive_speed),
-            )
-        except JaxtrainError as error:
-            from_main(str(error))  # The other hosts must not wait for ever.
-            raise
-        with storage:
-            if failure := from_main(None):
-                raise JaxtrainError(f"The main host could not open the run: {failure}")
+        with ExitStack() as exits:
+            with opened_by_main():
+                if is_main():
+                    make_way_for_run(config, restart)
+                storage = RunStorage(
+                    output,
+                    mirror,
+                    restart=restart,
+                    is_main=is_main(),
+                    inputs=named_files(config),
+                    admit=admit,
+                    drive_speed=parse_size(config.checkpoint.drive_speed),
+                )
+                exits.enter_context(storage)
             if host_count() > 1:
                 _require_shared(storage)
                 storage.moved = from_main(storage.moved)
@@ -232,6 +228,18 @@ class RunWriter(RunDir):
         if found and self.model_step(strictly=False) != step:
             for name, nothing in found.items():
                 write_text(self.path / name, nothing)
+
+
+@contextmanager
+def opened_by_main() -> Iterator[None]:
+    """If the main host cannot open a folder, the others fail too, and do not wait for ever."""
+    try:
+        yield
+    except JaxtrainError as error:
+        from_main(str(error))
+        raise
+    if failure := from_main(None):
+        raise JaxtrainError(f"The main host could not open the run: {failure}")
 
 
 def as_yaml(config: Config, own_optimizer: bool) -> str:

@@ -1,8 +1,11 @@
-"""`data.folds`: a run for each fold, and then one score of all their held-out predictions."""
+"""`data.folds`: a run for each fold, and then one score of all their held-out predictions.
+
+A `Series` trains the folds in turn, as it does the runs of a sweep, which may each have folds.
+"""
 
 import logging
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -24,10 +27,10 @@ from jaxtrain.hardware.distributed import agree, barrier, from_main, is_main
 from jaxtrain.inference import ensemble
 from jaxtrain.inference.predictor import Predictor
 from jaxtrain.reporting.group_report import group_page
-from jaxtrain.run_dir.folder import SUMMARY, RunDir
+from jaxtrain.run_dir.folder import RunDir
 from jaxtrain.run_dir.formats import RunRecord
 from jaxtrain.run_dir.group import OUT_OF_FOLD, GroupWriter, Kind, inside, record_of
-from jaxtrain.run_dir.writer import as_yaml
+from jaxtrain.run_dir.writer import as_yaml, opened_by_main
 from jaxtrain.training import start
 from jaxtrain.training.job import UserObjects, check_same_run
 from jaxtrain.training.start import Outcome
@@ -46,8 +49,26 @@ class Series:
     """What the last run that trained took to get ready."""
     records: dict[str, RunRecord] = field(default_factory=dict)
     """Of the runs that have begun, by folder."""
+    groups: list[GroupWriter | None] = field(default_factory=list)
+    """Those that are open, the outermost first. Only the main host has their writers."""
 
-    def admit(self, configs: Iterable[Config]) -> None:
+    @contextmanager
+    def open_group(
+        self, config: Config, kind: Kind, members: Mapping[str, Config], restart: bool
+    ) -> Iterator[GroupWriter | None]:
+        start_backend(config.hardware)
+        with ExitStack() as exits:
+            with opened_by_main():
+                opened = GroupWriter.open(config, kind, list(members), restart)
+                group = exits.enter_context(opened) if is_main() else None
+            if not self.groups:  # A sweep has admitted all of its folds.
+                self._admit(members.values())
+            self.groups.append(group)
+            exits.callback(self.groups.pop)
+            yield group
+        barrier("group")
+
+    def _admit(self, configs: Iterable[Config]) -> None:
         """Refuses a changed command now, so that no run starts with what a later one refuses."""
         for own in (each for config in configs for each in _folds(config).values() or [config]):
             if found := from_main(record_of(own) if is_main() else None):
@@ -55,15 +76,12 @@ class Series:
                 if record := check_same_run(own, count, self.given, found.encode(), own.output):
                     self.records[own.output] = record
 
-    def train(
-        self, config: Config, restart: bool = False, groups: Sequence[GroupWriter | None] = ()
-    ) -> Outcome:
-        """`groups` are those that the run is in."""
-        if config.data.folds and not config.data.fold:
-            return _train_folds(self, config, restart, groups)
+    def train(self, config: Config, restart: bool = False) -> Outcome:
+        if folds := _folds(config):
+            return _train_folds(self, config, folds, restart)
 
         def reopen() -> None:
-            for group in filter(None, groups):
+            for group in filter(None, self.groups):
                 group.reopen()
 
         self.programs.next_run()
@@ -82,8 +100,8 @@ class Series:
 
 def train(config: Config, given: UserObjects, restart: bool, started: float) -> Outcome:
     """One run, or its folds."""
-    if config.data.folds and not config.data.fold:
-        return Series(given, started).train(config, restart)
+    if folds := _folds(config):
+        return _train_folds(Series(given, started), config, folds, restart)
     return start.train(config, given, restart, started)
 
 
@@ -93,29 +111,9 @@ def member(config: Config, name: str, settings: dict[str, Any]) -> Config:
     return load_config(config, settings | {k: inside(v, name) for k, v in places.items() if v})
 
 
-@contextmanager
-def writing_group(
-    config: Config, kind: Kind, names: Sequence[str], restart: bool
-) -> Iterator[GroupWriter | None]:
-    """None on every host but the main one."""
-    start_backend(config.hardware)
-    with ExitStack() as exits:
-        try:
-            opened = GroupWriter.open(config, kind, names, restart)
-            group = exits.enter_context(opened) if is_main() else None
-        except JaxtrainError as error:
-            from_main(str(error))  # The other hosts must not wait for ever.
-            raise
-        if failure := from_main(None):
-            raise JaxtrainError(f"The main host could not open the run: {failure}")
-        yield group
-    barrier("group")
-
-
 def write_page(group: GroupWriter, summary: dict[str, Any], folders: dict[str, Path]) -> None:
     try:
-        page = group_page(summary, folders).encode(errors="replace")
-        group.write("report.html", lambda path: path.write_bytes(page))
+        group.write("report.html", group_page(summary, folders).encode(errors="replace"))
     except Exception as error:  # A page must not fail runs that have been saved.
         logger.warning("Could not write report.html: %s", error)
 
@@ -128,57 +126,47 @@ def _folds(config: Config) -> dict[str, Config]:
 
 
 def _train_folds(
-    series: Series, config: Config, restart: bool, outer: Sequence[GroupWriter | None]
+    series: Series, config: Config, folds: Mapping[str, Config], restart: bool
 ) -> Outcome:
-    names, configs = zip(*_folds(config).items(), strict=True)
-    start.check(configs[0], series.given, reading_data=restart)
+    start.check(folds["folds/1"], series.given, reading_data=restart)
     runs: list[RunDir] = []
     status, signal = "finished", None
-    with writing_group(config, "folds", names, restart) as group:
-        if not outer:  # A sweep has admitted all of its folds.
-            series.admit(configs)
-        for number, own in enumerate(configs, 1):
+
+    def write(group: GroupWriter, summary: dict[str, Any]) -> None:
+        group.write("config.yaml", as_yaml(config, series.given.optimizer is not None).encode())
+        group.write_summary(summary)
+
+    with series.open_group(config, "folds", folds, restart) as group:
+        for number, own in enumerate(folds.values(), 1):
             if series.is_out_of_time(own):
                 status = "paused"
                 break
-            logger.info("\nFold %d of %d", number, len(configs))
-            folder, signal, _ = series.train(own, groups=[*outer, group])
+            logger.info("\nFold %d of %d", number, len(folds))
+            folder, signal, _ = series.train(own)
             runs.append(RunDir(folder))
             if (ended := runs[-1].summary().get("status", "failed")) not in DONE or signal:
                 status = "interrupted" if signal else ended
                 break
-            if group and number < len(configs) and not group.summary().get("validation"):
-                _write(group, config, series.given, runs, {"status": "running"})
+            if group and number < len(folds) and not group.summary().get("validation"):
+                write(group, _summary(runs, "running"))
         if group and runs:
-            is_whole = status == "finished"
-            scores = _score(group, config, series.given, runs) if is_whole else {}
-            summary = _write(group, config, series.given, runs, {"status": status} | scores)
-            write_page(group, summary, {n: run.path for n, run in zip(names, runs, strict=False)})
+            scores = _score(group, config, series.given, runs) if status == "finished" else {}
+            write(group, summary := _summary(runs, status) | scores)
+            write_page(group, summary, {n: run.path for n, run in zip(folds, runs, strict=False)})
     return Outcome(local_path(config.output) or Path(), signal)
 
 
-def _write(
-    group: GroupWriter,
-    config: Config,
-    given: UserObjects,
-    runs: Sequence[RunDir],
-    results: dict[str, Any],
-) -> dict[str, Any]:
+def _summary(runs: Sequence[RunDir], status: str) -> dict[str, Any]:
     each = [run.summary() for run in runs]
     done = [(n, s) for n, s in enumerate(each, 1) if s.get("status") in DONE]
-    summary = {
-        "status": None,
+    return {
+        "status": status,
         "steps": sum(summary.get("steps", 0) for summary in each),
         **{key: each[0].get(key) for key in ("monitor", "maximize", "labels")},
         "validation": None,
         "test": None,
         "folds": [{"fold": number} | summary["validation"] for number, summary in done],
-    } | results
-    group.write_index()
-    settings = as_yaml(config, given.optimizer is not None)
-    group.write("config.yaml", lambda path: path.write_bytes(settings.encode()))
-    group.write_json(SUMMARY, summary)
-    return summary
+    }
 
 
 def _score(
@@ -205,7 +193,7 @@ def _score(
     held_out, joined = Subset(source, every), np.concatenate(numbers)[order]
     folds = np.repeat(np.arange(len(runs)) + 1, expected)[order]
     predictions, targets = ensemble.as_predictions(task, joined), task.encoder.target_names
-    group.write(OUT_OF_FOLD, lambda path: write_scored(path, held_out, targets, predictions, folds))
+    group.write_table(OUT_OF_FOLD, lambda p: write_scored(p, held_out, targets, predictions, folds))
     scores["validation"] = ensemble.score(task, held_out, joined)
     if config.data.test:
         source, rows, numbers = predicted("test", "test")

@@ -18,11 +18,11 @@ from jaxtrain.config.schema import Config
 from jaxtrain.data.predictions import write_csv
 from jaxtrain.errors import UserError
 from jaxtrain.hardware.distributed import from_main
-from jaxtrain.run_dir.folder import SUMMARY, RunDir
-from jaxtrain.run_dir.group import SWEEP_TABLE, GroupWriter
+from jaxtrain.run_dir.folder import RunDir
+from jaxtrain.run_dir.group import SWEEP_TABLE
 from jaxtrain.tasks import TASKS
 from jaxtrain.training import start
-from jaxtrain.training.folds import Series, member, write_page, writing_group
+from jaxtrain.training.folds import Series, member, write_page
 from jaxtrain.training.job import UserObjects
 from jaxtrain.training.trainer import DivergedError
 
@@ -56,8 +56,7 @@ def sweep(
     summary: dict[str, Any] = {"status": "running", "monitor": config.training.monitor}
     summary |= {"maximize": None, "best": None, "runs": list(rows.values())}
     folders, signal = {}, None
-    with writing_group(config, "sweep", list(configs), restart) as group:
-        series.admit(configs.values())
+    with series.open_group(config, "sweep", configs, restart) as group:
         earlier: dict[str, Any] = from_main(group.summary() if group else {})
         summary["maximize"] = earlier.get("maximize")
         outcomes = {(Path(r["run"]).name, r.get("digest")): r for r in earlier.get("runs", [])}
@@ -72,7 +71,7 @@ def sweep(
                 break
             logger.info("\nRun %d of %d: %s", number, len(rows), name)
             try:
-                folder, signal, _ = series.train(configs[name], groups=[group])
+                folder, signal, _ = series.train(configs[name])
             except DivergedError:
                 logger.warning("%s diverged. The sweep goes on.", name)
                 row |= {"status": "diverged", "validation": None, "data": _data(configs[name])}
@@ -86,13 +85,13 @@ def sweep(
                     break
             summary["best"] = _best(summary)
             if group:
-                _write(group, summary)
+                group.write_summary(summary)
         else:
             summary["status"] = "finished"
         summary["best"] = _best(summary)
         if group:
-            _write(group, summary)
-            group.write(SWEEP_TABLE, partial(_write_table, summary))
+            group.write_summary(summary)
+            group.write_table(SWEEP_TABLE, partial(_write_table, summary))
             if folders:
                 write_page(group, summary, folders)
     return summary, signal
@@ -185,11 +184,6 @@ def _best(summary: dict[str, Any]) -> str | None:
     scores = {row["run"]: row["validation"].get(summary["monitor"]) for row in done}
     known = {run: score for run, score in scores.items() if score is not None}
     return (max if summary["maximize"] else min)(known, key=known.__getitem__, default=None)
-
-
-def _write(group: GroupWriter, summary: dict[str, Any]) -> None:
-    group.write_index()
-    group.write_json(SUMMARY, summary)
 
 
 def _write_table(summary: dict[str, Any], path: Path) -> None:
