@@ -6,6 +6,9 @@ Every host makes the same calls. All write their parts of a checkpoint, and the 
 import json
 import logging
 import secrets
+import threading
+import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
@@ -41,21 +44,69 @@ from jaxtrain.reporting.reporter import Reporter
 from jaxtrain.run_dir.folder import SUMMARY, RunDir
 from jaxtrain.run_dir.formats import CARD, ModelCard, RunRecord, Sample, versioned_json
 from jaxtrain.run_dir.group import make_way_for_run
-from jaxtrain.run_dir.model_writer import ModelWriter
 
 logger = logging.getLogger(__name__)
 
 _CAUTIOUS_DISK_BYTES_PER_SECOND = 100e6
+_REST_PER_SECOND_OF_WRITING = 30
 
 WriteInto = Callable[[Path], None]
 """Writes some files into the folder that it is given."""
+
+
+class ModelWriter:
+    """Keeps `model/` fresh during training, so that a run whose machine is lost can still predict.
+
+    It runs the newest write that it was offered, on a thread that pauses between writes.
+    """
+
+    def __init__(self) -> None:
+        self.last_seconds = self._last_ended = 0.0
+        self._newest: deque[Callable[[], None]] = deque(maxlen=1)
+        self._woken, self._closed = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._work, name="jaxtrain-model", daemon=True)
+        self._thread.start()
+
+    def offer(self, write: Callable[[], None]) -> None:
+        self._newest.append(write)
+        self._woken.set()
+
+    def write_if_rested(self, write: Callable[[], None]) -> None:
+        """On the caller's thread, for weights that will be donated to the next step."""
+        if time.monotonic() - self._last_ended >= self.last_seconds * _REST_PER_SECOND_OF_WRITING:
+            self._attempt(write)
+
+    def close(self, *, write_last: bool = False) -> None:
+        """Waits for a write in progress. One that has not begun is dropped, unless `write_last`."""
+        self._closed.set()
+        self._woken.set()
+        self._thread.join()
+        if write_last and self._newest:
+            self._attempt(self._newest.pop())
+        self._newest.clear()  # A write holds a copy of the weights.
+
+    def _work(self) -> None:
+        while not self._closed.wait(self.last_seconds * _REST_PER_SECOND_OF_WRITING):
+            self._woken.wait()
+            self._woken.clear()
+            if self._newest and not self._closed.is_set():
+                self._attempt(self._newest.pop())
+
+    def _attempt(self, write: Callable[[], None]) -> None:
+        started = time.monotonic()
+        try:
+            write()
+        except Exception as error:  # The checkpoints hold the weights, and the end tries again.
+            logger.warning("%s", error)
+        self._last_ended = time.monotonic()
+        self.last_seconds = self._last_ended - started
 
 
 class RunWriter(RunDir):
     def __init__(self, storage: RunStorage, store: CheckpointStore, models: ModelWriter) -> None:
         super().__init__(storage.folder)
         self.checkpoints, self._storage, self._models = store, storage, models
-        self.check_room = storage.check_room
+        self.check_room, self.stop_offering = storage.check_room, models.close
         self.results: list[str] = []
         """The files of predictions and mistakes that this run writes when it finishes."""
 
@@ -132,10 +183,6 @@ class RunWriter(RunDir):
             write_bytes(self.path / SUMMARY, versioned_json(summary))
             self._storage.sync()
 
-    def stop_offering(self, *, write_last: bool = False) -> None:
-        """Waits for a write in progress. One that has not begun is dropped, unless `write_last`."""
-        self._models.close(finish=write_last)
-
     def offer_model(
         self, card: ModelCard, files: WriteInto, summary: dict[str, Any], now: bool
     ) -> None:
@@ -148,18 +195,15 @@ class RunWriter(RunDir):
 
         (self._models.write_if_rested if now else self._models.offer)(write)
 
-    def write_mistakes(self, find: Callable[[], list[dict[str, Any]]]) -> None:
+    def write_examples(self, name: str, find: Callable[[], list[dict[str, Any]]]) -> None:
+        """Some that the report shows."""
         if is_main():
-            write_text(self.path / MISTAKES, json.dumps(find()))
+            write_text(self.path / name, json.dumps(find()))
 
     def write_predictions(self, split: str, write: Callable[[Path], None]) -> None:
         if is_main():
             with replacing_predictions(self.path / PREDICTIONS[split]) as unfinished:
                 write(unfinished)
-
-    def write_augmented(self, find: Callable[[], list[dict[str, Any]]]) -> None:
-        if is_main():
-            write_text(self.path / "augmented.json", json.dumps(find()))
 
     def write_samples(self, samples: list[Sample]) -> None:
         if is_main():

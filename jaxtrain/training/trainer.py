@@ -389,7 +389,8 @@ class Trainer:
         finally:
             free(weights)
         if self.config.data.augment and not alarms.stop:
-            run_dir.write_augmented(partial(self.job.task.augmented_examples, self.job.data.train))
+            augmented = partial(self.job.task.augmented_examples, self.job.data.train)
+            run_dir.write_examples("augmented.json", augmented)
         status = alarms.stop or ("early_stopped" if progress.stopped_early else "finished")
         best = kept if kept and self.config.training.restore_best else progress.best
         return self._summary(status) | {
@@ -444,9 +445,8 @@ class Trainer:
                 self.run_dir.write_predictions(split, write)
         if task.shows_mistakes and found:
             split, scored = [*found.items()][-1]
-            self.run_dir.write_mistakes(
-                partial(task.mistakes, scored.collected, data.splits()[split])
-            )
+            mistakes = partial(task.mistakes, scored.collected, data.splits()[split])
+            self.run_dir.write_examples(MISTAKES, mistakes)
         return found["test"].scores if data.test else None
 
     def _sample(self, weights: Weights, step: int) -> None:
