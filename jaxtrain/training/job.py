@@ -35,7 +35,6 @@ from jaxtrain.tasks import TASKS
 from jaxtrain.tasks.metrics import Metric
 from jaxtrain.tasks.optional_metrics import check_names
 from jaxtrain.tasks.task import Comparison, FirstPass, Task
-from jaxtrain.training.calendar import Calendar
 from jaxtrain.training.flops import flops_per_example
 from jaxtrain.training.layer_decay import rate_shares
 from jaxtrain.training.optimizer import build_optimizer, warmup_steps
@@ -53,6 +52,7 @@ from jaxtrain.training.same_run import (
 )
 from jaxtrain.training.seen_rows import rows_seen_before
 from jaxtrain.training.step import TrainStep
+from jaxtrain.training.triggers import Calendar
 
 logger = logging.getLogger(__name__)
 

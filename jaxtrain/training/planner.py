@@ -23,11 +23,11 @@ from jaxtrain.hardware.sharding import bytes_per_device
 from jaxtrain.kernels.convolution import is_slow_in_a_loop
 from jaxtrain.models.pure_model import Mode, Shapes
 from jaxtrain.run_dir.formats import Plan
-from jaxtrain.training.calendar import Calendar
 from jaxtrain.training.compile import CompiledStep, strategy_of
 from jaxtrain.training.costs import pass_costs, scan_saves_time, small_tiles_save_time
 from jaxtrain.training.evaluation import Evaluator
 from jaxtrain.training.job import Job
+from jaxtrain.training.triggers import Calendar
 
 logger = logging.getLogger(__name__)
 

@@ -28,11 +28,11 @@ from jaxtrain.inference.forward import CutShortError
 from jaxtrain.loading.find import saved_source
 from jaxtrain.loading.model import Model
 from jaxtrain.models.pure_model import Weights
+from jaxtrain.reporting.reporter import Reporter
 from jaxtrain.reporting.wording import duration
 from jaxtrain.run_dir.formats import Evaluation, ModelCard, Plan, Status
 from jaxtrain.run_dir.writer import RunWriter
 from jaxtrain.tasks.metrics import FAILED, Scores
-from jaxtrain.training.calendar import Alarms
 from jaxtrain.training.compile import strategy_of
 from jaxtrain.training.evaluation import Scored
 from jaxtrain.training.job import Job
@@ -42,6 +42,7 @@ from jaxtrain.training.progress import Journal, Progress
 from jaxtrain.training.state import TrainState, as_arrays, from_arrays, restore_kept
 from jaxtrain.training.steppers import Sent, Stepper
 from jaxtrain.training.summary import plan_lines, summarise, work_between
+from jaxtrain.training.triggers import Alarms
 
 logger = logging.getLogger(__name__)
 
@@ -69,6 +70,18 @@ class DivergedError(JaxtrainError):
 
 class Trainer:
     """Holds a job's compiled programs and frozen weights, and can fit with them more than once."""
+
+    # Each call of `fit` sets these anew.
+    run_dir: RunWriter
+    state: TrainState
+    progress: Progress
+    resumed_from: int | None
+    validated: dict[int, Scored]
+    """By step, for the best and the latest: the kept model's predictions are written."""
+    stepper: Stepper
+    alarms: Alarms
+    reporter: Reporter | None
+    journal: Journal
 
     def __init__(
         self, job: Job, compiler: Compiler, plan: Plan | None = None, continues: bool = False
@@ -105,8 +118,7 @@ class Trainer:
         goal = {"training": self.config.training, "maximize": self.job.maximize}
         progress = Progress.model_validate((checkpoint.progress if checkpoint else {}) | goal)
         self.run_dir, self.progress, self.resumed_from = run_dir, progress, progress.step or None
-        self.validated: dict[int, Scored] = {}
-        """By step, for the best and the latest: the kept model's predictions are written."""
+        self.validated = {}
         with _advising(out_of_memory_advice(strategy_of(self.plan))), ExitStack() as exits:
             self.state = self.start(run_dir.checkpoints, progress.step)
             exits.callback(lambda: free(self.state))

@@ -58,11 +58,8 @@ def test_microbatches_are_weighed_by_their_tokens_and_an_empty_one_changes_nothi
 def test_an_overflowing_batch_is_skipped_and_lowers_the_scale():
     step, state = start("float16")
     skipped = step.whole(state, {}, batch(jnp.inf, 9))
-    assert (skipped.step, skipped.params["weight"], skipped.loss_scale.scale) == (
-        1,
-        1,
-        FIRST_SCALE / 2,
-    )
+    assert (skipped.step, skipped.params["weight"]) == (1, 1)
+    assert skipped.loss_scale.scale == FIRST_SCALE / 2
     assert step.whole(skipped, {}, batch(0.25, 9)).params["weight"] == pytest.approx(0.75)
 
 

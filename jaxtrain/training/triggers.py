@@ -1,4 +1,4 @@
-"""When the loop does more than train: after certain steps, and when a signal or a timer says."""
+"""What makes the loop log, evaluate, save or stop: the step's number, a timer or a signal."""
 
 import logging
 import math
@@ -25,6 +25,8 @@ _SECONDS_BETWEEN_VOTES = 0.5
 
 @dataclass(frozen=True)
 class Calendar:
+    """The steps after which the loop does more than train."""
+
     total: int
     epoch: int
     log_every: int
