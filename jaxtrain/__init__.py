@@ -15,15 +15,12 @@ if TYPE_CHECKING:
 
 __all__ = ["Config", "JaxtrainError", "Run", "UserError", "load", "suggest", "train"]
 
-_HOMES = {"Config": "jaxtrain.config.schema"} | dict.fromkeys(
-    ("Run", "load", "suggest", "train"), "jaxtrain.api"
-)
-
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'jaxtrain' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    home = "jaxtrain.config.schema" if name == "Config" else "jaxtrain.api"
+    return getattr(import_module(home), name)
 
 
 def __dir__() -> list[str]:

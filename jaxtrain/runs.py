@@ -385,9 +385,6 @@ class FoldedRun(Run):
         for fold in self.folds:
             fold._configure(dict(settings))
 
-    def _model_folder(self) -> Path:
-        raise self._by_fold("model")
-
     def _data_among(self, files: Sequence[Path]) -> Iterator[Path]:
         return self.folds[0]._data_among(files)
 

@@ -70,7 +70,7 @@ def plan_for(config: Config, name: str) -> dict[str, Any]:
     else:
         variables = tpu_environment() if target.platform == "tpu" else gpu_environment()
         compiled = _in_child(config, name, target.platform, variables)
-        if compiled.returncode in (0, 2):
+        if compiled.returncode == 0:
             return _result(compiled)
         logger.warning(
             "The %s compiler failed, so this plan is an estimate. %s",
@@ -194,7 +194,7 @@ def _last_error(child: subprocess.CompletedProcess[str]) -> str:
 
 
 def _result(child: subprocess.CompletedProcess[str]) -> dict[str, Any]:
-    if child.returncode not in (0, 2):
+    if child.returncode:
         raise JaxtrainError(f"Planning failed:\n{child.stderr.strip()[-2000:]}")
     result = json.loads(child.stdout.splitlines()[-1])
     if "error" in result:
@@ -208,7 +208,7 @@ def _result(child: subprocess.CompletedProcess[str]) -> dict[str, Any]:
 if __name__ == "__main__":
     show_messages()
     try:
-        print(json.dumps(_plan_for_target(load_config(json.load(sys.stdin)), *sys.argv[1:])))
+        reply = _plan_for_target(load_config(json.load(sys.stdin)), *sys.argv[1:])
     except UserError as error:
-        print(json.dumps({"error": str(error)}))
-        sys.exit(2)
+        reply = {"error": str(error)}
+    print(json.dumps(reply))

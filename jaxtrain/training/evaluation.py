@@ -2,7 +2,7 @@
 
 import io
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
@@ -21,7 +21,7 @@ from jaxtrain.errors import JaxtrainError
 from jaxtrain.hardware.distributed import agree
 from jaxtrain.hardware.planner import is_out_of_memory
 from jaxtrain.inference.answerer import Answerer
-from jaxtrain.inference.forward import Forward, counted
+from jaxtrain.inference.forward import Forward, MustStop, counted
 from jaxtrain.models.pure_model import Shapes, Weights
 from jaxtrain.run_dir.formats import Sample
 from jaxtrain.run_dir.writer import RunWriter
@@ -34,8 +34,6 @@ logger = logging.getLogger(__name__)
 FIRST_PASS = "first_pass.npz"
 _MOST_PREDICTED = 2**21
 """Numbers in a file of validation predictions, which is then about 40 MB."""
-
-MustStop = Callable[[], object]
 
 
 class Scored(NamedTuple):
@@ -63,6 +61,7 @@ class Evaluator:
             else forward(first.function, name=first.name)
         )
         self._first_outputs: dict[str, np.ndarray] = {}
+        self._saves_first = first and first.of_starting_weights
         self.answers = Answers(job, compiler, weights, idle_bytes)
 
         self._first_step = job.data.train.select(job.order.at(0))
@@ -107,7 +106,7 @@ class Evaluator:
 
     def begin(self, weights: Weights, checkpoint: Path | None) -> None:
         """Before any step: does what needs the starting weights, or reads it from a checkpoint."""
-        if not (self._job.first_pass and self._job.first_pass.of_starting_weights):
+        if not self._saves_first:
             return
         if checkpoint:
             with np.load(checkpoint / FIRST_PASS) as saved:
@@ -117,7 +116,7 @@ class Evaluator:
 
     def files(self) -> dict[str, bytes]:
         """What each checkpoint must hold for `begin`."""
-        if not (self._job.first_pass and self._job.first_pass.of_starting_weights):
+        if not self._saves_first:
             return {}
         np.savez(file := io.BytesIO(), **self._first_outputs)  # type: ignore[arg-type]
         return {FIRST_PASS: file.getvalue()}
