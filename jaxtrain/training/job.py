@@ -36,8 +36,7 @@ from jaxtrain.tasks.metrics import Metric
 from jaxtrain.tasks.optional_metrics import check_names
 from jaxtrain.tasks.task import Comparison, FirstPass, Task
 from jaxtrain.training.flops import flops_per_example
-from jaxtrain.training.layer_decay import rate_shares
-from jaxtrain.training.optimizer import build_optimizer, warmup_steps
+from jaxtrain.training.optimizer import build_optimizer, rate_shares, warmup_steps
 from jaxtrain.training.own_model import check_habits
 from jaxtrain.training.own_optimizer import OwnOptimizer, check_form, describe_change, try_out
 from jaxtrain.training.progress import Callback

@@ -21,8 +21,7 @@ from jaxtrain.data.streams import Batch
 from jaxtrain.models.pure_model import Mode, PureModel, Weights
 from jaxtrain.tasks.metrics import Averages, WeightedAverage, merged
 from jaxtrain.tasks.task import Comparison
-from jaxtrain.training.layer_decay import scaled_by_layer
-from jaxtrain.training.optimizer import rate_factor
+from jaxtrain.training.optimizer import rate_factor, scaled_by_layer
 from jaxtrain.training.own_optimizer import OwnOptimizer
 from jaxtrain.training.state import LossScale, MovingAverage, StepLog, TrainState, all_finite
 

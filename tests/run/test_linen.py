@@ -11,7 +11,7 @@ from flax.traverse_util import flatten_dict
 from jaxtrain import UserError
 from jaxtrain.models.linen import LinenModel
 from jaxtrain.models.pure_model import Mode, PureModel
-from jaxtrain.training.layer_decay import rate_shares
+from jaxtrain.training.optimizer import rate_shares
 from tests.run.runs import assert_same_weights, blobs, train, weights
 
 pytestmark = pytest.mark.core

@@ -18,8 +18,7 @@ from jaxtrain.models.lora import add_lora
 from jaxtrain.models.lstm import lstm
 from jaxtrain.models.pure_model import PureModel
 from jaxtrain.models.resnet import resnet18
-from jaxtrain.training.layer_decay import rate_shares, scaled_by_layer
-from jaxtrain.training.optimizer import build_optimizer
+from jaxtrain.training.optimizer import build_optimizer, rate_shares, scaled_by_layer
 from jaxtrain.training.state import MovingAverage, as_arrays
 from tests.hf.tiny import configured, default_task
 from tests.run.runs import assert_same_run, blobs, settings, train, train_until, weights
