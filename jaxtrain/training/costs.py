@@ -4,8 +4,6 @@ The constants are fitted to the TPU compiler's figures for DistilBERT and SmolLM
 both on the CPU. A factor of two in one moves only the length of run at which a choice changes.
 """
 
-from dataclasses import dataclass
-
 from jaxtrain.compiler import Compiler, total_bytes
 from jaxtrain.data.packing import PassCosts
 from jaxtrain.hardware.chips import Chip
@@ -29,18 +27,33 @@ _CPU_COMPILING_SECONDS, _CPU_COMPILING_SECONDS_PER_LAYER = 4.0, 1.5
 
 
 def pass_costs(model: Model, compiler: Compiler, scan: bool) -> PassCosts:
-    if compiler.chip:
-        return Costs(model, compiler.chip, compiler.precision).of_a_pass(scan)
+    params, layers = model.params, model.layers
+    products = sum(  # The multiplications that one token takes, forward and backward.
+        like.size * (2 + (path in model.trainable))
+        for path, like in params.items()
+        if like.ndim == 2 and not path.endswith("embedding")
+    )
+    attended = sum(like.shape[1] for path, like in params.items() if path.endswith("query/kernel"))
+    recurrent = sum(path.endswith("/recurrent") for path in params)
+    if chip := compiler.chip:
+        slower, peak = 1 + _SLOWER_IN_A_LOOP * scan, _peak_flops(chip, compiler.precision)
+        return PassCosts(
+            fixed=(layers + 1) * _SECONDS_PER_LAYER + 2 * products / chip.bandwidth,
+            per_token=slower * 2 * products / (peak * _SHARE_OF_PEAK),
+            per_pair=slower * 12 * attended / (peak * _SHARE_OF_PEAK_IN_ATTENTION),
+            per_position=recurrent * _SECONDS_PER_RECURRENT_STEP,
+            looping=8 * total_bytes(model.trainable) / chip.bandwidth,
+            compiling=_COMPILING_SECONDS + _COMPILING_SECONDS_PER_LAYER * (1 if scan else layers),
+        )
     # In CPU seconds, as more cores speed up both the steps and the compiler.
-    slower = 1 + _CPU_SLOWER_IN_A_LOOP * scan
+    slower, compiled_layers = 1 + _CPU_SLOWER_IN_A_LOOP * scan, 3 if scan else layers
     return PassCosts(
-        fixed=total_bytes(model.params) / _CORE_BYTES_PER_SECOND,
-        per_token=slower * 2 * _products(model) / _CORE_FLOPS,
-        per_pair=slower * 12 * _attended(model) / _CORE_FLOPS_IN_ATTENTION,
-        per_position=_recurrent(model) * _CPU_SECONDS_PER_RECURRENT_STEP,
+        fixed=total_bytes(params) / _CORE_BYTES_PER_SECOND,
+        per_token=slower * 2 * products / _CORE_FLOPS,
+        per_pair=slower * 12 * attended / _CORE_FLOPS_IN_ATTENTION,
+        per_position=recurrent * _CPU_SECONDS_PER_RECURRENT_STEP,
         looping=0,
-        compiling=_CPU_COMPILING_SECONDS
-        + _CPU_COMPILING_SECONDS_PER_LAYER * (3 if scan else model.layers),
+        compiling=_CPU_COMPILING_SECONDS + _CPU_COMPILING_SECONDS_PER_LAYER * compiled_layers,
     )
 
 
@@ -57,61 +70,25 @@ def scan_saves_time(job: Job, compiler: Compiler) -> bool:
 def small_tiles_save_time(job: Job, compiler: Compiler, scan: bool) -> bool:
     if compiler.chip is None or compiler.platform != "tpu" or not job.model.layers:
         return False
-    costs, steps = Costs(job.model, compiler.chip, compiler.precision), job.calendar.total
-    prices, devices = costs.of_a_pass(scan), compiler.mesh.shape[DATA]
+    costs, steps = pass_costs(job.model, compiler, scan), job.calendar.total
+    devices = compiler.mesh.shape[DATA]
     tokens = job.order.seen_before(steps) * job.model.tokens_each(job.data.train) / devices
-    each_step = prices.fixed + costs.update_seconds(job.config.optimizer.name, devices)
-    lost = _SLOWER_IN_SMALL_TILES * (steps * each_step + tokens * prices.per_token)
-    return lost < _COMPILING_SAVED_BY_SMALL_TILES * prices.compiling
+    each_step = costs.fixed + update_seconds(job, compiler.chip, devices)
+    lost = _SLOWER_IN_SMALL_TILES * (steps * each_step + tokens * costs.per_token)
+    return lost < _COMPILING_SAVED_BY_SMALL_TILES * costs.compiling
 
 
-def _products(model: Model) -> int:
-    """The multiplications that one token takes, forward and backward."""
-    return sum(
-        like.size * (2 + (path in model.trainable))
-        for path, like in model.params.items()
-        if like.ndim == 2 and not path.endswith("embedding")
-    )
+def update_seconds(job: Job, chip: Chip, sharers: int) -> float:
+    """The optimiser's part of a step, if this many devices split the state."""
+    traffic = _OPTIMISER_TRAFFIC.get(job.config.optimizer.name, 8)
+    return traffic * total_bytes(job.model.trainable) / sharers / chip.bandwidth
 
 
-def _attended(model: Model) -> int:
-    """The channels of every attention layer."""
-    return sum(like.shape[1] for p, like in model.params.items() if p.endswith("query/kernel"))
+def gradient_seconds(model: Model, chip: Chip, precision: str, flops: float) -> float:
+    """The rest of a step, with this much arithmetic on each device."""
+    arithmetic = flops / (_peak_flops(chip, precision) * _SHARE_OF_PEAK)
+    return (model.layers + 1) * _SECONDS_PER_LAYER + arithmetic
 
 
-def _recurrent(model: Model) -> int:
-    return sum(path.endswith("/recurrent") for path in model.params)
-
-
-@dataclass(frozen=True)
-class Costs:
-    model: Model
-    chip: Chip
-    precision: str
-
-    def of_a_pass(self, scan: bool) -> PassCosts:
-        trains = self.model.trainable
-        layers, slower = self.model.layers, 1 + _SLOWER_IN_A_LOOP * scan
-        products, attended = _products(self.model), _attended(self.model)
-        return PassCosts(
-            fixed=(layers + 1) * _SECONDS_PER_LAYER + 2 * products / self.chip.bandwidth,
-            per_token=slower * 2 * products / (self._peak * _SHARE_OF_PEAK),
-            per_pair=slower * 12 * attended / (self._peak * _SHARE_OF_PEAK_IN_ATTENTION),
-            per_position=_recurrent(self.model) * _SECONDS_PER_RECURRENT_STEP,
-            looping=8 * total_bytes(trains) / self.chip.bandwidth,
-            compiling=_COMPILING_SECONDS + _COMPILING_SECONDS_PER_LAYER * (1 if scan else layers),
-        )
-
-    def update_seconds(self, optimizer: str, sharers: int) -> float:
-        moved = _OPTIMISER_TRAFFIC.get(optimizer, 8) * total_bytes(self.model.trainable) / sharers
-        return moved / self.chip.bandwidth
-
-    def optimiser_share(self, optimizer: str, flops: float, sharers: int) -> float:
-        """Of a step with this much arithmetic on each device, if `sharers` split the state."""
-        update = self.update_seconds(optimizer, sharers)
-        rest = (self.model.layers + 1) * _SECONDS_PER_LAYER
-        return update / (update + rest + flops / (self._peak * _SHARE_OF_PEAK))
-
-    @property
-    def _peak(self) -> float:
-        return self.chip.peak_flops / (_FLOAT32_SLOWDOWN if self.precision == "float32" else 1)
+def _peak_flops(chip: Chip, precision: str) -> float:
+    return chip.peak_flops / (_FLOAT32_SLOWDOWN if precision == "float32" else 1)

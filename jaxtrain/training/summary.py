@@ -1,5 +1,7 @@
 """Describes a run: its data, model and plan before it trains, and its summary after."""
 
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from clu.parameter_overview import count_parameters
@@ -11,7 +13,7 @@ from jaxtrain.hardware.sharding import describe_placement
 from jaxtrain.reporting.console import parameter_table
 from jaxtrain.run_dir.formats import Status
 from jaxtrain.training.compile import CompiledStep, strategy_of
-from jaxtrain.training.costs import Costs
+from jaxtrain.training.costs import gradient_seconds, update_seconds
 from jaxtrain.training.job import Job
 from jaxtrain.training.progress import Progress
 
@@ -40,38 +42,40 @@ def plan_lines(job: Job, step: CompiledStep) -> list[str]:
         *[f"Attention uses the {compiler.kernel} kernel."] * (compiler.kernel != "xla"),
         *describe_placement((step.state, step.frozen), compiler.mesh),
         *["The blocks run as a loop, so one is compiled for all."] * plan.scan,
-        *_advice(job, step),
+        *_kernel_advice(step),
+        *_batch_size_advice(job, step),
     ]
 
 
-def _advice(job: Job, step: CompiledStep) -> list[str]:
-    """Changes that would save much time. They alter the result, so the user must make them."""
-    lines, config, compiler = [], job.config, step.compiler
-    obstacles = step.largest()[0].obstacles
+def _kernel_advice(step: CompiledStep) -> Iterator[str]:
+    obstacles, kernel = step.largest()[0].obstacles, step.compiler.kernel
     if lacked := " or ".join(sorted(obstacles - {"dropout"})):
-        lines.append(f"The {compiler.kernel} kernel cannot take {lacked}, so XLA stands in for it.")
+        yield f"The {kernel} kernel cannot take {lacked}, so XLA stands in for it."
     if "dropout" in obstacles:
-        lines.append(
-            f"Only attention dropout keeps the faster {compiler.kernel} kernel out of training. "
+        yield (
+            f"Only attention dropout keeps the faster {kernel} kernel out of training. "
             "A new run with model.attention_dropout: 0 would use it."
         )
-    if compiler.chip is None:
-        return lines
-    costs, devices = Costs(job.model, compiler.chip, compiler.precision), compiler.mesh.size
-    sharers = devices if step.plan.sharding == "fsdp" else config.hardware.tensor_parallel
-    if costs.optimiser_share(config.optimizer.name, 0, sharers) > 0.5:  # The share's upper bound.
-        examples = min(job.order.batch_size, len(job.data.train))
-        flops = job.flops_per_example * examples / devices
-        share = costs.optimiser_share(config.optimizer.name, flops, sharers)
-        seconds = job.calendar.total * costs.update_seconds(config.optimizer.name, sharers)
-        is_worthwhile = flops and share > 0.5 and seconds > _WORTH_ADVICE
-        if is_worthwhile and 4 * examples <= len(job.data.train):
-            lines.append(
+
+
+def _batch_size_advice(job: Job, step: CompiledStep) -> Iterator[str]:
+    """A larger one would alter the result, so the user must choose it."""
+    compiler, examples = step.compiler, job.order.batch_size
+    if compiler.chip is None or 4 * examples > len(job.data.train):
+        return
+    devices = compiler.mesh.size
+    sharers = devices if step.plan.sharding == "fsdp" else job.config.hardware.tensor_parallel
+    update = update_seconds(job, compiler.chip, sharers)
+    rest = partial(gradient_seconds, job.model, compiler.chip, compiler.precision)
+    # Counting the arithmetic may trace the model, so that is asked last.
+    if job.calendar.total * update > _WORTH_ADVICE and update > rest(0) and job.flops_per_example:
+        share = update / (update + rest(job.flops_per_example * examples / devices))
+        if share > 0.5:
+            yield (
                 f"The optimiser will take about {round(share, 1):.0%} of each step, whatever the "
                 f"batch holds. A new run with training.batch_size: {4 * examples} would get "
                 "through the data much sooner; it may want a higher learning rate."
             )
-    return lines
 
 
 def facts(job: Job, step: CompiledStep) -> dict[str, Any]:

@@ -151,7 +151,8 @@ def test_a_deep_model_loops_in_training_and_in_prediction(tmp_path):
 @pytest.mark.parametrize("per_token", [1e-3, 0], ids=["dear rows", "free rows"])
 def test_a_rare_long_step_brings_no_other_program(tmp_path, compiled, monkeypatch, per_token):
     costs = PassCosts(1e-3, per_token, per_pair=0, per_position=0, looping=1e-3, compiling=50)
-    monkeypatch.setattr("jaxtrain.training.costs.Costs.of_a_pass", lambda *_, **__: costs)
+    for module in ("costs", "planner"):
+        monkeypatch.setattr(f"jaxtrain.training.{module}.pass_costs", lambda *_: costs)
     texts, labels = reviews(400)
     long_step = ExampleOrder(400, 8, 0).at(2)
     for row in long_step:
