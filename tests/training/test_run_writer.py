@@ -1,11 +1,23 @@
-"""The thread that keeps `model/` fresh."""
+"""Opening a folder on several hosts, and the thread that keeps `model/` fresh."""
 
 import threading
 from functools import partial
 
 import pytest
 
+from jaxtrain import JaxtrainError, UserError
 from jaxtrain.run_dir import writer
+
+
+def test_the_other_hosts_hear_why_the_main_one_could_not_open_a_folder(monkeypatch):
+    sent = []
+    monkeypatch.setattr(writer, "from_main", sent.append)
+    with pytest.raises(UserError, match="It is locked"), writer.opened_by_main():
+        raise UserError("It is locked.")
+    assert sent == ["It is locked."]
+    monkeypatch.setattr(writer, "from_main", lambda _: sent[0])
+    with pytest.raises(JaxtrainError, match="open the run: It is locked"), writer.opened_by_main():
+        pass
 
 
 @pytest.mark.parametrize(("write_last", "expected"), [(False, [1]), (True, [1, 3])])
