@@ -1,4 +1,4 @@
-"""The versions of JAX and Flax that work together, and what to say when those installed do not."""
+"""The versions that jaxtrain works with: of a run's files, and of JAX and Flax."""
 
 import re
 import shlex
@@ -8,13 +8,24 @@ from collections.abc import Sequence
 from functools import cache
 from importlib import import_module, metadata
 
-from jaxtrain.errors import JaxtrainError, first_line
+from jaxtrain.errors import JaxtrainError, UserError, first_line
 
+FORMAT_VERSION = 1
+"""Of a run folder."""
 TESTED = {"0.7.2": "0.11.2", "0.10.2": "0.12.8", "0.12.1": "0.12.12"}
 """Flax's version for each of JAX's, oldest first. CI runs every pair."""
 
 _NEWEST = "0.12.1" if sys.version_info >= (3, 12) else "0.10.2"
 _EXTRAS = {"libtpu": "tpu", "jax-cuda12-plugin": "cuda12", "jax-cuda13-plugin": "cuda13"}
+
+
+def check_version(version: int, file: object, newest: int = FORMAT_VERSION) -> None:
+    """Refuses any of a run's files that a newer jaxtrain wrote."""
+    if version > newest:
+        raise UserError(
+            f"{file} has format version {version}, and this jaxtrain reads up to {newest}. "
+            "Upgrade jaxtrain."
+        )
 
 
 @cache

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from jaxtrain.checkpoints.checksums import Checksum, DamagedError, checksum_of_path, seal, unseal
-from jaxtrain.errors import UserError
+from jaxtrain.versions import FORMAT_VERSION, check_version
 
-FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 CHECKPOINT_FILE = re.compile(
     r"(manifest|run|preprocessing)\.json|metrics\.jsonl|_[A-Za-z_]+|commit_success\.txt"
@@ -47,15 +46,6 @@ class Checkpoint(Listing):
     best_step: int | None
     keep: int
     files: dict[str, Checksum]
-
-
-def check_version(version: int, file: str | Path) -> None:
-    """Refuses any of a run's files that a newer jaxtrain wrote."""
-    if version > FORMAT_VERSION:
-        raise UserError(
-            f"{file} has format version {version}, and this jaxtrain reads up to "
-            f"{FORMAT_VERSION}. Upgrade jaxtrain."
-        )
 
 
 def saved_steps(checkpoints: Path) -> list[int]:

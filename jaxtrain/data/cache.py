@@ -26,7 +26,7 @@ from jaxtrain.errors import JaxtrainError
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 12
+KEY_VERSION = 12
 """Part of every key. Raise it when the same data and settings would be encoded differently."""
 _MANIFEST = "manifest.json"
 _SPILL_BYTES = 256 * 2**20
@@ -117,7 +117,7 @@ def cached(
 
     `size` gives the bytes that it will store, where that is known.
     """
-    digest = hashlib.sha256(json.dumps([FORMAT_VERSION, key], sort_keys=True).encode())
+    digest = hashlib.sha256(json.dumps([KEY_VERSION, key], sort_keys=True).encode())
     folder = cache_folder("data") / digest.hexdigest()[:32]
     if entry := _load(folder):
         return entry

@@ -7,12 +7,12 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel
 
-from jaxtrain.checkpoints.manifest import FORMAT_VERSION, check_version
 from jaxtrain.checkpoints.ownership import RECORD
 from jaxtrain.config.model import ModelConfig, Rounding
 from jaxtrain.config.reading import ReadOptions
 from jaxtrain.config.schema import Config, GenerationConfig, Precision, TaskName
 from jaxtrain.errors import UserError
+from jaxtrain.versions import FORMAT_VERSION, check_version
 
 CARD = "jaxtrain.json"
 

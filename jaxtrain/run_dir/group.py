@@ -18,7 +18,6 @@ from jaxtrain.checkpoints.contents import holds_run
 from jaxtrain.checkpoints.drive import Backlog, drive_of
 from jaxtrain.checkpoints.folder import LockedFolder, cannot_write, lock_or_refuse, not_a_run
 from jaxtrain.checkpoints.locate import cached_copy
-from jaxtrain.checkpoints.manifest import check_version
 from jaxtrain.checkpoints.ownership import CLUTTER, RECORD, is_whole_record, parsed, read_json
 from jaxtrain.checkpoints.remote import RemoteFolder, local_path
 from jaxtrain.checkpoints.storage import RunStorage, resolve_places
@@ -26,6 +25,7 @@ from jaxtrain.config.schema import Config, named_files
 from jaxtrain.errors import JaxtrainError, UserError
 from jaxtrain.run_dir.folder import SUMMARY
 from jaxtrain.run_dir.formats import versioned_json
+from jaxtrain.versions import check_version
 
 logger = logging.getLogger(__name__)
 

@@ -3,10 +3,11 @@ import json
 import pytest
 
 from jaxtrain.checkpoints.checksums import seal, unseal
-from jaxtrain.checkpoints.manifest import FORMAT_VERSION
+from jaxtrain.data.encoders.encoder import Encoder
 from jaxtrain.errors import UserError
 from jaxtrain.run_dir.formats import ModelCard, RunRecord
 from jaxtrain.run_dir.group import RunGroup
+from jaxtrain.versions import FORMAT_VERSION
 from tests.checkpoints.runs import open_run, train, tree
 
 NEWER = {"format_version": FORMAT_VERSION + 1}
@@ -32,6 +33,12 @@ def test_a_newer_record_is_refused_by_name(tmp_path, name, read):
     with pytest.raises(UserError) as caught:
         read(tmp_path)
     assert_says_to_upgrade(caught, tmp_path / name)
+
+
+def test_a_newer_encoder_is_refused_by_name(tmp_path):
+    (tmp_path / "preprocessing.json").write_text('{"format_version": 3, "inputs": "unknown"}')
+    with pytest.raises(UserError, match=r"preprocessing\.json has format version 3, .* up to 2"):
+        Encoder.load(tmp_path)
 
 
 @pytest.mark.parametrize(

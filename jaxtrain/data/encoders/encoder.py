@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from jaxtrain.data.cache import Store
 from jaxtrain.data.dataset import Dataset
@@ -21,9 +21,16 @@ from jaxtrain.data.progress import with_progress
 from jaxtrain.data.sources.base import Chunk, Source
 from jaxtrain.data.splits import Subset, read
 from jaxtrain.errors import UserError
+from jaxtrain.versions import check_version
 
 FILE_NAME = "preprocessing.json"
 NO_TARGET = "there is no target"
+
+
+class _Versioned(BaseModel):
+    """All that can be read of any version's file."""
+
+    format_version: int = 1
 
 
 class Encoder(Fitted):
@@ -199,11 +206,15 @@ class Encoder(Fitted):
 
     @classmethod
     def load(cls, folder: Path, tokenizer: Callable[[], Any] | None = None) -> "Encoder":
+        file = folder / FILE_NAME
         try:
-            return cls.model_validate_json((folder / FILE_NAME).read_bytes()).attach(tokenizer)
+            text = file.read_bytes()
+            newest = cls.model_fields["format_version"].default
+            check_version(_Versioned.model_validate_json(text).format_version, file, newest)
+            return cls.model_validate_json(text).attach(tokenizer)
         except (OSError, ValidationError) as error:
             raise UserError(
-                f"{folder / FILE_NAME} is missing, damaged or from a newer jaxtrain. "
+                f"{file} is missing, damaged or from a newer jaxtrain. "
                 "Copy the run folder again, or upgrade."
             ) from error
 
