@@ -14,7 +14,7 @@ from jaxtyping import Float
 from jaxtrain.config.schema import Config
 from jaxtrain.data.dataset import Dataset
 from jaxtrain.data.report import SplitReport
-from jaxtrain.errors import UserError, first_line
+from jaxtrain.errors import UserError, quoted
 from jaxtrain.tasks.metrics import FAILED, Metric, Scores
 from jaxtrain.tasks.optional_metrics import OPTIONAL
 
@@ -59,7 +59,7 @@ class OwnMetric:
         try:
             value = self._function(*arguments, **named)
         except Exception as error:
-            cause = first_line(error).rstrip(".")
+            cause = quoted(error).rstrip(".")
             raise UserError(f"metrics=: {self._name!r} raised {cause}.") from error
         try:
             is_number = not isinstance(value, str | bytes) and np.ndim(value) == 0

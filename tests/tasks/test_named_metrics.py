@@ -241,6 +241,17 @@ def test_a_faulty_metric_is_refused_before_training(tmp_path, own, changes, mess
         train(tmp_path, changes, train=blobs(8), validation=blobs(8), metrics=own)
 
 
+def test_a_metrics_error_is_quoted_whole(caplog):
+    explanation = f"{'The shapes differ. ' * 20}\nUse average='macro'"
+
+    def wordy(targets, predictions):
+        raise ValueError(explanation)
+
+    task = task_of(Classification, "ab").with_metrics({"wordy": wordy})
+    assert task.scores(np.eye(2)[[0, 1, 0]], labelled(np.array([0, 1, 1])))["wordy"] is None
+    assert f"raised ValueError: {explanation}." in caplog.text
+
+
 def test_tags_take_none_of_the_users():
     with pytest.raises(UserError, match="metrics= is for classification and regression"):
         task_of(TokenClassification, "OX").with_metrics({"mine": max})
