@@ -120,10 +120,11 @@ class Seq2SeqGenerator(BaseGenerator):
         left, chip = np.argsort(-lengths, kind="stable"), self._compiler.chip
         capacity = round_up(min(most, self.room(())) + len(self._rules.opening), 32)
         ample = max((_AMPLE_TEXTS if chip else _AMPLE_TEXTS_ON_CPU) // self._beams, 1)
+        worth = _WORTH_A_SHAPE if chip else _WORTH_A_SHAPE_ON_CPU
         while len(left) and most > 0:
             length = int(lengths[left[0]])
             shorter = int((2 * lengths[left] <= length).sum())
-            later = shorter * (shorter >= (_WORTH_A_SHAPE if chip else _WORTH_A_SHAPE_ON_CPU))
+            later = shorter * (shorter >= worth)
             group, left = np.split(left, [len(left) - later])
             rows = min(power_of_two(-(-len(group) // self._devices)), ample) * self._devices
             shape = Shape(rows, length, capacity)
@@ -131,6 +132,8 @@ class Seq2SeqGenerator(BaseGenerator):
             known = (
                 s for s, own in self._programs if own == sampler and all(np.greater_equal(s, shape))
             )
+            if len(group) >= worth:
+                known = (s for s in known if s.length < 2 * length)
             spare = ample if chip else 8
             yield group, min((s for s in known if s.rows <= spare * rows), default=shape)
 

@@ -14,6 +14,8 @@ from jaxtrain.cli.main import run as run_command
 from jaxtrain.data.dataset import Dataset, Ragged
 from jaxtrain.data.decoder_batches import PackedPairs
 from jaxtrain.data.order import ExampleOrder
+from jaxtrain.inference.predictor import Predictor
+from jaxtrain.models import search
 from jaxtrain.tasks.text_metrics import text_scores
 from jaxtrain.training.job import new_job
 from tests.data.sounds import recorded, tone
@@ -120,6 +122,31 @@ def test_steps_are_those_of_pytorch_on_any_hardware(request, tmp_path, family):
     with rehearsing():
         train(tmp_path / "split", config | split, devices=2)
     assert_weights_of(expected, tmp_path / "split", family)
+
+
+def test_many_short_inputs_are_not_padded_to_the_long_ones_length(t5, tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxtrain.inference.seq2seq._AMPLE_TEXTS_ON_CPU", 2)
+    monkeypatch.setattr("jaxtrain.inference.seq2seq._WORTH_A_SHAPE_ON_CPU", 4)
+    train(tmp_path, t5 | {"training.steps": 1, "data.max_length": 128})
+    compiled, write = [], search.write
+
+    def noting(model, inputs, *batch, **options):
+        compiled.append(inputs.ids.shape)
+        return write(model, inputs, *batch, **options)
+
+    monkeypatch.setattr(search, "write", noting)
+    with on_devices(1):
+        predictor = Predictor.saved_in(tmp_path / "model")
+
+    def answers(texts):
+        return predictor.generate(dict(enumerate(texts)), None, most=4, seed=0)
+
+    long, middling, short = ["abc " * 25] * 2, ["abc " * 10], ["ab", "c", "def", "fa"]
+    padded = answers(long + short[:3])  # Too few to be worth a program.
+    assert compiled == [(2, 128)]
+    split = answers(long + middling + short)
+    assert compiled == [(2, 128), (2, 32)]
+    assert split[:2] + split[3:6] == padded
 
 
 def test_a_cpu_takes_a_clip_for_each_core_at_a_time(whisper, tmp_path, monkeypatch):
