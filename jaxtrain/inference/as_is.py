@@ -12,7 +12,7 @@ from functools import cache, cached_property
 from typing import Any
 
 from jaxtrain.compiler import Compiler, first_precision
-from jaxtrain.config.load import load_config, sections
+from jaxtrain.config.load import load_config
 from jaxtrain.config.reading import ReadOptions
 from jaxtrain.config.schema import Config
 from jaxtrain.data.encoders.arrays import ArrayInput
@@ -51,9 +51,8 @@ _SETTINGS = {
 
 
 def _config(name: str, settings: Mapping[str, Any]) -> Config:
-    keys = _SETTINGS & {at + key for at, section in sections() for key in section.model_fields}
-    for key in settings.keys() - keys:
-        hint = did_you_mean(key, sorted(keys))
+    for key in settings.keys() - _SETTINGS:
+        hint = did_you_mean(key, sorted(_SETTINGS))
         raise UserError(f"{key} is not a setting for a model that is used as it is. {hint}")
     model = {"pretrained": name, "freeze": ["*"]}
     return load_config({"output": ".", "model": model, "data": {"train": "(none)"}}, settings)

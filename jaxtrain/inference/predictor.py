@@ -184,14 +184,10 @@ class Predictor:
         config = self._run_dir.record().config
         if (source := starting_source(config, self._factory, self._run_dir)) is None:
             raise UserError(f"{needs}, and {config.model.pretrained} has changed. Restore it.")
-        self._weights.clear()
+        self.release()
         model = Model(source, self.encoder, config.seed)
-        shapes = self._shapes(model.layers >= DEEP, model)
-        batches = self.task.batches(dataset, self.compiler)
-        forward = Forward(first.function, model, shapes, self.compiler)
-        forward.program(batches)  # It compiles while the weights load.
-        outputs = forward(model.load(shapes, self.compiler), batches)
-        return in_order(counted(outputs, batches, first.title))
+        starting = Predictor(self.task, model, self.compiler, self.needs)
+        return in_order(starting._forward(first.function, dataset, title=first.title))
 
     def encode(
         self, source: Source, targets: bool, log: Callable[[int, str], None] = logger.log
@@ -291,12 +287,14 @@ class Predictor:
             self._weights[scan] = self.model.load(self._shapes(scan), self.compiler)
         return self._weights[scan]
 
-    def _shapes(self, scan: bool, model: Model | None = None) -> Shapes:
-        params, buffers, frozen = (model or self.model).held(self.compiler.precision, scan=scan)
+    def _shapes(self, scan: bool) -> Shapes:
+        params, buffers, frozen = self.model.held(self.compiler.precision, scan=scan)
         shapes = params | buffers | frozen
         return self.compiler.as_state(shapes, total_bytes(shapes) > self.compiler.memory_limit / 2)
 
-    def _forward(self, function: OnBatch, dataset: Dataset, *peers: Dataset) -> Outputs:
+    def _forward(
+        self, function: OnBatch, dataset: Dataset, *peers: Dataset, title: str = "Running the model"
+    ) -> Outputs:
         """With `peers`, it takes the shape that they would, and so needs no other program."""
         scan = self.model.layers >= DEEP
         batches = self.task.batches(dataset, self.compiler, peers=peers)
@@ -306,7 +304,7 @@ class Predictor:
             )
         self._forwards[function].program(batches)  # It compiles while the weights load.
         outputs = self._forwards[function](self.weights(scan), batches)
-        return counted(outputs, batches, "Running the model")
+        return counted(outputs, batches, title)
 
 
 def refuse_weights(data: Source | Dataset) -> None:
