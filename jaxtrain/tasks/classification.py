@@ -17,6 +17,7 @@ from jaxtrain.config.schema import Config
 from jaxtrain.data.dataset import Dataset, Ragged
 from jaxtrain.data.display import displayed
 from jaxtrain.data.encoders.base import TargetEncoder
+from jaxtrain.data.encoders.columns import all_named
 from jaxtrain.data.encoders.encoder import Encoder, ModelNeeds
 from jaxtrain.data.encoders.fit_labels import fit_classes
 from jaxtrain.data.encoders.labels import list_labels, meaning
@@ -91,7 +92,7 @@ class Classification(Task):
     def targets_as_is(cls, config: Config, head: TrainedHead, source: Source) -> list[str]:
         """A model that gives several labels may find a column of flags named for each."""
         if head.is_multi_label and not config.data.target:
-            flags = [*filter(None, map(source.find, output_names(head.labels, config.data)))]
+            flags = all_named(source, output_names(head.labels, config.data))
             if len(flags) == len(head.labels):
                 return flags
         return cls.target_columns(config, source)
@@ -171,12 +172,11 @@ class Classification(Task):
         return loss.total, {"loss": loss, "accuracy": average(right, jnp.sign(batch.weights))}
 
     def list_metrics(self, trace: Callable[[OnBatch], Any]) -> Mapping[str, Metric]:
-        always = {**self.metrics, "roc_auc": HIGH} if len(self.labels) == 2 else {**self.metrics}
-        always |= own.directions(self.config, self.user_metrics)
         if "qwk" in self._requested and _lacks_order(self.config, self.encoder.target):
             # It is too late to give data.labels.
             logger.warning("qwk takes the labels in this order: %s.", listing(self.labels))
-        return optional.with_named(self.config, always, self.on_request)
+        usual = {**self.metrics, "roc_auc": HIGH} if len(self.labels) == 2 else self.metrics
+        return self._with_named(usual)
 
     def collect(self, outputs: Outputs, dataset: Dataset) -> Any:
         targets = dataset.column("targets")
@@ -237,10 +237,6 @@ class Classification(Task):
             for i, example in zip(worst, shown, strict=True)
         ]
         return sorted(found, key=lambda mistake: -mistake["confidence"])
-
-    @property
-    def _requested(self) -> list[str]:
-        return [name for name in self.config.named_metrics if name in self.on_request]
 
     @property
     def _needs_probabilities(self) -> bool:

@@ -11,7 +11,7 @@ from jaxtrain.config.schema import Config
 from jaxtrain.data.augment import TokenMasking
 from jaxtrain.data.dataset import Dataset
 from jaxtrain.data.encoders.base import InputEncoder, find_column
-from jaxtrain.data.encoders.columns import given_y, of_kind, text_columns
+from jaxtrain.data.encoders.columns import all_named, given_y, of_kind, text_columns
 from jaxtrain.data.encoders.conversation import ConversationInput, all_texts
 from jaxtrain.data.encoders.encoder import ModelNeeds, no_examples
 from jaxtrain.data.encoders.fit_text import at_most, fit_subwords, max_length
@@ -170,7 +170,7 @@ def _as_in_format_1(config: Config, needs: ModelNeeds, choice: InputChoice) -> I
             answer = find_column(train, target, "data.target")
             others = [name for name in choice.candidates if name != answer]
             named = [*(named or text_columns(train, others, most=1)), answer]
-        pair = [name for name in map(train.find, ("prompt", "completion")) if name]
+        pair = all_named(train, ("prompt", "completion"))
         named = named or (
             pair if len(pair) == 2 else of_kind(train, choice.candidates, "messages")[:1]
         )

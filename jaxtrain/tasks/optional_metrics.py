@@ -1,13 +1,12 @@
 """Metrics that a run has only if its config names them. scikit-learn is imported when one is."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxtrain.config.schema import Config
 from jaxtrain.errors import UserError, did_you_mean
-from jaxtrain.tasks.metrics import Metric
 
 MOST_GRADES = 1000
 """Kappa needs a matrix of grades by grades."""
@@ -32,13 +31,6 @@ def check_names(config: Config, available: Collection[str]) -> None:
         if name in OPTIONAL:
             hint = f"It is for {OPTIONAL[name]}. Choose from: {', '.join(available)}."
         raise UserError(f"{key_of(config, name)}: this task has no metric {name!r}. {hint}")
-
-
-def with_named(
-    config: Config, always: Mapping[str, Metric], on_request: Mapping[str, Metric]
-) -> dict[str, Metric]:
-    check_names(config, [*always, *on_request])
-    return {**always, **{n: on_request[n] for n in config.named_metrics if n in on_request}}
 
 
 def qwk(truth: Int[np.ndarray, " rows"], guesses: Int[np.ndarray, " rows"], grades: int) -> float:

@@ -23,7 +23,7 @@ from jaxtrain.config.reading import ReadOptions
 from jaxtrain.config.schema import Config
 from jaxtrain.data.dataset import IGNORE, ROW, Dataset, Ragged
 from jaxtrain.data.encoders.base import Columns, InputEncoder, Tally, find_column
-from jaxtrain.data.encoders.columns import first_named, given_y
+from jaxtrain.data.encoders.columns import all_named, first_named, given_y
 from jaxtrain.data.encoders.encoder import ModelNeeds
 from jaxtrain.data.encoders.fit_text import fit_subwords, max_length
 from jaxtrain.data.encoders.subwords import Subwords, TokenInput
@@ -119,7 +119,7 @@ class QuestionInput(TokenInput):
         name = self.answers
         spread = f"{name}.text", f"{name}.answer_start"
         names = spread if source.find(spread[0]) else (name, "answer_start")
-        found = [*filter(None, map(source.find, names))] if source.find(names[0]) else []
+        found = all_named(source, names) if source.find(names[0]) else []
         return super().find_columns(source) + found
 
     def read_answers(self, rows: Chunk, columns: list[str]) -> list[list[Answer]]:

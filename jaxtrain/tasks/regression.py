@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxtrain.compiler import Compiler
 from jaxtrain.config.schema import Config
 from jaxtrain.data.batches import Batches
 from jaxtrain.data.dataset import Dataset
@@ -24,10 +23,9 @@ from jaxtrain.errors import UserError
 from jaxtrain.hf.trained_head import TrainedHead
 from jaxtrain.tasks import optional_metrics as optional
 from jaxtrain.tasks import own_metrics as own
-from jaxtrain.tasks.metrics import HIGH, LOW, RUNNING_LOW, Averages, Metric, Scores, average
+from jaxtrain.tasks.metrics import HIGH, LOW, RUNNING_LOW, Averages, Scores, average
 from jaxtrain.tasks.task import FirstPass, OnBatch, Task, checked
 
-_ON_REQUEST = {"qwk": HIGH, "rmsle": LOW}
 _MOST_TARGETS_TO_CARRY, _MOST_VALUES_TO_CARRY = 32, 2**22
 """With their scale, targets take four times the room, which masks or a huge table cannot afford."""
 
@@ -43,6 +41,7 @@ class Regression(Task):
         "r2": HIGH,
         "spearman": HIGH,
     }
+    on_request: ClassVar = {"qwk": HIGH, "rmsle": LOW}
 
     @classmethod
     def fit_scale(cls, config: Config, train: Source, columns: list[str]) -> TargetEncoder:
@@ -91,10 +90,8 @@ class Regression(Task):
                 )
         own.try_out(self.user_metrics, splits, self._made_up)
 
-    def batches(
-        self, dataset: Dataset, compiler: Compiler | None = None, **options: Any
-    ) -> Batches:
-        return super().batches(self._carrying_scale(dataset), compiler, **options)
+    def batches(self, dataset: Dataset, *arguments: Any, **options: Any) -> Batches:
+        return super().batches(self._carrying_scale(dataset), *arguments, **options)
 
     def first_pass(self, frozen_backbone: bool) -> FirstPass | None:
         """The trainer puts this pass's data set straight into batches that were made before it."""
@@ -124,10 +121,6 @@ class Regression(Task):
             "loss": average(jnp.square(learned).mean(axis=-1), batch.weights),
             "mae": average(jnp.abs(in_units).mean(axis=-1), batch.weights),
         }
-
-    def list_metrics(self, trace: Callable[[OnBatch], Any]) -> Mapping[str, Metric]:
-        always = self.metrics | own.directions(self.config, self.user_metrics)
-        return optional.with_named(self.config, always, _ON_REQUEST)
 
     def score(self, outputs: np.ndarray, dataset: Dataset) -> Scores:
         from scipy.stats import spearmanr
@@ -171,10 +164,6 @@ class Regression(Task):
     def _target(self) -> ScaledTarget:
         assert isinstance(self.encoder.target, ScaledTarget)
         return self.encoder.target
-
-    @property
-    def _requested(self) -> list[str]:
-        return [name for name in self.config.named_metrics if name in _ON_REQUEST]
 
     @property
     def _offset(self) -> Float[np.ndarray, " targets"]:

@@ -48,7 +48,8 @@ from jaxtrain.kernels.images import blended
 from jaxtrain.models.parts import Network
 from jaxtrain.tasks.changes import changed_streams, changed_target
 from jaxtrain.tasks.metrics import Averages, Metric, Scores, finite_or_none
-from jaxtrain.tasks.own_metrics import OwnMetric, own_metrics
+from jaxtrain.tasks.optional_metrics import check_names
+from jaxtrain.tasks.own_metrics import OwnMetric, directions, own_metrics
 
 logger = logging.getLogger(__name__)
 
@@ -150,6 +151,8 @@ class Task(ABC):
     takes_weights: ClassVar[bool] = True
     """Whether its batches and its loss honour a weight for each row."""
     metrics: ClassVar[Mapping[str, Metric]]
+    on_request: ClassVar[Mapping[str, Metric]] = {}
+    """Metrics that a run has only if its config names them."""
 
     # The data
 
@@ -394,7 +397,17 @@ class Task(ABC):
 
     def list_metrics(self, trace: Callable[[OnBatch], Any]) -> Mapping[str, Metric]:
         """Those that this run has. `trace` gives the shapes of what a function returns."""
-        return self.metrics
+        return self._with_named(self.metrics)
+
+    def _with_named(self, usual: Mapping[str, Metric]) -> dict[str, Metric]:
+        """Adds the user's own, and those that the config asks for."""
+        always = {**usual, **directions(self.config, self.user_metrics)}
+        check_names(self.config, [*always, *self.on_request])
+        return always | {name: self.on_request[name] for name in self._requested}
+
+    @property
+    def _requested(self) -> list[str]:
+        return [name for name in self.config.named_metrics if name in self.on_request]
 
     @property
     def text_metrics(self) -> list[str]:

@@ -16,7 +16,7 @@ from jaxtrain.data.encoders.classes import check_tag_counts
 from jaxtrain.data.encoders.columns import (
     TAG_NAMES,
     WORD_NAMES,
-    first_named,
+    all_named,
     named_inputs,
     of_kind,
     text_columns,
@@ -160,7 +160,6 @@ class TokenClassification(Classification):
 
 
 def _word_columns(config: Config, train: Source, named: list[str], others: list[str]) -> list[str]:
-    listed_words = of_kind(train, [*filter(None, map(train.find, WORD_NAMES))], "list")
-    words = first_named(train, WORD_NAMES[:2]) or next(iter(listed_words), None)
-    found = [words] if words else of_kind(train, others, "list")[:1]
+    listed = of_kind(train, [*all_named(train, WORD_NAMES), *others], "list")
+    found = [*all_named(train, WORD_NAMES[:2]), *listed][:1]
     return at_most(1, named, config) or found or text_columns(train, others, 1)
