@@ -1,6 +1,7 @@
 """`Seq2SeqGenerator`: an encoder-decoder's answers, in the largest useful batches that fit."""
 
 from collections.abc import Callable, Iterator, Sequence
+from operator import ge
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -128,14 +129,12 @@ class Seq2SeqGenerator(BaseGenerator):
             group, left = np.split(left, [len(left) - later])
             rows = min(power_of_two(-(-len(group) // self._devices)), ample) * self._devices
             shape = Shape(rows, length, capacity)
-            # Idle rows cost less than compiling does.
-            known = (
-                s for s, own in self._programs if own == sampler and all(np.greater_equal(s, shape))
-            )
-            if len(group) >= worth:
-                known = (s for s in known if s.length < 2 * length)
-            spare = ample if chip else 8
-            yield group, min((s for s in known if s.rows <= spare * rows), default=shape)
+            # Idle rows cost less than compiling does, and so does padding a few inputs.
+            most_rows = rows * (ample if chip else 8)
+            too_long = 2 * length if len(group) >= worth else np.inf
+            known = (s for s, own in self._programs if own == sampler and all(map(ge, s, shape)))
+            usable = (s for s in known if s.rows <= most_rows and s.length < too_long)
+            yield group, min(usable, default=shape)
 
     def _fitting(self, shape: Shape, sampler: Sampler) -> Shape:
         rows = self._rows_that_fit(
