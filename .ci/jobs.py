@@ -153,7 +153,12 @@ def readme() -> Job:
             Step("install chromium", f"{{ {chromium}; }} | tail -n 1"),
             installed := Step("install", install),
             Step("the README's test command", f"{pip}\n{command}", installed, may_skip=skips),
-            Step("pytest -m slow", f"{pytest} -n 2 -m slow", installed, may_skip=skips),
+            Step(
+                "pytest -m slow",
+                f"{pytest} -n 2 --dist loadfile -m slow",
+                installed,
+                may_skip=skips,
+            ),
             linting := Step("install the linters", lint, installed),
             *(Step(linter, f".venv/bin/{linter}", linting) for linter in linters),
             tool := Step("install llama.cpp", llama, installed, is_download=True),

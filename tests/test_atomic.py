@@ -40,6 +40,7 @@ def write_old(folder):
     write_text(folder / "summary.json", "old")
 
 
+@pytest.mark.slow
 def test_a_kill_before_any_system_call_leaves_old_or_new(tmp_path):
     seen = set()
     for calls in itertools.count():

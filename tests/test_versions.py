@@ -66,6 +66,7 @@ def saved(tmp_path_factory):
     return train(tmp_path_factory.mktemp("versions") / "run", {"training.steps": 1}).folder
 
 
+@pytest.mark.product
 @pytest.mark.parametrize("broken", PAIR)
 @pytest.mark.parametrize(
     "words",
@@ -99,6 +100,7 @@ def test_each_command_names_both_versions_and_the_cure(tmp_path, saved, words, b
     assert not [*tmp_path.glob("new*"), *tmp_path.glob("runs")]
 
 
+@pytest.mark.product
 @pytest.mark.parametrize(
     "call",
     [
@@ -116,6 +118,7 @@ def test_so_does_each_call(tmp_path, saved, call):
     assert "JaxtrainError: jax 0.12.2 and flax 0.12.12 do not import together" in done.stderr
 
 
+@pytest.mark.product
 @pytest.mark.parametrize(
     ("packages", "phrases"),
     [

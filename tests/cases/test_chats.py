@@ -302,6 +302,7 @@ def chat_model(template=CHATML, vocabulary=330):
     }
 
 
+@pytest.mark.slow
 def test_plan_shows_the_first_examples_in_file_order(cli):
     Path("a.yaml").write_text(yaml.safe_dump(chat_model() | {"output": "run"}))
     examples = json.loads(cli("plan --config a.yaml --json"))["examples"]
@@ -312,6 +313,7 @@ def test_plan_shows_the_first_examples_in_file_order(cli):
     assert "assistant\\n⟦0<|end|>⟧" in cli("plan --config a.yaml")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [None, {"rank": 2}])
 def test_added_tokens_get_rows_and_transformers_stops_where_we_do(lora):
     import torch
@@ -330,6 +332,7 @@ def test_added_tokens_get_rows_and_transformers_stops_where_we_do(lora):
     assert jaxtrain.load("run").evaluate("a.jsonl")["loss"] == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_template_that_prints_the_date_gives_the_same_tokens_tomorrow(monkeypatch, tmp_path):
     sections = chat_model("{{ strftime_now('%d') }}" + CHATML)
     train("straight", sections=sections)

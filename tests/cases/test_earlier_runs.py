@@ -152,6 +152,7 @@ def given(caplog):
     return lambda: re.findall("First example.*", caplog.text)[-1].replace("\\n", "\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "table", "data", "expected"),
     [
@@ -257,6 +258,7 @@ def train_on_chats(kind):
     chained("first", model, "causal_lm", {"question": ASKED, "answer": ANSWERS}, max_length=128)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["built in", "pretrained"])
 @pytest.mark.parametrize("prompts", [ASKED, [HEADED.replace("0", str(n)) for n in range(8)]])
 def test_preferences_keep_the_headings_that_chats_taught(shared_run, given, kind, prompts):
@@ -273,6 +275,7 @@ def bert(tmp_path_factory):
     return str(tiny_folder(tmp_path_factory.mktemp("base"), "bert"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["bert", "gpt2"])
 def test_a_pretrained_head_keeps_its_predictions_for_a_far_target(family, caplog):
     pytest.importorskip("torch")
@@ -297,6 +300,7 @@ def test_a_pair_that_is_read_in_another_way_is_pointed_out(caplog, named):
     assert "and this one reads premise, hypothesis" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "warning"),
     [

@@ -59,6 +59,7 @@ def test_someone_elses_run_is_left_alone(cli, key, restart):
     assert contents("theirs") == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["finished", "killed"])
 @pytest.mark.parametrize("side", ["run", "mirror"])
 def test_any_one_damaged_file_is_mended_and_no_whole_copy_is_lost(cli, quick, side, ending):
@@ -90,6 +91,7 @@ def test_any_one_damaged_file_is_mended_and_no_whole_copy_is_lost(cli, quick, si
                 assert [n for n in kept if found.get(n) != whole[n]] == [], place
 
 
+@pytest.mark.product
 @pytest.mark.parametrize(
     "name",
     ["run.json", "metrics.jsonl", "model/jaxtrain.json", "model/model.safetensors", "summary.json"],
@@ -157,6 +159,7 @@ def test_out_replaces_only_an_earlier_output(cli):
             cli(f"{command} --out {place}")
 
 
+@pytest.mark.slow
 def test_restart_checks_first_and_still_finds_its_inputs(cli, quick):
     cli(TRAIN)
     shutil.copy("tables/category_na.csv", "run/data.csv")
@@ -170,6 +173,7 @@ def test_restart_checks_first_and_still_finds_its_inputs(cli, quick):
     assert "Continuing" in cli(f"{again} --set training.epochs=3")
 
 
+@pytest.mark.slow
 def test_restart_from_a_transformers_folder_inside_the_run(cli, quick):
     command = f"{TRAIN} --set data.train=labels/fasttext.txt --set 'model={{pretrained: %s}}'"
     cli(command % tiny_folder(Path("base"), "bert"))
@@ -238,6 +242,7 @@ def test_a_finished_runs_checkpoints_may_be_deleted_on_both_sides(cli, quick, lo
     assert "--restart" in cli(f"{TRAIN} --set training.epochs=3", status=2)
 
 
+@pytest.mark.slow
 def test_an_adapters_base_is_mended_from_the_pretrained_folder(cli, quick):
     tiny_folder(Path("base"), "bert")
     model = "'model={pretrained: base, lora: true}'"

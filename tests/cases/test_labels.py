@@ -37,6 +37,7 @@ def initialised(cli, arguments):
     return yaml.safe_load(Path("a.yaml").read_text())
 
 
+@pytest.mark.slow
 def test_numbered_tags_give_no_entity_figures_until_they_are_named(caplog):
     sections = {
         "task": "token_classification",
@@ -51,6 +52,7 @@ def test_numbered_tags_give_no_entity_figures_until_they_are_named(caplog):
     assert set(named.predict("labels/ner_ints.jsonl")[0]) <= set(TAGS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tags", [(0, 1), ("O", "B-PER")])
 def test_a_word_tagged_minus_100_is_read_but_not_scored(tags):
     def write(name, *rows):
@@ -166,6 +168,7 @@ def test_only_spellings_of_true_and_false_are_merged(caplog):
     assert "'A' and 'a' differ only in case" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("labels", [["neutral", "entailment", "contradiction"], [1, 0, 2]])
 def test_a_trained_head_is_kept_for_its_own_labels(caplog, labels):
     from safetensors.numpy import load_file
@@ -181,6 +184,7 @@ def test_a_trained_head_is_kept_for_its_own_labels(caplog, labels):
     np.testing.assert_allclose(weights("run")["classifier.weight"], stored, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_submission_has_the_class_that_is_last_in_data_labels_whatever_the_models_order():
     tiny_folder(Path("base"), "bert", "classification", id2label={0: "bad", 1: "good"})
     path = write_csv(Path("a.csv"), id=[1, 2], text=["a b", "c"], label=["good", "bad"])
@@ -252,6 +256,7 @@ def test_sentences_without_spaces_are_not_classes_either():
         prepared("words", rows, target="reply")
 
 
+@pytest.mark.slow
 def test_a_frozen_backbones_head_trains_until_it_stops_improving(cli):
     config = initialised(cli, "labels/photos")
     tiny_folder(Path("base"), "vit")

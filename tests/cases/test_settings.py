@@ -129,6 +129,7 @@ def linear(spec, rngs):
     return nnx.Linear(spec.input_shape[-1], spec.outputs, rngs=rngs)
 
 
+@pytest.mark.slow
 def test_what_an_earlier_run_has_settled_is_said(caplog):
     data = np.arange(32, dtype=np.float32).reshape(8, 4), np.arange(8) % 2
     train("mlp", {"training.steps": 1, "data.shape": [2, 2]}, train=data)
@@ -146,6 +147,7 @@ def test_what_an_earlier_run_has_settled_is_said(caplog):
         train("refused", mlp | {"model.pooling": "mean"}, train=data)
 
 
+@pytest.mark.slow
 def test_a_dropout_that_a_decoder_has_no_place_for_is_said(caplog):
     model = {"pretrained": str(tiny_folder(Path("base"), "llama")), "lora": {"dropout": 0.1}}
     changes = {"task": "causal_lm", "data.train": "labels/fasttext.txt"}
@@ -179,6 +181,7 @@ def test_a_length_or_an_interval_that_is_not_used_is_said(cli, caplog):
     assert "without data.validation" in warnings_of(caplog, {"training.evaluate_every": 2})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("several", [False, True])
 def test_memory_does_not_grow_with_rows_times_classes(monkeypatch, several):
     monkeypatch.setattr("jaxtrain.tasks.classification._MOST_LOGITS_KEPT", 0)
@@ -201,6 +204,7 @@ def test_memory_does_not_grow_with_rows_times_classes(monkeypatch, several):
     assert peaks[1] - peaks[0] < 6 * classes * classes  # Under a byte for each added logit.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["classification", "token_classification"])
 def test_predictions_are_the_same_in_blocks(cli, monkeypatch, task):
     path = "labels/ner_lists.csv" if task == "token_classification" else "labels/multi_list.csv"
@@ -300,6 +304,7 @@ def test_a_zeroed_cache_file_is_built_again_once(own_cache):
     assert file.stat().st_mtime_ns == rebuilt
 
 
+@pytest.mark.slow
 def test_a_save_that_fails_prints_no_traceback(cli):
     write_config(".", settings("run", {"training.steps": 1, "model.hidden": [256] * 8}))
     cli("train --config config.yaml")

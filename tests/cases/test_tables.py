@@ -58,6 +58,7 @@ def in_every_format(table, name):
     return [*files, table, pd.read_csv(f"{name}.csv")]
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @pytest.mark.parametrize("seed", range(6))
 def test_one_table_gives_the_same_arrays_in_every_format(seed):
@@ -80,6 +81,7 @@ def test_one_table_gives_the_same_arrays_in_every_format(seed):
             np.testing.assert_array_equal(vectors(data, test), vectors(first, tests[0]))
 
 
+@pytest.mark.product
 @pytest.mark.parametrize("named", [None, ["ticked", "built"]])
 def test_a_column_of_one_number_and_blanks_tells_them_apart(named):
     ticked = np.arange(12) % 3 == 0

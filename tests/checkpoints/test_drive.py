@@ -54,6 +54,7 @@ def save_after(monkeypatch):
     return save_after
 
 
+@pytest.mark.product
 @pytest.mark.parametrize("seed", range(4))
 def test_a_run_that_has_had_a_checkpoint_arrive_continues_whenever_the_machine_goes(
     late_drive, save_after, seed
@@ -82,6 +83,7 @@ def test_a_run_that_has_had_a_checkpoint_arrive_continues_whenever_the_machine_g
         assert found.step in whole_steps(tree(output))
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_a_real_run_ends_as_a_straight_one_from_whatever_had_arrived(late_drive, tmp_path):
     drive, changes = late_drive(1, 1.5e6), {"training.steps": 12, "checkpoint.every": 100}

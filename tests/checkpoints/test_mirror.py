@@ -148,6 +148,7 @@ def moments_of_a_copy(remote, tmp_path, work):
     return moments
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [4, 3], ids=["next step", "same step again"])
 def test_a_kill_at_any_moment_of_a_copy_loses_nothing(local, mirror, remote, tmp_path, step):
     with open_run(local) as storage:
@@ -169,6 +170,7 @@ def test_a_kill_at_any_moment_of_a_copy_loses_nothing(local, mirror, remote, tmp
     assert reached == sorted(reached) and (reached[0], reached[-1]) == (3, step)
 
 
+@pytest.mark.slow
 def test_a_kill_during_the_first_copy_is_not_damage(remote, tmp_path):
     with open_run(tmp_path / "run") as storage:
         train(storage, [1])

@@ -345,6 +345,7 @@ store.close()
 """
 
 
+@pytest.mark.slow
 def test_two_hosts_save_what_one_restores(open_store, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"

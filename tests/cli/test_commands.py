@@ -131,6 +131,7 @@ def test_a_factory_is_imported_only_when_the_user_names_it(jaxtrain):
     assert "examples 150" in jaxtrain("evaluate run --factory bird_models:build")
 
 
+@pytest.mark.slow
 def test_a_fresh_gpt_learns_plain_text_and_writes_it(jaxtrain):
     Path("song.txt").write_text("row your boat gently down the stream\n" * 60)
     model = "{name: gpt, vocabulary: 300, embedding: 32, layers: 1, heads: 2}"
@@ -173,6 +174,7 @@ def test_a_mistake_exits_with_2_and_creates_nothing(jaxtrain, line, message):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_a_plan_for_a_gpu_is_called_an_estimate(jaxtrain, monkeypatch):
     monkeypatch.setattr("jaxtrain.training.dry_run.has_gpu_compiler", lambda: False)
     plan = json.loads(jaxtrain(f"plan --config {ROOT}/configs/digits.yaml --for t4 --json"))

@@ -108,6 +108,7 @@ def texts_in(batch):
             yield tuple(ids[segments == segment])
 
 
+@pytest.mark.product
 @pytest.mark.parametrize("seed", range(24))
 def test_packing_keeps_each_steps_own_texts_in_at_most_four_shapes(seed):
     random = np.random.default_rng(seed)

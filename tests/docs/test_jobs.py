@@ -49,6 +49,7 @@ def measurements(classes):
     return np.round(np.random.default_rng(0).normal(30 + 10 * classes, 6), 2)
 
 
+@pytest.mark.slow
 def test_a_table(follow):
     classes, names = np.arange(300) % 2, np.array(["Adelie", "Gentoo"])
     write_table("train.csv", id=range(300), bill=measurements(classes), species=names[classes])
@@ -71,6 +72,7 @@ def test_a_competition(follow, caplog):
     assert "Survived holds labels. If the competition scores probabilities" in caplog.text
 
 
+@pytest.mark.slow
 def test_text(follow):
     tiny_folder(
         Path("distilbert/distilbert-base-uncased"), "distilbert", max_position_embeddings=512
@@ -110,6 +112,7 @@ def test_speech(follow):
     assert "wer" in summary("runs/speech")["validation"]
 
 
+@pytest.mark.slow
 def test_a_chat_model(follow):
     model = Path("HuggingFaceTB/SmolLM2-135M-Instruct")
     tiny_folder(model, "llama", max_position_embeddings=1024, vocab_size=257)

@@ -131,6 +131,7 @@ def test_nothing_says_to_install_jaxtrain_by_name():
     assert not [file for file in files if by_name.search(pages.text(file))]
 
 
+@pytest.mark.product
 @pytest.mark.parametrize("page", [page for page in PAGES if pages.blocks(page, "python")])
 def test_python_examples_run(page, tmp_path, monkeypatch, caplog):
     for block in pages.blocks(page, "python"):

@@ -51,6 +51,7 @@ def start_twice_and_compile():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_a_warm_start_compiles_nothing(tmp_path):
     settings = {"JAXTRAIN_CACHE": str(tmp_path), "XLA_FLAGS": ""}

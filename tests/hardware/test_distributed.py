@@ -13,6 +13,8 @@ from jaxtrain.hardware import distributed, sharding
 from jaxtrain.hardware.devices import describe, memory_limit, start_backend
 from tests.hardware import children
 
+pytestmark = pytest.mark.slow
+
 BATCH = np.arange(64, dtype=np.float32).reshape(8, 8)
 
 

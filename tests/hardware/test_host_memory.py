@@ -23,6 +23,7 @@ def faults_after_starting(owns_process):
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     platform.libc_ver()[0] != "glibc" or psutil.cpu_count() > 8, reason="unused here"
 )

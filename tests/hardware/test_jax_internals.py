@@ -80,6 +80,7 @@ def train_without_private_names(folder):
     return asked.called, program_cache.is_available(), len(predictions)
 
 
+@pytest.mark.slow
 def test_training_survives_the_loss_of_every_private_name(tmp_path):
     child = children.start(train_without_private_names, str(tmp_path / "run"))
     assert children.results(child) == [[True, False, 20]]

@@ -43,6 +43,7 @@ def adapted(base, head, targets, stored=True):
     return model, {p: w for p, w in weights if p not in kept or (trains_head and "head/" in p)}
 
 
+@pytest.mark.product
 @pytest.mark.parametrize(
     ("family", "stored_head", "head", "targets"),
     [

@@ -127,6 +127,7 @@ def test_a_sample_depends_on_its_seed_and_not_on_its_batch(tmp_path):
             jaxtrain.load(tmp_path, settings={"generation.beams": 2}).generate("a", temperature=1)
 
 
+@pytest.mark.product
 @pytest.mark.parametrize(("beams", "language"), [(1, None), (3, "french")])
 def test_whisper_writes_what_transformers_does(tmp_path, beams, language):
     theirs, time = folder_of(tmp_path / "model", "whisper"), np.arange(12_000) / 16_000

@@ -86,7 +86,16 @@ def assert_round_trip(tmp_path, family, head, ours, theirs):
             assert reloaded.state_dict()[name].equal(tensor), name
 
 
-@pytest.mark.parametrize(("family", "head", "settings"), EVERY_HEAD, ids=names(EVERY_HEAD))
+def is_slow(family, head):
+    """The README's command compares one head of each family, and all of BERT's."""
+    return family != "bert" and head != ("causal_lm" if family in tiny.DECODERS else TEXT_HEADS[0])
+
+
+@pytest.mark.parametrize(
+    ("family", "head", "settings"),
+    [pytest.param(*case, marks=[pytest.mark.slow] * is_slow(*case[:2])) for case in EVERY_HEAD],
+    ids=names(EVERY_HEAD),
+)
 def test_logits_gradients_and_round_trip(tmp_path, family, head, settings):
     torch = pytest.importorskip("torch")
     theirs = tiny.tiny_model(family, head, **settings)
@@ -121,6 +130,7 @@ def test_logits_gradients_and_round_trip(tmp_path, family, head, settings):
     assert_round_trip(tmp_path, family, head, ours, theirs)
 
 
+@pytest.mark.product
 @pytest.mark.parametrize(("family", "head", "settings"), VARIANTS, ids=names(VARIANTS))
 def test_settings_that_change_the_mathematics(tmp_path, family, head, settings):
     theirs = tiny.tiny_model(family, head, **settings)
@@ -168,6 +178,7 @@ def dropout_rates(base, head, dropout):
     return {path: m.rate for path, m in nnx.iter_graph(model) if isinstance(m, Dropout) and m.rate}
 
 
+@pytest.mark.product
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_dropout_rate_of_every_head_is_declared(tmp_path, name):
     rates = {key: 0.5 for key in FAMILIES[name].defaults if "drop" in key}

@@ -33,6 +33,7 @@ def writer(model):
     return tiny.writer(model)
 
 
+@pytest.mark.product
 @pytest.mark.parametrize(
     ("family", "hardware"),
     [("gpt2", {}), ("llama", {"devices": 8, "tensor_parallel": 2}), ("gemma2", {})],

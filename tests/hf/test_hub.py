@@ -156,6 +156,7 @@ def test_weights_that_a_passing_failure_hid_come_at_the_next_try(hub):
     assert version(base) == 0
 
 
+@pytest.mark.slow
 def test_a_run_saves_its_model_after_the_connection_is_lost(hub, monkeypatch, tmp_path):
     pytest.importorskip("torch")
     folder, hub.main = tiny_folder(tmp_path / "tiny", "gpt2"), "c" * 40
@@ -170,6 +171,7 @@ def test_a_run_saves_its_model_after_the_connection_is_lost(hub, monkeypatch, tm
     assert saved.read_bytes() == (folder / saved.name).read_bytes()
 
 
+@pytest.mark.slow
 def test_an_adapter_and_its_base_are_pinned_and_its_tokenizer_wins(hub, monkeypatch, tmp_path):
     base, start = tiny_folder(tmp_path / "tiny", "llama"), tmp_path / "start"
     peft_adapter(base, start)
@@ -245,6 +247,7 @@ def test_a_failure_to_find_the_conversion_is_not_blamed_on_the_model(pickled):
         Pretrained.open("tests/model")
 
 
+@pytest.mark.slow
 def test_a_run_and_its_adapter_keep_the_conversion_that_they_started_from(pickled, tmp_path):
     folder = tiny_folder(tmp_path / "tiny", "deberta-v2")
     COMMITS[CONVERTED] = {file.name: file.read_bytes() for file in folder.iterdir()}

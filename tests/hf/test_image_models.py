@@ -42,6 +42,7 @@ def test_positions_are_interpolated_as_in_transformers(tmp_path, family, size):
     np.testing.assert_allclose(tiny.forward(ours, images), expected.detach(), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "shape"), [("vit", [24, 40]), ("convnext", [24, 32, 3])])
 def test_transformers_predicts_as_a_run_at_another_resolution_does(tmp_path, family, shape):
     base = tiny.tiny_folder(tmp_path / "base", family)
@@ -54,6 +55,7 @@ def test_transformers_predicts_as_a_run_at_another_resolution_does(tmp_path, fam
     np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings", "options"),
     [("vit", {}, {"interpolate_pos_encoding": True}), ("dinov2", {"use_swiglu_ffn": True}, {})],

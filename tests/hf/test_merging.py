@@ -109,6 +109,7 @@ def test_the_merge_keeps_a_small_change_to_a_weight_that_trained_whole(run, tmp_
     assert (after / before).mean() == pytest.approx(1.001, abs=2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_released", [False, True])
 def test_a_later_run_continues_from_the_merge_that_it_started_from(
     run, tmp_path, monkeypatch, is_released

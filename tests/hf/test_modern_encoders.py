@@ -41,6 +41,7 @@ def each_alone(theirs):
     return torch.cat([theirs(input_ids=torch.tensor(text[None])).logits for text in TEXTS])
 
 
+@pytest.mark.product
 @pytest.mark.parametrize(
     ("family", "changes", "looped"),
     [
@@ -125,6 +126,7 @@ def test_values_beyond_float16_do_no_harm(tmp_path, family, grown, tolerance):
     assert not each_alone(theirs.half()).isfinite().all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stored", "model"),
     [
@@ -211,6 +213,7 @@ def test_what_pretraining_left_in_debertas_files_is_passed_over(tmp_path):
     np.testing.assert_array_equal(loaded.read(), theirs.get_input_embeddings().weight.detach())
 
 
+@pytest.mark.slow
 def test_an_answer_leaves_out_the_space_that_its_first_token_holds(tmp_path):
     base = tiny.tiny_folder(tmp_path / "base", "deberta-v2")
     vocabulary = json.loads((base / "tokenizer.json").read_text())

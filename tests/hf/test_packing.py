@@ -21,6 +21,7 @@ def random_model(tmp_path, family, task="classification"):
     return tiny.filled(lambda rngs: base.build(task, 3, None, rngs))
 
 
+@pytest.mark.product
 @pytest.mark.parametrize(
     "family", ["bert", "roberta", "gpt2", pytest.param("qwen3", marks=pytest.mark.core)]
 )
@@ -156,6 +157,7 @@ def test_a_resnet_refuses_a_table():
         resnet18((784,), 10, nnx.Rngs(0))
 
 
+@pytest.mark.slow
 def test_on_the_cpu_a_deep_models_backward_pass_does_not_sum_its_residuals_again(tmp_path):
     def most_operands(layers):
         sizes = {"hidden_size": 256, "intermediate_size": 256}

@@ -73,6 +73,7 @@ def test_the_merge_gives_pefts_logits(tmp_path, family, head, options):
     assert merged.labels == (["0", "1", "2"] if head == "classification" else None)
 
 
+@pytest.mark.slow
 def test_lora_trains_it_further_for_its_own_base_and_outlasts_it(tmp_path):
     torch, peft = pytest.importorskip("torch"), pytest.importorskip("peft")
     base, start = tiny.tiny_folder(tmp_path / "base", "phi3"), tmp_path / "start"

@@ -63,6 +63,7 @@ def test_a_tokenizers_remote_code_is_never_run(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_only_the_tokenizer_imports_transformers_and_it_leaves_out_the_models(tmp_path):
     tiny.configured(tmp_path, "gpt2")

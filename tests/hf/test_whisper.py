@@ -94,6 +94,7 @@ def test_the_backbone_gives_every_position_also_when_padded_for_a_tpu(base):
             np.testing.assert_allclose(tiny.forward(ours, waveforms), expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_fine_tuning_continues_exactly_and_the_pipeline_agrees(base, files, tmp_path):
     changes = recipe(base, files, dropout=0.1)
     run = train(tmp_path / "run", changes)
@@ -116,6 +117,7 @@ def test_fine_tuning_continues_exactly_and_the_pipeline_agrees(base, files, tmp_
     assert (run.folder / "model" / "generation_config.json").is_file()
 
 
+@pytest.mark.slow
 def test_fsdp_and_microbatches_change_nothing(base, files, tmp_path):
     changes = recipe(base, files) | {"optimizer.name": "sgd", "training.steps": 2}
     train(tmp_path / "one", changes)
@@ -124,6 +126,7 @@ def test_fsdp_and_microbatches_change_nothing(base, files, tmp_path):
     assert_same_weights(tmp_path / "one", tmp_path / "two", 1e-5)
 
 
+@pytest.mark.slow
 def test_a_lora_adapter_loads_in_peft(base, files, tmp_path):
     from peft import PeftModel
 
@@ -141,6 +144,7 @@ def test_a_lora_adapter_loads_in_peft(base, files, tmp_path):
     np.testing.assert_allclose(ours, reloaded, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_frozen_encoder_runs_once_and_long_clips_are_averaged(base, files, tmp_path):
     changes = recipe(base, files, freeze="backbone")
     job = new_job(settings(tmp_path / "run", changes), 1)

@@ -49,6 +49,7 @@ def in_one_loop(model, weights):
     }
 
 
+@pytest.mark.product
 def test_packed_texts_in_one_loop_give_the_logits_and_the_gradients(twins):
     torch = pytest.importorskip("torch")
     theirs, base, model, weights = twins
@@ -86,6 +87,7 @@ def test_packed_texts_in_one_loop_give_the_logits_and_the_gradients(twins):
         np.testing.assert_allclose(found[name].read(), gradient, atol=1e-4, rtol=0, err_msg=name)
 
 
+@pytest.mark.product
 def test_the_cache_gives_the_logits_in_one_loop(twins):
     torch = pytest.importorskip("torch")
     theirs, _, model, weights = twins

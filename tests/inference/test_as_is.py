@@ -281,6 +281,7 @@ def continued(model, tokenizer, prompt):
     return tokenizer.decode(written[0, ids.shape[1] :], skip_special_tokens=True)
 
 
+@pytest.mark.product
 @pytest.mark.parametrize("has_template", [True, False])
 def test_a_language_model_writes_as_transformers_does(tmp_path, cli, has_template):
     folder = tiny.tiny_folder(tmp_path / "model", "llama", vocab_size=257)
@@ -313,6 +314,7 @@ def test_an_encoder_and_decoder_needs_no_targets_to_write(tmp_path):
     assert jaxtrain.load(folder, settings=settings).predict({"summary": TEXTS}) == expected
 
 
+@pytest.mark.slow
 def test_a_masked_model_scores_as_a_run_that_has_not_moved(saved, publish):
     folder = saved("bert", "masked_lm")
     config = {"task": "masked_lm", "output": "run", "model": {"pretrained": folder}}

@@ -150,6 +150,7 @@ def test_a_tuned_smollm2_answers_in_llama_cpp_as_in_transformers(tmp_path):
             assert answer["stop_type"] == "eos"
 
 
+@pytest.mark.slow
 @pytest.mark.llama_cpp
 def test_a_quantised_runs_adapter_joins_the_original_weights_and_stops_its_turn(tmp_path):
     base, words = random_model("llama").bfloat16(), tokenizer("llama3")

@@ -185,6 +185,7 @@ def test_the_paths_of_own_code_and_images_stay_here(hub, tmp_path):
     assert_lacks(hub.repositories["ada/own"], tmp_path.name, "secret_project")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("lora", "is_local"), [({}, False), ({}, True), (None, False)])
 def test_a_language_model_names_its_base_only_if_that_is_on_the_hub(hub, tmp_path, lora, is_local):
     pytest.importorskip("torch")

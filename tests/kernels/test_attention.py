@@ -102,6 +102,7 @@ def test_values_and_gradients_match_jax(length, causal):
     )
 
 
+@pytest.mark.product
 @pytest.mark.parametrize(
     ("length", "causal", "window", "bias"),
     [
@@ -199,6 +200,7 @@ def test_long_rows_store_no_scores_and_skip_masked_blocks():
     assert flops[0] / flops[1] == pytest.approx(10 / 16, abs=0.01)
 
 
+@pytest.mark.product
 @pytest.mark.parametrize(
     ("causal", "length", "count"),
     [pytest.param(True, 384, 4, marks=pytest.mark.core), (False, 128, 1)],
@@ -222,6 +224,7 @@ def test_splash_honours_a_window(causal):
     assert_same(actual, by_numpy(segments, causal, 100, inputs))
 
 
+@pytest.mark.product
 @pytest.mark.parametrize(("kernel", "length"), [("xla", 1030), ("splash", 256)])
 def test_a_soft_cap_and_a_window_that_is_traced(kernel, length):
     inputs, segments = batch(1, length, heads=2, key_heads=1, size=64)

@@ -111,6 +111,7 @@ def test_reads_get_their_own_windows_and_rows_of_the_bias():
     np.testing.assert_allclose(features(weights, bias), np.concatenate(whole)[reads], atol=1e-5)
 
 
+@pytest.mark.product
 @pytest.mark.parametrize("loop", [range(0), range(2), range(4)])
 def test_the_cache_keeps_the_window_and_the_bias(loop):
     model, weights = tiny(causal=True)

@@ -10,6 +10,8 @@ from tests.hf.tiny import tiny_folder
 from tests.notebooks.machines import cell_with, code_cells, read
 from tests.run.runs import on_devices
 
+pytestmark = pytest.mark.slow
+
 ROWS = {
     "causal_lm": lambda n: {"prompt": f"say {n}", "completion": f"it is {n}"},
     "token_classification": lambda n: {"tokens": ["at", f"t{n}"], "tags": ["O", "B-LOC"]},

@@ -17,7 +17,7 @@ from jaxtrain.notebook import Runtime
 from tests.notebooks.machines import SECRET, STAND_INS, Machine, make_read_only
 from tests.run.runs import on_devices, settings, train
 
-pytestmark = pytest.mark.notebook
+pytestmark = [pytest.mark.notebook, pytest.mark.slow]
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ from tests.notebooks.machines import (
     shown,
 )
 
-pytestmark = pytest.mark.notebook
+pytestmark = [pytest.mark.notebook, pytest.mark.slow]
 
 TOKEN = "stand_in_git_token"
 WHERE = "import jaxtrain; jaxtrain.__file__.startswith(sys.prefix)"

@@ -39,6 +39,7 @@ def test_it_loads_and_gives_the_same_answers(case):
     assert_holds(replay.answers(case), replay.read("expected/answers.json"))
 
 
+@pytest.mark.product
 @every_case
 def test_it_continues_to_the_same_weights(case, caplog):
     replay.train(case)
@@ -56,6 +57,7 @@ def test_the_command_continues_it_from_its_own_config_on_other_devices(case):
     assert_ended_as_the_release_did(".")
 
 
+@pytest.mark.product
 @pytest.mark.parametrize("name", ["table", "llama_lora", "completions", "listed_labels", "bert"])
 def test_it_keeps_its_encoding_without_the_model_that_recorded_it(case):
     shutil.rmtree("run/model")

@@ -25,6 +25,7 @@ def test_a_broken_matplotlib_costs_the_charts(tmp_path, monkeypatch, caplog, fau
     assert "matplotlib" in line and cause in line
 
 
+@pytest.mark.slow
 def test_a_run_outlives_a_matplotlib_that_crashes(tmp_path):
     stand_ins.write(tmp_path / "stand-ins", "matplotlib", stand_ins.SEGFAULT)
     config = write_config(tmp_path, settings(tmp_path / "run", {"training.steps": 1}))

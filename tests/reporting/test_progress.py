@@ -48,6 +48,7 @@ def _drain(screen, stderr):
     return output[:-1]
 
 
+@pytest.mark.slow
 def test_a_notebook_has_one_output_that_updates(tmp_path, monkeypatch):
     nbclient = pytest.importorskip("nbclient")
     nbformat = pytest.importorskip("nbformat")

@@ -153,6 +153,7 @@ def test_a_metrics_name_is_not_read_as_mathematics(tmp_path):
     assert r"<b>$\unknown{$ &lt;u&gt;</b>" in run_html(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.core  # The core environments lack the notebook's backend.
 def test_a_command_started_from_a_notebook_draws_charts(monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "module://matplotlib_inline.backend_inline")

@@ -35,6 +35,7 @@ def logged(path):
             message = b""
 
 
+@pytest.mark.slow
 def test_the_real_client_records_a_run_and_its_continuation(tmp_path, monkeypatch, caplog):
     pytest.importorskip("wandb")
     (tmp_path / "home").mkdir()

@@ -65,6 +65,7 @@ def assert_same_training(first, second, tolerance=2e-5):
     assert_same_weights(first, second, tolerance)
 
 
+@pytest.mark.product
 @pytest.mark.parametrize(
     ("family", "changes", "target", "scan"),
     [
@@ -137,6 +138,7 @@ def test_checkpoints_keep_a_path_for_each_layer_and_continue_either_way(tmp_path
     assert_same_training(tmp_path / "plain", tmp_path / "moved")
 
 
+@pytest.mark.slow
 def test_a_deep_model_loops_in_training_and_in_prediction(tmp_path):
     changes = SGD | {"model": GPT | {"layers": 12}, "training.steps": 1}
     run = train(tmp_path, changes, train=(TEXTS, LABELS))
@@ -148,6 +150,7 @@ def test_a_deep_model_loops_in_training_and_in_prediction(tmp_path):
     np.testing.assert_allclose(looped, unrolled, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("per_token", [1e-3, 0], ids=["dear rows", "free rows"])
 def test_a_rare_long_step_brings_no_other_program(tmp_path, compiled, monkeypatch, per_token):
     costs = PassCosts(1e-3, per_token, per_pair=0, per_position=0, looping=1e-3, compiling=50)
@@ -178,6 +181,7 @@ def test_an_image_models_microbatches_loop_on_the_device(tmp_path, compiled):
     assert_same_training(tmp_path / "plain", tmp_path / "ours")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["", "v5e-1"])
 def test_plan_lists_the_programs_that_the_run_compiles(tmp_path, compiled, target):
     (tmp_path / "texts.csv").write_text(
@@ -194,6 +198,7 @@ def test_plan_lists_the_programs_that_the_run_compiles(tmp_path, compiled, targe
     assert plan["compile_seconds"] == sum(each["compile_seconds"] for each in plan["programs"]) > 0
 
 
+@pytest.mark.product
 @pytest.mark.parametrize("kind", ["texts", "table"])
 def test_twenty_small_predictions_compile_at_most_two_programs(tmp_path, compiled, kind):
     random = np.random.default_rng(0)
@@ -213,6 +218,7 @@ def test_twenty_small_predictions_compile_at_most_two_programs(tmp_path, compile
     np.testing.assert_allclose(apart, together, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_another_rate_length_and_seed_need_no_other_program(tmp_path, caplog):
     changes = {"model.hidden": [5], "optimizer.schedule": "cosine", "optimizer.warmup": 0.1}
     others = {"optimizer.learning_rate": 0.01, "training.steps": 40, "seed": 7}
@@ -226,6 +232,7 @@ def test_another_rate_length_and_seed_need_no_other_program(tmp_path, caplog):
     assert "CACHE MISS" not in caplog.text
 
 
+@pytest.mark.slow
 def test_a_new_head_and_adapters_are_made_without_a_program(tmp_path, compiled):
     base = tiny.tiny_folder(tmp_path / "base", "distilbert")
     changes = {"model": {"pretrained": str(base), "lora": {}}, "training.steps": 1}
@@ -274,6 +281,7 @@ def planned_lines(*arguments):
     return "\n".join(plan_lines(*planned(*arguments)))
 
 
+@pytest.mark.product
 @pytest.mark.parametrize(
     ("changes", "advised"),
     [({}, True), ({"model.attention_dropout": 0}, False), ({"hardware.attention": "xla"}, False)],
@@ -284,6 +292,7 @@ def test_advice_names_attention_dropout_when_it_alone_is_in_the_way(tmp_path, ch
     assert "training.batch_size" not in lines
 
 
+@pytest.mark.product
 @pytest.mark.parametrize(("steps", "loops"), [(100, True), (10_000_000, False)])
 def test_a_short_run_has_a_loop_and_small_tiles_and_a_long_one_neither(tmp_path, steps, loops):
     changes = {"training.steps": steps, "hardware.attention": "xla", "model.dropout": 0.0}
@@ -303,6 +312,7 @@ def test_a_program_that_small_tiles_cannot_hold_is_compiled_without(message, att
     assert [len(call.args) for call in lowered.compile.call_args_list] == [1, 0][:attempts]
 
 
+@pytest.mark.slow
 def test_advice_names_a_larger_batch_when_the_optimiser_is_most_of_a_step(tmp_path):
     settings = {"vocab_size": 4_000_000, "n_layers": 1}
     for steps, advised in ((100_000, True), (10, False)):  # Ten steps would not repay the trouble.

@@ -25,6 +25,8 @@ from tests.hf.tiny import configured
 from tests.run.narrow import HEADS_OF_64, config_of
 from tests.run.runs import ROOT
 
+pytestmark = pytest.mark.slow
+
 needs_libtpu = pytest.mark.skipif(not find_spec("libtpu"), reason="needs the tpu-plan extra")
 needs_cuda = pytest.mark.skipif(not targets.has_gpu_compiler(), reason="needs the gpu-plan extra")
 

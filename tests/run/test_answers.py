@@ -87,6 +87,7 @@ def command(capsys, tmp_path, monkeypatch):
     return command
 
 
+@pytest.mark.slow
 def test_generated_metrics_are_monitored_and_can_be_asked_again(run):
     scores = run.summary["validation"]
     assert scores["exact_match"] == 0.75 == max(run.history["val_exact_match"])
@@ -104,6 +105,7 @@ def test_the_report_shows_answers_from_before_and_after(base, run):
     assert ">&lt;b&gt;</p>" in page
 
 
+@pytest.mark.slow
 def test_a_continued_run_is_the_same_and_keeps_the_first_answers(base, run, tmp_path):
     changes = settings(base, {"checkpoint.mirror": str(tmp_path / "mirror")})
     train_until(60, tmp_path / "run", changes, "validation", **DATA)
@@ -118,6 +120,7 @@ def test_a_continued_run_is_the_same_and_keeps_the_first_answers(base, run, tmp_
     assert scored[0] == scored[1]
 
 
+@pytest.mark.slow
 def test_generate_takes_texts_chats_lists_and_a_system_turn(run, command, caplog):
     folder = run.folder / "model"
     chats = [chat("cc", system="Be so."), [*chat("a", "is 1"), *chat("f")], chat("ddd")]
@@ -151,6 +154,7 @@ def test_bad_prompts_are_refused(run, prompt, options, message):
         run.generate(prompt, **options)
 
 
+@pytest.mark.slow
 def test_predict_answers_a_file_in_order_and_evaluate_takes_settings(
     run, command, tmp_path, caplog
 ):
@@ -175,6 +179,7 @@ def test_predict_answers_a_file_in_order_and_evaluate_takes_settings(
     assert "test.jsonl, line 3: generation.answer_pattern" in command(line + "is", 2)
 
 
+@pytest.mark.slow
 def test_a_quantised_adapter_answers_in_a_sharded_float16_loop(base, tmp_path):
     changes = {"training.steps": 2, "training.monitor": "loss", "generation.answer_pattern": None}
     changes |= {"model.lora": {}, "model.quantize": "int8", "generation.max_new_tokens": 4}

@@ -36,6 +36,7 @@ def straight(tmp_path_factory):
     return train(tmp_path_factory.mktemp("straight"), SGD | {"training.batch_size": 12}).folder
 
 
+@pytest.mark.product
 @pytest.mark.core
 @pytest.mark.parametrize(
     ("devices", "hardware"),
@@ -52,6 +53,7 @@ def test_devices_and_accumulation_give_the_same_weights(straight, tmp_path, devi
     assert_same_weights(straight, tmp_path, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [52, 800])
 def test_any_number_of_microbatches_trains_on_eight_devices(tmp_path, batch_size):
     """CPU devices deadlock if too many programs that wait for each other are queued."""
@@ -71,6 +73,7 @@ def transformer(output, devices, hardware):
     return train(output, changes, devices=devices, train={"text": reviews(100)[0]})
 
 
+@pytest.mark.product
 @pytest.mark.parametrize(
     ("devices", "hardware"),
     [
@@ -234,6 +237,7 @@ def digits_accuracy(output, precision):
     return run.summary["validation"]["accuracy"]
 
 
+@pytest.mark.product
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 def test_mixed_precision_is_within_a_point_of_float32(tmp_path, float32_accuracy, precision):
     assert float32_accuracy > 0.93

@@ -55,6 +55,7 @@ def with_weights(dataset, weights):
     return replace(dataset, columns={**dataset.columns, WEIGHT: np.float32(weights)})
 
 
+@pytest.mark.product
 @pytest.mark.parametrize("kinds", [["flip", "crop"], GEOMETRY[:3], [*GEOMETRY, "cutmix"]])
 @pytest.mark.parametrize("dtype", [np.float32, np.int64])
 def test_your_own_loss_gets_targets_that_moved_with_their_image(kinds, dtype):
@@ -271,6 +272,7 @@ SGD = {"optimizer.name": "sgd", "optimizer.learning_rate": 0.1, "optimizer.sched
 SHORT = SGD | {"training.batch_size": 10, "training.epochs": 3}
 
 
+@pytest.mark.slow
 def test_masks_train_alike_on_eight_devices_and_are_in_the_report(tmp_path):
     changes = SHORT | {"data.augment": [kind for kind in ALL if kind != "mixup"]}
     data = {"train": (PIXELS, MASKS), "model": Segmenter, "loss": by_pixel}
@@ -284,6 +286,7 @@ def test_masks_train_alike_on_eight_devices_and_are_in_the_report(tmp_path):
     assert set(np.unique(pictures(shown[0])[1][1])) == {0, 85, 170, 255}
 
 
+@pytest.mark.slow
 def test_every_kind_trains_alike_on_any_devices_and_continues_bit_for_bit(tmp_path, monkeypatch):
     changes = SHORT | {"data.augment": ALL, "training.class_weights": {"1": 4}}
     data = {"train": (PIXELS, LABELS)}

@@ -193,6 +193,7 @@ def test_a_best_whose_checkpoint_is_lost_is_taken_from_the_model(tmp_path, chang
     assert_same_run(tmp_path / "whole", tmp_path / "lost")
 
 
+@pytest.mark.product
 @pytest.mark.parametrize("later", ["mirror", "mirror, in part", "output", "drive"])
 def test_an_older_copy_never_replaces_a_model_whose_checkpoints_were_deleted(
     tmp_path, monkeypatch, later
@@ -442,6 +443,7 @@ def test_predictions_and_mistakes_do_not_outlive_their_model(tmp_path):
     assert not [*tmp_path.glob("*/replaced")]
 
 
+@pytest.mark.product
 @pytest.mark.parametrize("how", ["missing", "empty", "altered"])
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(straight, tmp_path, caplog, how):
     changes = SMALL | {"checkpoint.every": 2, "logging.tensorboard": True}
@@ -478,6 +480,7 @@ def test_when_every_checkpoint_is_damaged_nothing_is_overwritten(straight, tmp_p
         train(run, SMALL | {"training.epochs": 4})
 
 
+@pytest.mark.slow
 def test_eight_devices_then_one_then_four_with_only_the_mirror(tmp_path):
     changes = SMALL | {
         "model.dropout": 0.0,
@@ -542,6 +545,7 @@ def test_a_run_that_diverges_stops_with_advice_and_keeps_its_checkpoint(tmp_path
     assert np.isfinite(weights(tmp_path)["weight"])
 
 
+@pytest.mark.slow
 def test_a_time_limit_pauses_with_a_usable_model_and_no_test(tmp_path):
     changes = SMALL | {"data.test": "sklearn:digits", "hardware.time_limit": "1s"}
     run = train(tmp_path / "paused", changes)
@@ -576,6 +580,7 @@ def test_continuing_holds_no_more_than_starting_and_a_finished_run_holds_nothing
     assert seen == [3 * 64 * 333 * 4] * 2
 
 
+@pytest.mark.product
 @pytest.mark.parametrize("change", ["less memory", "a hungrier compiler"])
 def test_a_plan_that_no_longer_fits_is_made_again(tmp_path, monkeypatch, caplog, change):
     changes = {"model.hidden": [256], "training.batch_size": 1024, "training.steps": 4}

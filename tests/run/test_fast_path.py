@@ -43,6 +43,7 @@ def host_reads(action):
     return count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "path",
     [pytest.param(name, marks=[pytest.mark.core] * (name == "accumulation")) for name in PATHS],
@@ -74,6 +75,7 @@ def test_a_thousand_batches_hold_no_more_outputs_on_the_device_than_the_first(tm
     assert 0 < live[900] == max(live) == live[0]
 
 
+@pytest.mark.slow
 def test_texts_of_3_to_500_tokens_compile_at_most_four_train_shapes(tmp_path, monkeypatch):
     compiled, compile = [], Compiler.compile
 
@@ -96,6 +98,7 @@ def test_texts_of_3_to_500_tokens_compile_at_most_four_train_shapes(tmp_path, mo
     assert compiled.count("forward") == 1
 
 
+@pytest.mark.slow
 def test_a_warm_start_compiles_nothing(tmp_path, caplog):
     changes = {"model.hidden": [7], "data.validation": 0.2, "training.epochs": 1}
     with caplog.at_level(logging.DEBUG, "jax._src.compiler"):

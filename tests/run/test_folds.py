@@ -146,6 +146,7 @@ def test_out_of_fold_predictions_and_their_average(table, command):
     assert "folds/1" in command("predict run test.csv --features --out x.csv", 2)
 
 
+@pytest.mark.slow
 def test_no_fold_learns_from_its_validation_rows_or_their_groups(table):
     """One nest has an absurd wing, its own island and its own target. Its fold must be, bit for
     bit, the run on a file in which that nest is ordinary."""
@@ -175,6 +176,7 @@ def test_no_fold_learns_from_its_validation_rows_or_their_groups(table):
     assert planted.evaluate()["mae"] == pytest.approx(error, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_stop_in_the_second_fold_continues_there_from_the_mirror(table):
     train("straight")
     mirrored, seen = {"checkpoint.mirror": "memory://folds-test/run"}, []
@@ -206,6 +208,7 @@ def test_a_stop_in_the_second_fold_continues_there_from_the_mirror(table):
     assert Path("run/out_of_fold.csv").read_bytes() == expected
 
 
+@pytest.mark.slow
 def test_later_folds_keep_the_first_ones_batch_on_other_devices(table):
     each = {"training.batch_size": None, "training.per_device_batch_size": 8}
     train("run", each, devices=2)
@@ -240,12 +243,14 @@ def test_folds_that_fail_while_they_grow_are_not_finished(table, command):
     assert (runs.summary("run")["status"], runs.summary("run")["validation"]) == ("running", None)
 
 
+@pytest.mark.slow
 def test_a_restart_writes_to_the_mirror_that_it_has_moved(table, caplog):
     for restart in (False, True):
         train("run", {"checkpoint.mirror": "mirror"}, restart=restart)
     assert "Could not copy" not in caplog.text
 
 
+@pytest.mark.slow
 def test_the_time_limit_is_for_all_the_folds(table):
     statuses = []
     while "finished" not in statuses:
@@ -254,6 +259,7 @@ def test_the_time_limit_is_for_all_the_folds(table):
     assert statuses[:2] == ["paused"] * 2
 
 
+@pytest.mark.slow
 def test_a_folder_holds_one_kind_of_run_until_a_restart(table):
     plain, mirror = {"data.folds": None}, {"checkpoint.mirror": "mirror", "training.epochs": 1}
     train("run", plain | mirror)
@@ -308,6 +314,7 @@ def test_an_ordinary_run_writes_its_validation_predictions(table, command):
     assert "same target" in command("predict run train.csv --with other --out x.csv", 2)
 
 
+@pytest.mark.product
 @pytest.mark.parametrize(("source", "column"), [("photos", "path"), ("photos.csv", "file")])
 def test_held_out_pictures_are_named(source, column, tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
@@ -384,6 +391,7 @@ def write_sweep_config(**changes):
     return runs.write_config(".", runs.settings("sweep", settings))
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_a_sweep_outlives_a_diverged_run_and_shares_its_programs(table, command, compiled):
     write_sweep_config(**{"optimizer.name": "sgd"})
@@ -469,6 +477,7 @@ def test_the_runs_of_a_sweep_start_from_the_same_weights(table, command):
     assert "the files in start have changed" in refusal
 
 
+@pytest.mark.slow
 def test_a_sweep_over_folds_ranks_by_the_monitor(table, command):
     changes = {"data.validation": None, "data.folds": 2, "training.monitor": "accuracy"}
     write_sweep_config(**changes, **{"optimizer.learning_rate": 0.05})
@@ -509,6 +518,7 @@ def test_a_bad_sweep_is_refused_before_any_run(table, command, flags, message):
     assert not Path("sweep").exists()
 
 
+@pytest.mark.slow
 def test_a_restart_on_drive_does_not_bring_back_the_folds_local_copies(table, monkeypatch):
     Path("drive/MyDrive").mkdir(parents=True)
     monkeypatch.setenv("JAXTRAIN_DRIVE", str(Path("drive").absolute()))

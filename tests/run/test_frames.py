@@ -37,6 +37,7 @@ def test_a_table_is_matched_by_name_and_an_array_of_another_width_is_refused(tmp
         run.predict(X[:, :2])
 
 
+@pytest.mark.slow
 def test_a_frame_of_pictures_trains_as_its_file_does(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     pixels = np.random.default_rng(0).integers(256, size=(24, 8, 8, 3), dtype=np.uint8)
@@ -49,6 +50,7 @@ def test_a_frame_of_pictures_trains_as_its_file_does(tmp_path, monkeypatch):
     np.testing.assert_equal(weights(tmp_path / "frame"), weights(tmp_path / "file"))
 
 
+@pytest.mark.product
 @pytest.mark.parametrize("x", [FRAME, FRAME.assign(way=Y[::-1])], ids=["absent", "present"])
 def test_y_is_the_target_that_the_config_names(tmp_path, caplog, x):
     settings, whole = SHORT | {"data.target": "way"}, FRAME.assign(way=Y)
@@ -80,6 +82,7 @@ def test_a_target_that_was_left_in_x_is_said(tmp_path, caplog):
     assert "'way' is the name of both y and an input" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_table_of_targets_is_matched_by_name_or_said_not_to_be(tmp_path, caplog):
     flags = (FRAME > 0).astype(int).add_prefix("big_")
     turned = flags[flags.columns[::-1]]

@@ -43,11 +43,13 @@ def test_y_comes_before_a_column_of_the_usual_name(tmp_path, caplog, task):
     assert "does not use y" not in caplog.text
 
 
+@pytest.mark.slow
 def test_a_task_that_has_no_use_for_y_says_so(tmp_path, caplog):
     train(tmp_path / "run", settings_for("masked_lm", "bert", tmp_path / "m"), train=(TEXTS, WORDS))
     assert "does not use y" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_target_may_have_the_name_that_a_list_goes_by(tmp_path):
     settings = settings_for("seq2seq", "t5", tmp_path / "model")
     named = train(tmp_path / "named", settings | {"data.target": "text"}, train=(TEXTS, WORDS))

@@ -108,6 +108,7 @@ def test_a_packed_classifier_tracks_pytorchs_padded_losses(base, tmp_path):
     np.testing.assert_allclose([loss for _, loss, _ in records(tmp_path)], expected, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_cpu_gives_a_large_transformer_passes_no_longer_than_it_needs(
     base, tmp_path, monkeypatch
 ):
@@ -119,6 +120,7 @@ def test_a_cpu_gives_a_large_transformer_passes_no_longer_than_it_needs(
     np.testing.assert_allclose(records(split.folder), records(whole.folder), atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "rows"),
     [
@@ -179,6 +181,7 @@ def pipeline_probabilities(kind, folder, inputs, labels):
     return [[{s["label"]: s["score"] for s in row}[label] for label in labels] for row in scored]
 
 
+@pytest.mark.slow
 def test_train_the_head_then_unfreeze_and_the_pipeline_agrees(base, tmp_path):
     head = fine_tune(
         tmp_path / "head",
@@ -206,6 +209,7 @@ def test_train_the_head_then_unfreeze_and_the_pipeline_agrees(base, tmp_path):
     np.testing.assert_allclose(torch.tensor(np.array(logits)).softmax(-1), ours[:3], atol=1e-5)
 
 
+@pytest.mark.product
 @pytest.mark.parametrize("family", ["bert", "gpt2"])
 def test_regression_on_pairs_leaves_a_model_that_speaks_the_users_units(base, tmp_path, family):
     table = {"first": TEXTS, "second": TEXTS[::-1], "label": [100.0 + len(text) for text in TEXTS]}
@@ -228,6 +232,7 @@ def test_regression_on_pairs_leaves_a_model_that_speaks_the_users_units(base, tm
     )
 
 
+@pytest.mark.slow
 def test_lora_continues_exactly_and_its_adapter_and_merge_load(base, tmp_path):
     peft = pytest.importorskip("peft")
     source = shutil.copytree(base("bert"), tmp_path / "source")
@@ -266,6 +271,7 @@ def test_lora_continues_exactly_and_its_adapter_and_merge_load(base, tmp_path):
     np.testing.assert_allclose(again.predict(TEXTS, probabilities=True), ours, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["classification", "regression"])
 def test_a_merged_export_reads_rows_as_its_run_does(base, tmp_path, task):
     table = {"stars": np.arange(40) % 5, "words": TEXTS, "label": 100 + np.arange(40) % 2}
@@ -322,6 +328,7 @@ def test_masked_language_modelling_lowers_perplexity_and_reloads(base, tmp_path)
     assert len(transformers.pipeline("fill-mask", str(tmp_path / "model"))("a <mask>")) == 5
 
 
+@pytest.mark.product
 @pytest.mark.parametrize("family", ["vit", "resnet"])
 def test_an_image_folder_trains_and_the_pipeline_agrees(base, tmp_path, family):
     random, files = np.random.default_rng(0), []
@@ -344,6 +351,7 @@ def test_an_image_folder_trains_and_the_pipeline_agrees(base, tmp_path, family):
         assert Path(mistake["place"]).parent.name == mistake["label"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", [{}, {"model.lora": {"rank": 2}}])
 def test_the_best_is_read_from_the_model_when_its_checkpoint_is_lost(tmp_path, base, changes):
     def tune(steps):  # Its first score is its best, as none is better.
@@ -371,6 +379,7 @@ def given_ids(run, asked):
     return run._predictor.task.prompter.given(asked, None, "prompt").ids
 
 
+@pytest.mark.product
 @pytest.mark.parametrize("is_pair", [False, True])
 def test_one_turn_goes_through_the_template_that_rendered_the_texts(tmp_path, base, is_pair):
     tokenizer = transformers.AutoTokenizer.from_pretrained(base("llama", "causal_lm"))
@@ -386,6 +395,7 @@ def test_one_turn_goes_through_the_template_that_rendered_the_texts(tmp_path, ba
     assert given_ids(run, [{"role": "user", "content": prompts[0]}]) == given_ids(run, prompts[0])
 
 
+@pytest.mark.slow
 def test_transformers_lays_out_a_chat_as_a_run_without_a_template_did(tmp_path, base):
     start = without_template(base("llama", "causal_lm"), tmp_path / "start")
     changes, chat = {"task": "causal_lm"}, [*CHATS[0], CHATS[1][0]]
@@ -399,6 +409,7 @@ def test_transformers_lays_out_a_chat_as_a_run_without_a_template_did(tmp_path, 
     assert later._predictor.encoder.inputs.layout == "plain"
 
 
+@pytest.mark.slow
 def test_the_saved_tokenizer_cuts_a_text_where_training_did(tmp_path, base):
     changes = {"data.max_length": 6, "model.lora": {"rank": 2}}
     run = fine_tune(tmp_path / "run", base("bert"), changes, train=(TEXTS, LABELS))
@@ -413,6 +424,7 @@ def test_the_saved_tokenizer_cuts_a_text_where_training_did(tmp_path, base):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["roberta", "gpt2", "modernbert"])
 def test_a_taggers_saved_tokenizer_splits_words_as_training_did(tmp_path, base, family):
     words = [text.split() for text in TEXTS]
@@ -427,6 +439,7 @@ def test_a_taggers_saved_tokenizer_splits_words_as_training_did(tmp_path, base, 
     assert backend.encode([f" {word}" for word in words[0]], is_pretokenized=True).ids == spaced
 
 
+@pytest.mark.slow
 def test_an_exported_adapter_is_never_laid_over_another_base(tmp_path, base, tuned_bert, caplog):
     other = tuned_bert("other").folder
     tune = partial(fine_tune, changes={"model.lora": {"rank": 2}}, train=(TEXTS, LABELS))
@@ -458,6 +471,7 @@ def test_an_output_that_is_a_link_is_written_where_it_points(tmp_path, tuned_ber
     assert Path("drive/hf/config.json").is_file() and Path("drive/p.csv").is_file()
 
 
+@pytest.mark.slow
 def test_an_adapter_of_format_1_takes_the_base_that_was_copied_with_it(tmp_path, base):
     tune = partial(fine_tune, changes={"model.lora": {"rank": 2}}, train=(TEXTS, LABELS))
     expected = tune(tmp_path / "run", base("bert")).predict(TEXTS, probabilities=True)

@@ -114,6 +114,7 @@ class Large(nn.Module):
         return nn.Dense(2)(nn.relu(x))
 
 
+@pytest.mark.slow
 def test_sharded_weights_train_alike(tmp_path, caplog):
     def large(spec, rngs):
         return Large(jax.random.normal(rngs.params(), (4, 512)) / 10)

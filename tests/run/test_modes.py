@@ -66,6 +66,7 @@ def cross_entropy(model, batch):
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
 
 
+@pytest.mark.product
 @pytest.mark.parametrize(
     ("build", "changes", "loss"),
     [
@@ -171,6 +172,7 @@ def test_each_call_draws_anew_from_the_steps_key():
     assert (drawn == again(X)).all() and (drawn != other(X)).all() and (drawn != first(X)).all()
 
 
+@pytest.mark.slow
 def test_a_module_that_takes_rngs_continues_loads_and_exports(tmp_path):
     own = {"model": Tutorial, "train": (X, Y)}
     train(tmp_path / "straight", STEPS, **own)

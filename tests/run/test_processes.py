@@ -28,6 +28,8 @@ from tests.run.runs import (
     write_config,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_and_stops_and_meanwhile_a_second_command_is_refused(tmp_path, number):
@@ -48,7 +50,6 @@ def test_a_signal_saves_and_stops_and_meanwhile_a_second_command_is_refused(tmp_
     assert (stopped["status"], [stopped["steps"]]) == ("interrupted", saved_steps(tmp_path / "run"))
 
 
-@pytest.mark.slow
 def test_killed_runs_end_where_straight_ones_do():
     pytest.importorskip("torch")
     script = [sys.executable, ROOT / "scripts" / "kill_check.py", "--kills", "6"]
@@ -153,7 +154,6 @@ def test_two_hosts_match_one_and_their_run_continues_on_one(tmp_path):
         )
 
 
-@pytest.mark.slow
 def test_two_hosts_save_and_restore_stacked_blocks(tmp_path):
     (tmp_path / "text.txt").write_text("a few words, and then some more. " * 40)
     model = {"name": "gpt", "vocabulary": 260, "embedding": 16, "layers": 2, "heads": 2}

@@ -84,6 +84,7 @@ def test_the_head_of_an_earlier_run_of_your_own_module_trains_through_its_call(t
     assert weights(tmp_path / "head")["offsets"].tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.product
 @pytest.mark.parametrize("place", ["~/first", "~/first/model", "file://{}/first"])
 def test_your_own_module_starts_from_an_earlier_run_however_it_is_named(
     tmp_path, monkeypatch, place
@@ -199,6 +200,7 @@ def test_a_mistake_is_explained_and_leaves_no_folder(tmp_path, arguments, messag
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.product
 @pytest.mark.parametrize("name", ["adam", "sgd", "adafactor", "lion", "muon"])
 def test_every_optimiser_learns_and_continues(tmp_path, name):
     changes = {
@@ -209,6 +211,7 @@ def test_every_optimiser_learns_and_continues(tmp_path, name):
     assert losses[-1] < 0.8 * losses[0]
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_an_lstm_learns_from_text_and_predicts_in_order(tmp_path):
     texts, labels = reviews(200)

@@ -60,6 +60,7 @@ def pictures():
     return zip(map(Image.fromarray, PIXELS), Y, strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("data", "model", "changes", "inputs", "in_order"),
     [
@@ -151,6 +152,7 @@ def test_a_model_of_a_dict_exports_as_one(tmp_path):
     )
 
 
+@pytest.mark.product
 @pytest.mark.parametrize(
     "data", [{"image": X, "label": Y}, ({"x": X}, Y), ({"a": X[:, 0], "b": X[:, 1]}, Y)]
 )
@@ -263,6 +265,7 @@ def test_rows_of_unknown_ids_get_a_warning(tmp_path, caplog):
     assert "unseen in training in 2 of 2 rows" in caplog.text
 
 
+@pytest.mark.slow
 def test_word_ids_of_several_lengths_train_as_x_and_inner_zeros_are_pointed_out(tmp_path, caplog):
     rows = [[0, 1, 2, 3, 0, 0][: 3 + i % 4] for i in range(40)]
     run = train(tmp_path, LSTM | {"training.steps": 1}, train=(rows, Y))
@@ -303,6 +306,7 @@ def test_arrays_that_are_likely_misread_get_a_warning(tmp_path, caplog, data, wa
     assert [warning in each for each in said] == [True] if warning else not said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [{}, LSTM])
 def test_arrays_on_another_scale_than_trains_get_a_warning(tmp_path, caplog, model):
     raw = PIXELS.reshape(40, 16, 3).astype(np.float32)

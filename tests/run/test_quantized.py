@@ -41,6 +41,7 @@ def base(tmp_path_factory):
     return tiny.tiny_folder(tmp_path_factory.mktemp("qwen2"), "qwen2", intermediate_size=72)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scheme", "hardware", "devices"),
     [("int8", {}, 1), ("int4", {"remat": True, "sharding": "fsdp", "tensor_parallel": 2}, 4)],
@@ -60,6 +61,7 @@ def test_it_trains_as_a_base_with_the_rounded_weights_does(
     assert run.generate("a b", max_new_tokens=8) == plain.generate("a b", max_new_tokens=8)
 
 
+@pytest.mark.slow
 def test_it_continues_and_its_adapter_works_in_peft_on_the_original_base(base, tmp_path):
     import peft
     import transformers
@@ -88,6 +90,7 @@ def test_it_is_named_when_a_model_does_not_fit_and_refused_where_nothing_is_froz
         train(tmp_path / "run", on(base, stem))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", [{"model.lora": None}, {"model.quantize": "int8"}])
 def test_a_model_that_overflows_on_a_t4_keeps_its_float16_products(base, tmp_path, changes, caplog):
     def magnify(name, tensor):
@@ -108,6 +111,7 @@ def test_a_model_that_overflows_on_a_t4_keeps_its_float16_products(base, tmp_pat
     assert loss == pytest.approx(exact.evaluate(TEXTS)["loss"], abs=0.02)
 
 
+@pytest.mark.slow
 def test_gemmas_unlike_layers_loop_in_four_bits_and_the_wide_range(tmp_path):
     import transformers
 

@@ -15,7 +15,7 @@ from tests.hf import tiny
 from tests.reporting.test_system import device, sample
 from tests.run.runs import ROOT, command, finish, reviews, summary, train
 
-pytestmark = pytest.mark.stack
+pytestmark = [pytest.mark.stack, pytest.mark.slow]
 
 
 def test_the_digits_train_with_every_output(tmp_path):
@@ -75,7 +75,6 @@ assert not any("PROTOBUF_VERSION_CHECK" in name for name in os.environ)
 
 
 @needs_tensorflow
-@pytest.mark.slow
 def test_a_tfds_set_is_prepared_and_trained_on(tmp_path, monkeypatch):
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")

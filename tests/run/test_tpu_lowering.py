@@ -64,6 +64,7 @@ def test_no_task_is_left_out():
     assert {changes.get("task", "classification") for _, changes in KINDS.values()} == set(TASKS)
 
 
+@pytest.mark.product
 @on_1_and_8
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_train_step(tmp_path, kind, target, devices):
@@ -73,6 +74,7 @@ def test_the_train_step(tmp_path, kind, target, devices):
     assert MARKS.get(kind, "") in step.text
 
 
+@pytest.mark.product
 @pytest.mark.parametrize(
     ("kind", "changes"),
     [
@@ -109,6 +111,7 @@ def test_a_window_and_a_soft_cap_reach_the_kernel(tmp_path, monkeypatch):
     assert made == {(splash_attention.LocalMask, 1.5), (splash_attention.CausalMask, 1.5)}
 
 
+@pytest.mark.product
 @on_1_and_8
 @pytest.mark.parametrize("kind", ["gpt2", "int8", "dpo in int4", "gemma2", "t5", "whisper"])
 def test_scoring_and_generation(tmp_path, kind, target, devices):

@@ -52,6 +52,7 @@ def test_weighted_steps_are_pytorchs(tmp_path, devices, microbatch, classes):
     np.testing.assert_allclose(runs.weights(tmp_path)["head/kernel"], kernel.detach(), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case", ["classification", "frozen", "regression", "token_classification", "causal_lm"]
 )
@@ -79,6 +80,7 @@ def test_a_weight_of_three_is_three_copies(tmp_path, bert, case):
     assert dropped == {"its weight is 0": (table["times"] == 0).sum()}
 
 
+@pytest.mark.slow
 def test_a_tagger_writes_its_validation_predictions(tmp_path, bert):
     tokens = [text.split() for text in runs.reviews(20)[0]]
     table = pd.DataFrame(
@@ -132,6 +134,7 @@ def test_a_task_that_would_ignore_weights_refuses_them(tmp_path, task, family):
         )
 
 
+@pytest.mark.slow
 def test_other_columns_are_written_into_the_text(tmp_path, bert):
     import torch
     import transformers
@@ -163,6 +166,7 @@ def test_other_columns_are_written_into_the_text(tmp_path, bert):
         np.testing.assert_allclose(found, logits.softmax(-1), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("second", "kind"), [("shop", "text"), ("price", "fields")])
 def test_only_two_texts_are_a_pair(tmp_path, bert, second, kind):
     table = pd.DataFrame(

@@ -120,6 +120,7 @@ def scored_by_them(model, rows):
     return found | {"recall_at_1": scores["cosine_recall@1"], "mrr": scores["cosine_mrr@99"]}
 
 
+@pytest.mark.product
 @pytest.mark.parametrize(
     ("form", "hardware", "devices"),
     [
@@ -142,6 +143,7 @@ def test_it_tracks_sentence_transformers(folder, tmp_path, form, hardware, devic
     assert run.summary["test"] == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_passes_loop_in_float16_on_a_t4(folder, tmp_path):
     changes = {"hardware": {"microbatch_size": 4, "remat": True}}
     with rehearsing("t4"):
@@ -151,6 +153,7 @@ def test_passes_loop_in_float16_on_a_t4(folder, tmp_path):
     np.testing.assert_allclose(losses, trained_by_them(folder, "triplets")[1], atol=0.005)
 
 
+@pytest.mark.slow
 def test_cached_vectors_have_the_dropout_of_the_pass_that_is_differentiated(folder):
     """The reference holds every pass in one differentiated function, and so caches nothing."""
     job = job_of(folder, "pairs", {"model.dropout": 0.3})
@@ -180,6 +183,7 @@ def test_cached_vectors_have_the_dropout_of_the_pass_that_is_differentiated(fold
         np.testing.assert_allclose(params[path] - after.params[path], gradient, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_lora_continues_bit_for_bit_and_loads_there_as_it_is_or_merged(folder, tmp_path):
     changes = {"model.dropout": 0.1, "model.lora": {}, "optimizer.learning_rate": 1.0}
     changes |= {"training.batch_size": 8, "training.monitor": "spearman"}
@@ -238,6 +242,7 @@ def old_layout(folder, copy):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("base", ["old layout", "gpt2", "modernbert", "mpnet", "deberta-v2"])
 def test_it_embeds_as_the_checkpoint_does_and_saves_the_same(folder, tmp_path, base, caplog):
     if base == "gpt2":  # It has no padding token, and its last token stands for the text.

@@ -102,6 +102,7 @@ def in_pytorch(folder):
     }
 
 
+@pytest.mark.product
 @pytest.mark.parametrize(
     ("hardware", "devices"),
     [({}, 1), ({"microbatch_size": 1}, 1), ({"sharding": "fsdp", "tensor_parallel": 2}, 4)],
@@ -114,6 +115,7 @@ def test_it_tracks_pytorch(folder, in_pytorch, tmp_path, hardware, devices):
     assert run.summary["test"] == pytest.approx(held_out, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_it_tracks_pytorch_in_float16_on_a_t4(folder, in_pytorch, tmp_path):
     with rehearsing("t4"):
         run = runs.train(tmp_path, settings(folder))
@@ -122,6 +124,7 @@ def test_it_tracks_pytorch_in_float16_on_a_t4(folder, in_pytorch, tmp_path):
     np.testing.assert_allclose(losses, np.array(in_pytorch[0])[:, 0], atol=0.01)
 
 
+@pytest.mark.slow
 def test_the_reference_outlives_a_stop_and_serves_later_scores(folder, tmp_path):
     changes = settings(folder, {"model.lora": {}, "model.quantize": "int8", "training.steps": 4})
     changes["optimizer"]["learning_rate"] = 0.1
@@ -176,6 +179,7 @@ FORMS = {
 }
 
 
+@pytest.mark.product
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_gives_the_templates_text_and_scores_only_the_answers(tmp_path, form):
     def expected(answer):

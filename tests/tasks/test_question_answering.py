@@ -71,6 +71,7 @@ def their_outputs(model, windows, index, **targets):
     return model(**{name: torch.tensor(value) for name, value in given.items()})
 
 
+@pytest.mark.product
 @pytest.mark.parametrize("family", ["bert", "roberta"])
 def test_each_steps_loss_is_that_of_transformers(tmp_path, family):
     torch, rows = pytest.importorskip("torch"), questions(10, unanswerable=0.3)
@@ -110,6 +111,7 @@ def test_each_steps_loss_is_that_of_transformers(tmp_path, family):
     )
 
 
+@pytest.mark.slow
 def test_the_answers_are_the_best_spans_of_the_saved_models_logits(tmp_path):
     run, rows = fit(tmp_path, "distilbert", questions(6), {"training.steps": 1}), questions(12, 1)
     model = tiny.auto_class("distilbert", "question_answering").from_pretrained(
@@ -171,6 +173,7 @@ def spans_of(dataset, contexts):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_every_form_of_answers_gives_the_same_targets(tmp_path):
     contexts = ["the dog the fox the dog", "the fox", "the fox"]

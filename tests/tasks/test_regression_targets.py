@@ -81,6 +81,7 @@ def test_a_model_of_logarithms_is_scored_on_its_negative_predictions_too():
     assert [ours["rmsle"], ours["loss"] ** 0.5] == pytest.approx([expected] * 2)
 
 
+@pytest.mark.slow
 def test_a_saved_head_gives_the_logarithm_and_says_so(tmp_path):
     torch = pytest.importorskip("torch")
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
@@ -103,6 +104,7 @@ def test_a_saved_head_gives_the_logarithm_and_says_so(tmp_path):
     np.testing.assert_allclose(jaxtrain.load(folder).predict(data["text"]), guesses, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "changes"), [("bert", LOG), ("gpt2", {"task": "regression"})])
 def test_programs_are_the_same_whatever_the_mean_and_deviation(tmp_path, family, changes):
     configured(tmp_path, family)

@@ -149,6 +149,7 @@ def test_many_short_inputs_are_not_padded_to_the_long_ones_length(t5, tmp_path, 
     assert split[:2] + split[3:6] == padded
 
 
+@pytest.mark.slow
 def test_a_cpu_takes_a_clip_for_each_core_at_a_time(whisper, tmp_path, monkeypatch):
     monkeypatch.setattr("os.cpu_count", lambda: 2)
     monkeypatch.setattr("jaxtrain.training.planner._SMALL_MODEL_BYTES", 0)
@@ -158,7 +159,6 @@ def test_a_cpu_takes_a_clip_for_each_core_at_a_time(whisper, tmp_path, monkeypat
     assert_weights_of(after_sgd(config, "whisper", 2), tmp_path, "whisper")
 
 
-@pytest.mark.slow
 def test_t5_learns_its_summaries_and_continues_bit_for_bit(t5, tmp_path):
     from rouge_score.rouge_scorer import RougeScorer
 
@@ -210,6 +210,7 @@ def test_whisper_learns_transcripts_and_hears_a_long_clip_in_pieces(whisper, tmp
     assert models.written_by_whisper(theirs, folder, clips_of(whisper), max_new_tokens=20) == SAID
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["t5", "whisper"])
 def test_lora_adapts_both_halves_and_peft_reads_it(request, tmp_path, family):
     peft, config = pytest.importorskip("peft"), request.getfixturevalue(family)
@@ -341,6 +342,7 @@ def test_refusals(request, tmp_path, family, changes, message):
         new_job(settings(tmp_path, request.getfixturevalue(family) | changes), 1)
 
 
+@pytest.mark.slow
 def test_init_knows_a_t5_under_any_name(t5, tmp_path):
     base = shutil.copytree(t5["model"]["pretrained"], tmp_path / "base")
     run = train(tmp_path / "run", t5 | {"training.steps": 1, "model.lora": {"rank": 2}})

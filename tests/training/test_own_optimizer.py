@@ -33,6 +33,7 @@ def bent(rate):
     return optax.chain(optax.add_noise(1e-4, 0.5, key=3), optax.lamb(rate), optax.clip(rate**2))
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_it_follows_warm_up_schedule_and_plateau_as_plain_optax_would(tmp_path):
     x, y = blobs(32)
@@ -78,6 +79,7 @@ def test_it_follows_warm_up_schedule_and_plateau_as_plain_optax_would(tmp_path):
     assert loaded.predict(x).tolist() == (x @ params["kernel"]).argmax(1).tolist()
 
 
+@pytest.mark.slow
 def test_stacks_and_devices_do_not_change_the_weights_and_a_run_moves_between_them(tmp_path):
     def build(rate):
         """One norm over all the layers, one for each weight, and a choice by name."""

@@ -18,6 +18,7 @@ from tests.hf import tiny
 from tests.run import runs
 
 
+@pytest.mark.slow
 def test_a_second_fit_compiles_nothing_and_keeps_the_frozen_weights(tmp_path):
     model = {"pretrained": str(tiny.tiny_folder(tmp_path / "base", "bert")), "lora": {}}
     changes = {"model": model, "training.steps": 4, "data.validation": 0.25, "logging.every": 1}

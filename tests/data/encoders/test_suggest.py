@@ -197,6 +197,7 @@ def test_a_table_in_a_text_file_is_told_to_name_its_separator(tmp_path):
     assert written(path, "y", data_separator="|")["task"] == "classification"
 
 
+@pytest.mark.product
 @pytest.mark.parametrize("seed", range(4))
 def test_counts_are_told_from_class_numbers_by_their_shape(tmp_path, caplog, seed):
     random = np.random.default_rng(seed)

@@ -247,6 +247,7 @@ def test_a_sampler_and_random_transforms_draw_the_same_each_time(torch, caplog, 
     assert "sampler of its own" in caplog.text
 
 
+@pytest.mark.slow
 def test_tf_data(caplog):
     tf = pytest.importorskip("tensorflow")
     sliced = tf.data.Dataset.from_tensor_slices

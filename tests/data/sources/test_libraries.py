@@ -42,6 +42,7 @@ print(json.dumps(splits))
 """
 
 
+@pytest.mark.slow
 @needs_tensorflow
 def test_tfds_images_are_read_without_tensorflow(tmp_path, monkeypatch):
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
@@ -60,6 +61,7 @@ def test_tfds_images_are_read_without_tensorflow(tmp_path, monkeypatch):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.stack
 @needs_tensorflow
 def test_tfds_text_in_array_records(tmp_path, monkeypatch):
