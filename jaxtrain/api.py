@@ -149,7 +149,7 @@ def load(
             )
         return PretrainedRun(files, settings)
     if files:  # `push` uploaded it, with everything its run fitted to the data.
-        from jaxtrain.inference.publishing import MODEL_FILES
+        from jaxtrain.inference.push import MODEL_FILES
 
         files.fetch(sorted(MODEL_FILES), progress=True)
         settings.pop("model.revision", None)

@@ -14,7 +14,7 @@ from jaxtrain.errors import UserError
 from jaxtrain.hf.families import TIMM_FAMILIES
 from jaxtrain.hf.pretrained import Pretrained
 from jaxtrain.hf.saving import save_model
-from jaxtrain.inference.publishing import public_files
+from jaxtrain.inference.push import public_files
 from jaxtrain.models.pure_model import PureModel
 from jaxtrain.run_dir.folder import RunDir
 from tests.hf import tiny
