@@ -7,12 +7,15 @@ from charset_normalizer import from_bytes
 
 log = logging.getLogger(__name__)
 
+_WIDE = re.compile(rb"\0\n|\n\0|\0.\0")
+"""UTF-16 has a NUL beside every line break and Latin letter."""
+
 
 def detect_encoding(data: bytes) -> str | None:
     """The name of the codec for these bytes, which end with a whole character, if one fits."""
     # The library scores text as prose. It takes the UTF-8 of `the €3 was good` for cp1252, a column
     # of `£5` for UTF-16, and, left to choose from all that it knows, Western text for cp1250.
-    is_wide = b"\n\0" in data or b"\0\n" in data  # UTF-16 has a NUL beside every line break.
+    is_wide = 0 in data and _WIDE.search(data)
     if not is_wide and is_utf8(data):
         return "utf_8_sig"
     unmarked = ["utf_16_le", "utf_16_be", "utf_8"] if is_wide else ["cp1252"]

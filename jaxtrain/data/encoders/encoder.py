@@ -98,9 +98,12 @@ class Encoder(Fitted):
         """A source as this encoder's training data was read."""
         source.inputs = self.input_names
         source = source.of_examples_like(self.inputs.each(lambda part: part.shape))
-        is_of_paths = self.input_kind == "image" and source.layout == "table"
-        is_earlier = self.format_version == 1 and not is_of_paths
-        source = source.in_format_1() if is_earlier else self.as_inherited(source)
+        if self.format_version > 1:
+            source = self.as_inherited(source)
+        elif self.input_kind == "image" and source.layout == "table":
+            source = source.decoded_as_format_1()  # Its pictures are found by today's rules.
+        else:
+            source = source.in_format_1()
         if "label" not in self.input_names:  # Format 1 could take y for an input.
             source = source.with_targets(self.target_names or self.inputs.answer_columns)
         return self.matched(source)

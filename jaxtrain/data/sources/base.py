@@ -180,6 +180,7 @@ class Source(ABC):
     text. `label` is absent if there is none."""
     is_format_1 = False
     """Set by `in_format_1`, where the reading depends on it."""
+    is_decoded_as_format_1 = False
     located_by_index = False
     """Whether a row's place is just its index, so that finding it takes no reading."""
 
@@ -285,6 +286,10 @@ class Source(ABC):
     def in_format_1(self) -> "Source":
         """The same files, read as they were for a run whose encoder is of format 1."""
         return self
+
+    def decoded_as_format_1(self) -> "Source":
+        """A table that is read as today, but whose text encoding is found as it was then."""
+        return self._changed(is_decoded_as_format_1=True) if self.paths else self
 
     def of_examples_like(self, shape: Any) -> "Source":
         """Where its rows may really be batches, a model's input shape, or a dict of them, tells."""

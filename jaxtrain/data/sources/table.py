@@ -48,8 +48,11 @@ class TableSource(Source):
 
     @cached_property
     def _readers(self) -> list[Reader]:
+        as_then = self.is_format_1 or self.is_decoded_as_format_1
         return [
-            READERS.get(file.suffix, Delimited)(file, self.options, self.is_format_1)
+            READERS.get(file.suffix, Delimited)(
+                TextFile(file, self.options.encoding, as_then), self.options, self.is_format_1
+            )
             for file in self.files
         ]
 

@@ -9,8 +9,10 @@ import pytest
 from PIL import Image
 
 from jaxtrain.config.schema import DataConfig
+from jaxtrain.data.encoders.encoder import ModelNeeds
 from jaxtrain.data.sources import limits, open_source
 from jaxtrain.errors import UserError
+from tests.data.encoders.helpers import prepared
 from tests.data.sources.reading import column, opened, written
 
 pytestmark = pytest.mark.core
@@ -332,6 +334,17 @@ def test_a_missing_test_picture_is_not_taken_from_train(tmp_path, caplog):
     for index in range(5):
         (tmp_path / f"test/{index}.png").unlink()
     assert len(opened(tables, images=folder)) == 20 and "names images both in" in caplog.text
+
+
+def test_a_run_of_format_1_predicts_on_pictures_in_a_table_that_a_new_run_refuses(
+    competition, tmp_path
+):
+    rows = "".join(f"{n % 3}.png,£5,£6,£7,{n % 2}\n" for n in range(30))
+    table = written(tmp_path, "train_images/a.csv", f"photo,a,b,c,label\n{rows}".encode("cp1252"))
+    with pytest.raises(UserError, match=r"data\.encoding"):
+        len(opened(table))
+    encoder = prepared(ModelNeeds("images", format_version=1), str(table), inputs=["photo"]).encoder
+    assert levels(encoder.reading(opened(table)), "photo") == [10, 11, 12] * 10
 
 
 def test_a_run_of_format_1_continues_on_the_pictures_that_it_had(competition, tmp_path, caplog):

@@ -47,6 +47,12 @@ def test_windows_1252_is_read_or_refused_but_never_taken_for_utf_16(read, text):
         assert "data.encoding" in str(error)
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ['[{"name": "José", "age": 30}]', "name,age\rAnn,30\rBob,41\r"])
+def test_utf_16_needs_no_line_feed(read, text, encoding):
+    assert read(text.encode(encoding)) == text
+
+
 def test_utf_16_that_is_valid_utf_8_too(read):
     text = "жизнь прекрасна и удивительна\n" * 9
     assert read(text.encode("utf-16-le")) == text
