@@ -24,9 +24,9 @@ WITHOUT_SPLASH = {
 }
 # Products that are float32 on purpose, by the file that makes them.
 IN_FLOAT32 = {
-    "modernbert": {"pooling.py"},
-    "embedding": {"pooling.py", "embedding.py"},
-    "t5": {"relative_bias.py"},
+    "modernbert": {"parts.py"},
+    "embedding": {"parts.py", "embedding.py"},
+    "t5": {"positions.py"},
     "whisper": {"spectrogram.py"},
 }
 # The step is the TPU's own: the CPU convolves by matrix products. Quantised weights stay narrow.

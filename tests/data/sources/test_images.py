@@ -339,8 +339,8 @@ def test_a_missing_test_picture_is_not_taken_from_train(tmp_path, caplog):
 def test_a_run_of_format_1_predicts_on_pictures_in_a_table_that_a_new_run_refuses(
     competition, tmp_path
 ):
-    rows = "".join(f"{n % 3}.png,£5,£6,£7,{n % 2}\n" for n in range(30))
-    table = written(tmp_path, "train_images/a.csv", f"photo,a,b,c,label\n{rows}".encode("cp1252"))
+    rows = "".join(f"{n % 3}.png,£5€½±£6,{n % 2}\n" for n in range(30))
+    table = written(tmp_path, "train_images/a.csv", f"photo,a,label\n{rows}".encode("cp1252"))
     with pytest.raises(UserError, match=r"data\.encoding"):
         len(opened(table))
     encoder = prepared(ModelNeeds("images", format_version=1), str(table), inputs=["photo"]).encoder
