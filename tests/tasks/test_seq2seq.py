@@ -124,6 +124,7 @@ def test_steps_are_those_of_pytorch_on_any_hardware(request, tmp_path, family):
     assert_weights_of(expected, tmp_path / "split", family)
 
 
+@pytest.mark.slow
 def test_many_short_inputs_are_not_padded_to_the_long_ones_length(t5, tmp_path, monkeypatch):
     monkeypatch.setattr("jaxtrain.inference.seq2seq._AMPLE_TEXTS_ON_CPU", 2)
     monkeypatch.setattr("jaxtrain.inference.seq2seq._WORTH_A_SHAPE_ON_CPU", 4)

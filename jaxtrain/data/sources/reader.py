@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal
 from jaxtrain.config.reading import ReadOptions
 from jaxtrain.data.sources.base import Chunk
 from jaxtrain.data.sources.cells import is_number, parse_number
+from jaxtrain.data.sources.files import File
 from jaxtrain.data.sources.text_file import TextFile
 from jaxtrain.errors import UserError
 
@@ -37,9 +38,9 @@ class Reader(ABC):
     follows: ClassVar[tuple[str, ...]] = ()
     """The keys of `options` that it uses."""
 
-    def __init__(self, text: TextFile, options: ReadOptions, is_format_1: bool = False) -> None:
-        self.file, self.text = text.file, text
-        self.options, self.is_format_1 = options, is_format_1
+    def __init__(self, file: File, options: ReadOptions, is_format_1: bool = False) -> None:
+        self.file, self.options, self.is_format_1 = file, options, is_format_1
+        self.text = TextFile(file, options.encoding, is_format_1)
 
     @property
     def header(self) -> Header:

@@ -48,13 +48,13 @@ class TableSource(Source):
 
     @cached_property
     def _readers(self) -> list[Reader]:
-        as_then = self.is_format_1 or self.is_decoded_as_format_1
-        return [
-            READERS.get(file.suffix, Delimited)(
-                TextFile(file, self.options.encoding, as_then), self.options, self.is_format_1
-            )
+        readers = [
+            READERS.get(file.suffix, Delimited)(file, self.options, self.is_format_1)
             for file in self.files
         ]
+        for reader in readers if self.is_decoded_as_format_1 else ():
+            reader.text = TextFile(reader.file, self.options.encoding, is_format_1=True)
+        return readers
 
     @cached_property
     def fingerprint(self) -> str:
