@@ -20,6 +20,7 @@ from jaxtrain.atomic import write_text
 from jaxtrain.config.load import ConfigSource, load_config, read_tree
 from jaxtrain.config.schema import Config, named_files
 from jaxtrain.errors import JaxtrainError, UserError, interruption, listing
+from jaxtrain.passwords import without_passwords
 from jaxtrain.reporting.console import show_messages
 from jaxtrain.runs import FROM_PYTHON, PretrainedRun, Run, open_run
 from jaxtrain.runs import predict_to_file as predict_to_file
@@ -151,12 +152,15 @@ def load(
     if files:  # `push` uploaded it, with everything its run fitted to the data.
         from jaxtrain.inference.push import MODEL_FILES
 
-        files.fetch(sorted(MODEL_FILES), progress=True)
+        files.fetch(sorted(MODEL_FILES))
         settings.pop("model.revision", None)
     run = open_run(files.folder if files else path, model, loss, metrics)
     is_unfinished = run.summary.get("status") in ("running", "paused", "interrupted", "failed")
     if is_unfinished and (run.folder / "model").is_dir():
-        logger.info("%s has not finished training, so its model may be a poor one.", path)
+        logger.info(
+            "%s has not finished training, so its model may be a poor one.",
+            without_passwords(str(path)),
+        )
     if settings:
         run._configure(settings)
     return run

@@ -7,12 +7,17 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from jaxtrain.passwords import without_passwords
+
 _LISTED = 10
 _NO_ROOM = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 
 
 class JaxtrainError(Exception):
     """A run failed for a reason that the message explains, such as a full disk. Exit status 1."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(without_passwords(message))
 
     def _render_traceback_(self) -> list[str]:
         return _message_alone(self)

@@ -15,6 +15,7 @@ from jaxtrain.config.schema import Config
 from jaxtrain.config.section import Section
 from jaxtrain.config.yaml_text import parse_yaml, read_yaml
 from jaxtrain.errors import UserError, did_you_mean
+from jaxtrain.passwords import without_passwords
 
 logger = logging.getLogger(__name__)
 
@@ -132,7 +133,7 @@ def _explain_key(key: str, problems: list[Any], keys: list[str]) -> str:
     if kind == "missing" and len(problems[0]["loc"]) == key.count(".") + 1:
         example = f", such as `{_EXAMPLES[key]}`" if key in _EXAMPLES else ""
         return f"{key} is missing. Add it{example}."
-    shown = f"{value!r:.60}"
+    shown = f"{without_passwords(repr(value)):.60}"
     if kind == "model_type":
         inner = [k.removeprefix(f"{key}.") for k in keys if k.rpartition(".")[0] == key]
         return f"{key} is {shown}, but it takes keys of its own: {', '.join(inner)}."

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
-from jaxtrain.config.section import Section
+from jaxtrain.config.section import MayBeUrl, Section
 
 Rate = Annotated[float, Field(ge=0, lt=1)]
 Pooling = Literal["first", "mean", "last"]
@@ -54,7 +54,7 @@ class ModelConfig(Section):
 
     name: Literal["mlp", "cnn", "vgg16", "resnet18", "resnet50", "lstm", "gpt"] | None = None
     """A built-in model, with fresh weights."""
-    pretrained: str | None = None
+    pretrained: MayBeUrl | None = None
     """A hub name, a transformers or peft folder, or an earlier run."""
     revision: str | None = None
     """The hub branch, tag or commit of `pretrained`."""

@@ -18,7 +18,7 @@ from pydantic import (
 
 from jaxtrain.config.model import ModelConfig, Names, Rate
 from jaxtrain.config.reading import SEPARATOR_NAMES, ReadOptions
-from jaxtrain.config.section import Section
+from jaxtrain.config.section import MayBeUrl, Section
 from jaxtrain.config.units import parse_duration, parse_size
 
 TaskName = Literal[
@@ -45,7 +45,8 @@ NEW_TOKENS = 100
 Share = Annotated[float, Field(gt=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
 Location = Annotated[
-    Text,
+    MayBeUrl,
+    Field(min_length=1),
     BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value),
 ]
 Duration = Annotated[str, AfterValidator(lambda text: parse_duration(text) and text)]

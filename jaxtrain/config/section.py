@@ -1,8 +1,20 @@
 """The base of every config section."""
 
-from typing import Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    PlainSerializer,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from jaxtrain.passwords import without_passwords
+
+MayBeUrl = Annotated[str, PlainSerializer(without_passwords, when_used="json")]
+"""Whatever is stored or shown of a config is dumped as JSON, and so has no password."""
 
 
 class Section(BaseModel):

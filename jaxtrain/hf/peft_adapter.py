@@ -88,8 +88,8 @@ class PeftAdapter:
                     f"{where} is an adapter with {key} set to {value!r}, which jaxtrain does not "
                     f"implement. {_MERGE_IT}"
                 )
-        if not (weights := files.fetch([ADAPTER_WEIGHTS], progress=True)):
-            files.confirm_absent(ADAPTER_WEIGHTS)
+        if not (weights := files.fetch([ADAPTER_WEIGHTS])):
+            files.confirm_absent()
             raise UserError(
                 f"{where} has no {ADAPTER_WEIGHTS}, and jaxtrain never loads pickled weights. If "
                 "you trust them, load the adapter with peft and call save_pretrained."

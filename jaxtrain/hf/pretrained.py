@@ -146,7 +146,7 @@ class Pretrained:
             return own
         stored = self.files.optional_json(IMAGE_PROCESSOR)
         if not stored:
-            self.files.confirm_absent(IMAGE_PROCESSOR)
+            self.files.confirm_absent()
             raise UserError(
                 f"model.pretrained: {self.name} has no {IMAGE_PROCESSOR}. "
                 "Save the model's image processor beside it with save_pretrained."
@@ -212,7 +212,7 @@ class Pretrained:
         """transformers' tokenizer."""
         # Given no vocabulary, transformers makes a tokenizer that maps every word to "unknown".
         if not _has_vocabulary(self.tokenizer_source):
-            self.tokenizer_source.confirm_absent(*VOCABULARIES)
+            self.tokenizer_source.confirm_absent()
             raise UserError(
                 f"model.pretrained: {self.name} has no {TOKENIZER}. "
                 "Save the model's tokenizer beside it with save_pretrained."

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from jaxtrain.errors import UserError
+from jaxtrain.passwords import without_passwords
 from jaxtrain.reporting.advice import lookup
 from jaxtrain.reporting.curves import Curves
 from jaxtrain.reporting.metrics_file import METRICS_FILE, SYSTEM_FILE, Record, read_records
@@ -65,5 +66,7 @@ def _flatten(section: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
             settings |= _flatten(value, f"{prefix}{key}.")
         elif value not in (None, []):
             text = json.dumps(value, ensure_ascii=False, default=str)
-            settings[f"{prefix}{key}"] = value if isinstance(value, str) else text
+            settings[f"{prefix}{key}"] = (
+                without_passwords(value) if isinstance(value, str) else text
+            )
     return settings

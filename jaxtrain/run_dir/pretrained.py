@@ -41,10 +41,14 @@ def locate_pretrained(location: str | os.PathLike[str], revision: str | None) ->
         )
         if isinstance(cause, exists):
             raise UserError(str(error).removeprefix("model.pretrained: ")) from error
+        if not isinstance(error, UserError):
+            raise JaxtrainError(
+                f"{lack}, so it is taken for a model on the hub. {error}"
+            ) from error
         if isinstance(cause, errors.RepositoryNotFoundError | errors.HFValidationError):
             hub = "the hub has no such model", "a private model needs HF_TOKEN"
         else:
-            hub = "the hub gave no such model", "a hub model needs a connection"
+            hub = "the hub gave no such model", "a hub model needs HF_HUB_OFFLINE unset"
         raise UserError(f"{lack}, and {hub[0]}. Check the name; {hub[1]}.{hint}") from error
 
 

@@ -180,7 +180,7 @@ def _in_child(
 ) -> subprocess.CompletedProcess[str]:
     return subprocess.run(
         [sys.executable, "-m", __name__, name, compiler],
-        input=config.model_dump_json(exclude_unset=True),
+        input=json.dumps(config.model_dump(exclude_unset=True)),  # With any password.
         env=os.environ | variables | {"PYTHONPATH": os.pathsep.join(sys.path)},
         capture_output=True,
         text=True,

@@ -4,15 +4,17 @@ import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 from urllib.parse import unquote
 
 import numpy as np
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 from safetensors.numpy import save
 
+from jaxtrain.cli.main import run
 from jaxtrain.errors import JaxtrainError, UserError
-from jaxtrain.hf.files import BOT, TITLE
+from jaxtrain.hf.hub import BOT, TITLE
 from jaxtrain.hf.pretrained import Pretrained
 from tests.hf.test_peft_adapter import edit_config, peft_adapter
 from tests.hf.tiny import tiny_folder, tiny_tokenizer
@@ -23,6 +25,7 @@ pytestmark = pytest.mark.core
 
 FIRST, SECOND = "a" * 40, "b" * 40
 CONFIG = json.dumps({"model_type": "gpt2"}).encode()
+PAGE = b"<!doctype html><title>Sign in</title>"
 COMMITS = {
     commit: {"config.json": CONFIG, "model.safetensors": save({"version": np.float32([number])})}
     for number, commit in enumerate([FIRST, SECOND])
@@ -43,6 +46,8 @@ class Hub(BaseHTTPRequestHandler):
         if self.server.failures:
             self.server.failures -= 1
             return self.reply(400, error="Unavailable")  # A status that no client tries again.
+        if fault := self.server.faults.get(name[0] if name else "list"):
+            return self.go_wrong(fault, COMMITS[commit].get(name[0]) if name else b"", commit)
         if model == "gated" and self.headers["Authorization"] != "Bearer made-up":
             return self.reply(401, error="GatedRepo")
         if model == "absent":
@@ -60,10 +65,15 @@ class Hub(BaseHTTPRequestHandler):
             about = {"id": model, "sha": commit, "siblings": [{"rfilename": n} for n in files]}
             about["private"] = model == "private"
             return self.reply(200, json.dumps(about).encode(), commit)
-        tree = [
-            {"type": "file", "path": n, "size": len(b), "oid": tag(b)} for n, b in files.items()
-        ]
+        tree = [entry(path, body) for path, body in files.items()]
         return self.reply(200, json.dumps(tree).encode(), commit)
+
+    def go_wrong(self, fault, body, commit):
+        if isinstance(fault, int):
+            return self.reply(fault, error="Unavailable")
+        if fault == "portal":  # A proxy's own page has none of the hub's headers.
+            return self.reply(200, PAGE, error="None")
+        return self.reply(200, PAGE if fault == "page" else body[:-4] + bytes(4), commit)
 
     def about_pull_requests(self, path):
         """The server's `pulls` are (author, title, commits from the newest), or an error status."""
@@ -95,6 +105,12 @@ class Hub(BaseHTTPRequestHandler):
         pass
 
 
+def entry(path, body):
+    listed = {"type": "file", "path": path, "size": len(body), "oid": tag(body)}
+    large = {"oid": hashlib.sha256(body).hexdigest(), "size": len(body), "pointerSize": 130}
+    return listed | ({"lfs": large} if path.endswith(".safetensors") else {})
+
+
 def tag(body):
     return hashlib.sha1(body).hexdigest()
 
@@ -103,6 +119,9 @@ def tag(body):
 def hub(tmp_path, monkeypatch):
     server = HTTPServer(("127.0.0.1", 0), Hub)
     server.main, server.requests, server.failures, server.pulls = FIRST, [], 0, []
+    server.faults = {}
+    # The client tries again for half a minute.
+    monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=lambda _: None))
     point_client_at(f"http://127.0.0.1:{server.server_port}", tmp_path, monkeypatch)
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
@@ -138,18 +157,73 @@ def test_the_commit_is_pinned_and_then_works_offline(hub, monkeypatch):
         Pretrained.open("tests/other")
 
 
-@pytest.mark.parametrize("need", ["state_dict", "image_processor", "tokenizer"])
-def test_a_hub_that_is_out_of_reach_is_not_blamed_on_the_model(hub, monkeypatch, need):
-    base, hub.failures = Pretrained.open("tests/model"), 100
-    with pytest.raises(JaxtrainError, match=r"Downloading tests/model failed.*connection"):
-        getattr(base, need)()
+@pytest.fixture
+def whole(hub, monkeypatch):
+    """A model with files that it could do without."""
+    optional = {"generation_config.json": b'{"eos_token_id": 7}', "tokenizer.json": b'{"a": 1}'}
+    optional |= {"chat_template.jinja": b"{{ messages }}"}
+    monkeypatch.setitem(COMMITS, SECOND, COMMITS[SECOND] | optional)
+    hub.main = SECOND
+    return hub
+
+
+def read_all(name="tests/model"):
+    base = Pretrained.open(name)
+    texts = {file.name: file.read_bytes() for file in base.files.tokenizer_files()}
+    return version(base), base.end_ids, texts.get("chat_template.jinja")
+
+
+FILES = ["config.json", "model.safetensors", "generation_config.json", "chat_template.jinja"]
+CAUSES = {
+    429: r"answered 429 \(Too Many Requests\)\. Wait",
+    503: r"answered 503 \(Service Unavailable\)\. Wait",
+    "portal": "something other than the hub answered",
+    "page": "arrived damaged",
+    "zeros": "arrived damaged",
+}
+
+
+@pytest.mark.parametrize(
+    ("part", "fault"),
+    [(part, fault) for part in ["list", *FILES] for fault in (429, 503, "portal")]
+    + [(part, "page") for part in FILES]
+    + [(part, "zeros") for part in FILES[:3]],
+)
+def test_a_fault_is_named_and_leaves_nothing_in_the_way(whole, part, fault):
+    whole.faults = {part: fault}
+    with pytest.raises(JaxtrainError, match=CAUSES[fault]) as failure:
+        read_all()
+    assert not isinstance(failure.value, UserError)
+    whole.faults = {}
+    assert read_all() == (1, [7], b"{{ messages }}")
+
+
+def test_a_model_that_was_read_once_outlasts_an_outage(whole):
+    first, whole.failures = read_all(), 100
+    assert read_all() == first
+
+
+def test_an_outage_is_not_taken_for_a_misspelt_run(hub, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    hub.faults = {"config.json": 503}
+    assert run(["generate", "tests/model", "--prompt", "a"]) == 1
+    assert "the hub answered 503" in capsys.readouterr().err
+
+
+def test_another_programs_cache_is_trusted_only_on_the_users_word(whole, monkeypatch):
+    for name in ("config.json", "model.safetensors"):
+        hf_hub_download("tests/model", name)
+    whole.failures = 100
+    with pytest.raises(JaxtrainError, match=r"answered 400.*HF_HUB_OFFLINE=1"):
+        read_all()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert read_all() == (1, [], None)
     with pytest.raises(UserError, match="could not be fetched"):
-        getattr(base, need)()
+        Pretrained.open("tests/model").tokenizer()
 
 
 def test_weights_that_a_passing_failure_hid_come_at_the_next_try(hub):
-    base, hub.failures = Pretrained.open("tests/model"), 2
+    base, hub.failures = Pretrained.open("tests/model"), 1
     with pytest.raises(JaxtrainError, match="run it again"):
         version(base)
     hub.failures = 0
