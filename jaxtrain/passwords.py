@@ -2,8 +2,9 @@
 
 import re
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 from urllib.parse import unquote
 
 # A password may hold slashes, spaces and `@`. `Path` leaves a URL only one of its two slashes.
@@ -18,18 +19,38 @@ def without_passwords(text: str) -> str:
     return _PARAMETER.sub(r"\1***", _USER.sub(r"\1", text)) if ":/" in text else text
 
 
-@contextmanager
-def hiding_password_of(url: str) -> Iterator[None]:
-    """A library's error may quote it, or what comes before a slash in it, apart from the URL."""
-    try:
-        yield
-    except Exception as error:
-        found = [user.partition(":")[2] or user for _, user in _USER.findall(url)]
-        found += [value for _, value in _PARAMETER.findall(url)]
-        forms = {form for s in found for form in (s, unquote(s), re.split("[/?#]", s)[0]) if form}
-        secret = re.compile("|".join(map(re.escape, sorted(forms, key=len, reverse=True))))
-        if not (forms and secret.search("".join(traceback.format_exception(error)))):
-            raise
-        # Callers tell a missing file from a failure by the class.
-        kind = type(error) if type(error).__module__ == "builtins" else OSError
-        raise kind(secret.sub("***", without_passwords(str(error)))) from None
+class Masked:
+    """A library's file system or file for `url`, whose errors may quote the password by itself."""
+
+    def __init__(self, wrapped: Any, url: str) -> None:
+        self._wrapped, self._url = wrapped, url
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._wrapped, name)
+        return partial(self._call, found) if callable(found) else found
+
+    def __enter__(self) -> "Masked":
+        return self._call(self._wrapped.__enter__)
+
+    def __exit__(self, *failure: object) -> None:
+        self._call(self._wrapped.__exit__, *failure)
+
+    def _call(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        try:
+            result = method(*arguments, **options)
+        except Exception as error:
+            whole = "".join(traceback.format_exception(error))
+            if self._masked(whole) == whole:
+                raise
+            # Callers tell a missing file from a failure by the class.
+            kind = FileNotFoundError if isinstance(error, FileNotFoundError) else OSError
+            raise kind(self._masked(without_passwords(str(error)))) from None
+        return Masked(result, self._url) if hasattr(result, "__exit__") else result
+
+    def _masked(self, text: str) -> str:
+        passwords = [user.partition(":")[2] for _, user in _USER.findall(self._url)]
+        for password in passwords + [value for _, value in _PARAMETER.findall(self._url)]:
+            # A parser of URLs takes what comes before one of these marks for the port.
+            for form in filter(None, (password, unquote(password), re.split("[/?#]", password)[0])):
+                text = text.replace(form, "***")
+        return text

@@ -17,10 +17,12 @@ from jaxtrain.checkpoints.recovery import Download
 from jaxtrain.checkpoints.remote import RemoteFolder, local_path
 from jaxtrain.config.cache import MARKER, cache_folder, mark_used, prune
 from jaxtrain.errors import JaxtrainError, UserError
+from jaxtrain.passwords import without_passwords
 
 
 def cached_copy(kind: str, location: str) -> Path:
     """A folder in the cache that stands for `location`."""
+    location = without_passwords(location)
     digest = hashlib.sha256(os.fsencode(location)).hexdigest()[:12]
     folder = cache_folder(kind) / f"{PurePosixPath(location).name[:40]}-{digest}"
     mark_used(folder)

@@ -4,7 +4,6 @@ import errno
 import itertools
 import os
 import posixpath
-import re
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -15,6 +14,7 @@ import fsspec
 from jaxtrain.checkpoints.checksums import CHUNK_BYTES, Checksum, checked, checksum_of
 from jaxtrain.checkpoints.drive import check_mounted, drive_of
 from jaxtrain.errors import UserError
+from jaxtrain.passwords import Masked, without_passwords
 
 _PACKAGES = {"gs": "gcsfs", "gcs": "gcsfs", "s3": "s3fs", "az": "adlfs", "abfs": "adlfs"}
 _CAUTIOUS_BYTES_PER_SECOND = 10e6
@@ -47,7 +47,7 @@ class RemoteFolder:
             self._fs, self._root = _open_url(self.location)
 
     def __str__(self) -> str:
-        return re.sub(r"(?<=://)[^/]*@", "", self.location)  # A URL may hold a password.
+        return without_passwords(self.location)
 
     @property
     def bytes_per_second(self) -> float:
@@ -213,8 +213,8 @@ def _open_url(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
             f"{protocol}:// is not a known kind of URL. Use a folder, or gs://, s3:// or another "
             "protocol of fsspec."
         ) from error
-    filesystem, root = fsspec.url_to_fs(url)
-    return filesystem, root.rstrip("/")
+    filesystem, root = Masked(fsspec, url).url_to_fs(url)
+    return Masked(filesystem, url), root.rstrip("/")
 
 
 def _flush(file: fsspec.spec.AbstractBufferedFile) -> None:

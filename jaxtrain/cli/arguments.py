@@ -2,10 +2,18 @@
 
 import argparse
 from pathlib import Path
+from typing import NoReturn
+
+from jaxtrain.passwords import without_passwords
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(without_passwords(message))  # It quotes the arguments.
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="jaxtrain",
         description="Train and fine-tune JAX models from one YAML file.",
         allow_abbrev=False,

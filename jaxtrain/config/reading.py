@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import PositiveInt, field_validator
 
-from jaxtrain.config.section import Section
+from jaxtrain.config.section import MayBeUrl, Section
 
 SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 PLACES = frozenset({"images", "audio"})
@@ -27,9 +27,9 @@ class ReadOptions(Section):
     """The line that holds the column names, counted from 1, or `false` if there is none."""
     sheet: str | None = None
     """The worksheet of a workbook."""
-    images: str | None = None
+    images: MayBeUrl | None = None
     """The folder or zip in which a table's image paths or ids are found."""
-    audio: str | None = None
+    audio: MayBeUrl | None = None
     """The folder or zip in which a table's audio paths or ids are found."""
 
     @field_validator("separator")

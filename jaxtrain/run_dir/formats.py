@@ -5,13 +5,14 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, field_validator
 
 from jaxtrain.checkpoints.ownership import RECORD
 from jaxtrain.config.model import ModelConfig, Rounding
 from jaxtrain.config.reading import ReadOptions
 from jaxtrain.config.schema import Config, GenerationConfig, Precision, TaskName
 from jaxtrain.errors import UserError
+from jaxtrain.passwords import without_passwords
 from jaxtrain.versions import FORMAT_VERSION, check_version
 
 CARD = "jaxtrain.json"
@@ -72,6 +73,12 @@ class RunRecord(BaseModel):
     ending: Evaluation | None = None
     """Where it ended off the evaluation schedule with its best weights, before it grew."""
 
+    @field_validator("given")
+    @classmethod
+    def _without_passwords(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Format 1 stored them."""
+        return {k: without_passwords(v) if isinstance(v, str) else v for k, v in given.items()}
+
     @property
     def has_own_optimizer(self) -> bool:
         return "optimizer" in self.code
@@ -109,7 +116,7 @@ class ModelCard(BaseModel):
         own_metrics: Collection[str] = (),
     ) -> "ModelCard":
         kept = {*ReadOptions.model_fields, "mask_probability", "labels"}
-        data = config.data.model_dump(include=kept)
+        data = config.data.model_dump(mode="json", include=kept)
         fields = plan.model_dump(include={"precision", "wide_range"})
         fields |= {"beta": config.training.beta, "text_metrics": config.text_metrics}
         others = {*config.text_metrics, *own_metrics, "loss"}

@@ -29,6 +29,7 @@ from jaxtrain.loading.find import import_factory, starting_source
 from jaxtrain.loading.model import Model
 from jaxtrain.loading.source import ModelSource
 from jaxtrain.models.pure_model import Mode
+from jaxtrain.passwords import without_passwords
 from jaxtrain.run_dir.folder import RunDir
 from jaxtrain.run_dir.formats import RunRecord
 from jaxtrain.tasks import TASKS
@@ -271,7 +272,7 @@ def _assemble(
     metrics = task.list_metrics(lambda f: model.trace(f, task.batches(data.train).two_rows()))
     _check_monitor(config, metrics)
     for warning in _unused_settings(config, model, given):
-        logger.warning("%s", warning)
+        logger.warning("%s", without_passwords(warning))
     if source.settings.factory:
         check_habits(model, task, task.batches(data.train).two_rows())
     order = ExampleOrder(len(data.train), config.training.batch_size or 1, config.seed)

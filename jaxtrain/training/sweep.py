@@ -18,6 +18,7 @@ from jaxtrain.config.schema import Config
 from jaxtrain.data.predictions import write_csv
 from jaxtrain.errors import UserError
 from jaxtrain.hardware.distributed import from_main
+from jaxtrain.passwords import without_passwords
 from jaxtrain.run_dir.folder import RunDir
 from jaxtrain.run_dir.group import SWEEP_TABLE
 from jaxtrain.tasks import TASKS
@@ -49,7 +50,7 @@ def sweep(
         start.check(own, series.given, reading_data=restart and not number)
     _check_comparable(list(configs.values()))
     rows = {
-        name: {"run": own.output, "settings": combinations[name], "status": "waiting"}
+        name: {"run": own.output, "settings": _shown(combinations[name]), "status": "waiting"}
         | {"steps": 0, "validation": None, "digest": _digest(own)}
         for name, own in configs.items()
     }
@@ -121,7 +122,7 @@ def _combinations(config: Config, tries: Mapping[str, Any]) -> dict[str, dict[st
         if not own.data.is_validated:
             raise UserError("A sweep ranks its runs on data.validation or data.folds. Set one.")
         name = ",".join(f"{s}={as_text(settings[k])}" for s, k in zip(shown, keys, strict=True))
-        found[_folder_name(name)] = settings
+        found[_folder_name(without_passwords(name))] = settings
         if len(found) > _MOST_RUNS:
             raise UserError(f"--try makes over {_MOST_RUNS:,} runs. Give fewer values.")
     return found
@@ -150,6 +151,12 @@ def as_text(value: Any) -> str:
     return (
         value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), default=str)
     )
+
+
+def _shown(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _shown(inner) for key, inner in value.items()}
+    return without_passwords(value) if isinstance(value, str) else value
 
 
 def _folder_name(name: str) -> str:

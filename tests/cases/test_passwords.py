@@ -1,5 +1,6 @@
 """A password in a URL is used, and appears in no file, log or message."""
 
+import json
 import logging
 import os
 import random
@@ -75,32 +76,51 @@ def test_a_mirror_and_a_start_behind_a_password_work(seen):
     train = f"train --config c.yaml --set checkpoint.mirror={SERVER}/run"
     seen(train)
     assert "vault://server/run" in Path("server/run/config.yaml").read_text()
-    assert "Continuing from step 4" in seen(f"{train} --set output=other training.steps=6")
-    seen(f"{train} --set seed=1 output=third", 2)
+    assert "Continuing from step 4" in seen(f"{train} --set output=other --set training.steps=6")
+    seen(f"{train} --set seed=1 --set output=third", 2)
     seen(f"{train} --set output=other --restart")
     assert "accuracy" in seen(f"evaluate {SERVER}/run")
     seen(f"report {SERVER}/run run --out both.html")
 
-    start = f"--config c.yaml --set output=next model={{pretrained:' {SERVER}/run'}}"
+    start = (
+        f"--config c.yaml --set output=next --set model={{}} --set model.pretrained={SERVER}/run"
+    )
     seen(f"plan {start} --json")
-    seen(f"train {start} model.revision=v1")
-    assert "Continuing" in seen(f"train {start} model.revision=v1 training.steps=6")
+    start += " --set model.revision=v1"
+    assert "has no effect" in seen(f"train {start}")
+    assert "Continuing" in seen(f"train {start} --set training.steps=6")
 
 
 @pytest.mark.slow
 def test_folds_and_sweeps(seen):
     mirror = f"--config c.yaml --set checkpoint.mirror={SERVER}"
-    seen(f"train {mirror}/folds output=folds data.validation=null data.folds=2")
+    folds = "--set data.validation=null --set data.folds=2"
+    seen(f"train {mirror}/folds --set output=folds {folds}")
     assert "accuracy" in seen(f"evaluate {SERVER}/folds")
     seen(f"train {mirror}/run")
     tries = f"--try 'model=[{{pretrained: \"{SERVER}/run\"}},{{name: mlp}}]'"
-    seen(f"sweep {mirror}/sweep output=sweep {tries} --json")
+    seen(f"sweep {mirror}/sweep --set output=sweep {tries} --json")
     seen(f"evaluate {SERVER}/sweep", 2)
 
 
 def test_a_mirror_at_the_top_of_its_server(seen):
     seen(f"train --config c.yaml --set checkpoint.mirror={SERVER}")
     assert "accuracy" in seen(f"evaluate {SERVER}")
+
+
+def test_a_place_that_is_not_used(seen):
+    assert "no effect" in seen(f"train --config c.yaml --set data.images={SERVER}/pictures")
+
+
+def test_a_run_that_stored_one_loses_it_when_it_grows(seen):
+    seen("train --config c.yaml")
+    record = json.loads(Path("run/run.json").read_text())
+    record["given"]["checkpoint.mirror"] = record["config"]["checkpoint"]["mirror"] = SERVER
+    del record["crc32"]
+    Path("run/run.json").write_text(json.dumps(record))
+    Path("run/config.yaml").write_text(yaml.safe_dump(record["config"]))
+    seen("report run --out before.html")
+    seen("train --config c.yaml --set training.steps=6")
 
 
 def test_a_librarys_errors_are_quoted_without_it(seen, monkeypatch):
@@ -116,7 +136,7 @@ def test_a_librarys_errors_are_quoted_without_it(seen, monkeypatch):
 @pytest.mark.parametrize(
     "setting",
     [
-        *(f"data.{key}=URL" for key in ("train", "validation", "test", "images", "audio")),
+        *(f"data.{key}=URL" for key in ("train", "validation", "test")),
         *(f"{key}=URL" for key in ("output", "hardware.program_cache", "checkpoint", "seed")),
         "checkpoint.mirror=[URL]",
         "checkpoint.mirror:URL",
@@ -129,6 +149,12 @@ def test_a_refusal_names_the_place_without_it(seen, setting):
     url = f"vault://ada:{PASSWORD}{'x' * 60}@server/a.csv"
     url = url.replace("x" * 60, "") if "pretrained" in setting else url
     assert "Error" in seen(f"train --config c.yaml --set {setting.replace('URL', url)}", 2)
+
+
+def test_a_stray_argument(cli, capsys):
+    with pytest.raises(SystemExit):
+        cli(f"train --config c.yaml checkpoint.mirror={SERVER}/run")
+    assert "arguments: checkpoint.mirror=vault://server/run" in capsys.readouterr().err
 
 
 def test_any_password_goes_and_the_place_stays():
