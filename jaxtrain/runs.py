@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from jaxtrain.atomic import replacing_file
 from jaxtrain.config.reading import ReadOptions
 from jaxtrain.config.schema import NEW_TOKENS, named_files
-from jaxtrain.errors import UserError, did_you_mean
+from jaxtrain.errors import JaxtrainError, UserError, did_you_mean
 from jaxtrain.reporting.metrics_file import history
 
 if TYPE_CHECKING:
@@ -24,26 +24,27 @@ if TYPE_CHECKING:
     from jaxtrain.inference.ensemble import Ensemble
     from jaxtrain.inference.predictor import Predictor
     from jaxtrain.run_dir.group import RunGroup
+    from jaxtrain.run_dir.snapshot import Snapshot
 
 FROM_PYTHON = "<given in Python>"
 _NAME_THE_DATA = "Name the data to score: --data SOURCE, or run.evaluate(data)."
 
 
 class Run:
-    """A saved run. Its weights go to the devices when they are first used."""
+    """A saved run, as it was when opened. Its weights go to the devices when first used."""
 
     def __init__(
-        self, folder: Path, factory: Any = None, loss: Any = None, metrics: Any = None
+        self, snapshot: Snapshot, factory: Any = None, loss: Any = None, metrics: Any = None
     ) -> None:
-        from jaxtrain.run_dir.folder import RunDir
-
-        self.folder, self._run_dir = folder, RunDir(folder)
-        if not self._run_dir.has_record:
-            self._run_dir.saved_model()
-        self.summary: dict[str, Any] = self._run_dir.summary()
-        """`summary.json`."""
+        self.folder, self._snapshot = snapshot.folder, snapshot
         self._factory, self._loss, self._metrics = factory, loss, metrics or {}
-        self._id, self._records = self._run_dir.id, self._run_dir.read_metrics()
+        self._records = snapshot.read_metrics()
+        self.summary: dict[str, Any] = snapshot.summary()
+        """`summary.json`. A model without its run has only `task`, `labels` and `model_step`."""
+        if not snapshot.has_record:
+            with snapshot.reading():
+                model = snapshot.saved_model()
+                self.summary = self.summary or _summary_of(model)
 
     @property
     def history(self) -> dict[str, list[Any]]:
@@ -164,9 +165,11 @@ class Run:
         elif format == "gguf":
             from jaxtrain.inference.gguf import export_gguf
 
-            export_gguf(self._model_folder(), file_named(out), type or "f16")
+            with self._saved() as saved:
+                export_gguf(saved.saved_model(), file_named(out), type or "f16")
         elif format in ("hf", "peft"):
-            export_folder(self._model_folder(), format, Path(out))
+            with self._saved() as saved:
+                export_folder(saved.saved_model(), format, Path(out))
         else:
             raise UserError(f"There is no format {format!r}. Choose hf, peft, gguf or stablehlo.")
 
@@ -175,17 +178,17 @@ class Run:
         from jaxtrain.inference.push import push
 
         self._mount()
-        return push(self._run_dir, self._model_folder(), repository, public)
+        with self._saved() as saved:
+            return push(saved, saved.saved_model(), repository, public)
 
     def __repr__(self) -> str:
-        return (
-            f"<Run {self.folder}: {self.summary.get('status')}, {self.summary.get('steps')} steps>"
-        )
+        steps = self.summary.get("steps", self.summary.get("model_step"))
+        return f"<Run {self.folder}: {self.summary.get('status', 'a model')}, {steps} steps>"
 
     def _repr_html_(self) -> str | None:
         from jaxtrain.reporting.report import run_html
 
-        return run_html(self.folder) if self.summary and self._run_dir.id == self._id else None
+        return run_html(self._snapshot.path) if "status" in self.summary else None
 
     def _mount(self, *places: object) -> None:
         from jaxtrain.checkpoints.drive import mount_again
@@ -196,7 +199,9 @@ class Run:
     def _predictor(self) -> Predictor:
         from jaxtrain.inference.predictor import Predictor
 
-        return Predictor.saved_in(self._model_folder(), self._factory, self._loss, self._metrics)
+        with self._saved() as saved:
+            own = self._factory, self._loss, self._metrics
+            return Predictor.saved_in(saved.saved_model(), *own, snapshot=saved)
 
     def _open(self, data: Any, key: str) -> Source:
         return self._predictor.open(data, key)
@@ -222,20 +227,17 @@ class Run:
                 raise UserError(f"--set {name}: only {what} can change. {hint}")
         predictor.configure(settings)
 
-    def _model_folder(self) -> Path:
-        if self._run_dir.id != self._id:
-            raise UserError(
-                f"{self.folder} now holds another run. A restart moves the old one to a folder "
-                "beside it: open that with jaxtrain.load."
-            )
-        return self._run_dir.saved_model()
+    @contextmanager
+    def _saved(self) -> Iterator[Snapshot]:
+        with (saved := self._snapshot.with_edits()).reading():
+            yield saved
 
     def _data_among(self, files: Sequence[Path]) -> Iterator[Path]:
         """Those that it was trained on, by their content, since the paths may have changed."""
         for file in filter(Path.is_file, files):
             with suppress(UserError):
                 fingerprint = self._predictor.open(file, "--out").fingerprint
-                record = self._run_dir.record()
+                record = self._snapshot.record()
                 named = (path for name in named_files(record.config) for path in _existing(name))
                 if fingerprint in record.data.values() or any(map(file.samefile, named)):
                     yield file
@@ -244,9 +246,10 @@ class Run:
         from jaxtrain.data.sources.tfds import runs_code
 
         give = _NAME_THE_DATA
-        if not self._run_dir.has_record:
+        if not self._snapshot.has_record:
             raise UserError(f"{self.folder} is a model without its run. {give}")
-        record = self._run_dir.record()
+        with self._snapshot.reading():
+            record = self._snapshot.record()
         splits = record.config.data
         named = splits.test or splits.validation or splits.folds or splits.train
         location = named if isinstance(named, str) else splits.train
@@ -305,7 +308,7 @@ class PretrainedRun(Run):
     def _writer(self) -> Predictor:
         return self._as_is.writer()
 
-    def _model_folder(self) -> Path:
+    def _saved(self) -> Any:
         raise self._no_run("trained model to export")
 
     def _data_among(self, files: Sequence[Path]) -> Iterator[Path]:
@@ -324,8 +327,14 @@ class FoldedRun(Run):
     """A run with folds. It predicts with all of them, and has no one model."""
 
     def __init__(self, group: RunGroup, *own: Any) -> None:
+        from jaxtrain.checkpoints.drive import drive_of
+
         self.folder, self.summary = group.folder, group.summary()
         self._group, self._own = group, own
+        # Folds that are slow to read wait until they are needed, and are refused if they change.
+        if "://" not in group.members[0] and not drive_of(group.folder):
+            with suppress(JaxtrainError):
+                _ = self.folds
 
     @cached_property
     def folds(self) -> list[Run]:  # type: ignore[override]
@@ -335,7 +344,14 @@ class FoldedRun(Run):
                 f"or name one that is done, such as {self._group.members[0]}."
             )
         self._mount()
-        return [open_run(member, *self._own) for member in self._group.members]
+        folds = [open_run(member, *self._own) for member in self._group.members]
+        for fold, scores in zip(folds, self.summary["folds"], strict=True):
+            if {"fold": scores["fold"]} | (fold.summary.get("validation") or {}) != scores:
+                raise UserError(
+                    f"{fold.folder} is not the fold that {self.folder} was scored with. Open the "
+                    "run again; if that does not help, run its training command again."
+                )
+        return folds
 
     @property
     def history(self) -> dict[str, list[Any]]:
@@ -397,11 +413,11 @@ class FoldedRun(Run):
 
 def open_run(location: str | os.PathLike[str], *own: Any) -> Run:
     """`own` are the user's model, loss and metrics."""
-    from jaxtrain.run_dir.folder import RunDir
     from jaxtrain.run_dir.group import RunGroup
+    from jaxtrain.run_dir.snapshot import Snapshot
 
     if (group := RunGroup.at(location)) is None:
-        return Run(RunDir.locate(location).path, *own)
+        return Run(Snapshot.of(location), *own)
     if group.kind == "sweep":
         best = group.summary().get("best")
         advice = f"Its best is {best}" if best else f"The first is {group.members[0]}"
@@ -444,6 +460,14 @@ def predict_to_file(
     with replacing_file(out.resolve()) as unfinished:
         file.write(unfinished, predictor.predict(source, features=features))
     return len(source)
+
+
+def _summary_of(model: Path) -> dict[str, Any]:
+    from jaxtrain.data.encoders.encoder import Encoder
+    from jaxtrain.run_dir.formats import ModelCard
+
+    card = ModelCard.read(model)
+    return {"task": card.task, "labels": Encoder.load(model).labels, "model_step": card.step}
 
 
 def _existing(location: str) -> list[Path]:

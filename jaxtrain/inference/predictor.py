@@ -4,6 +4,7 @@ import dataclasses
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
@@ -38,6 +39,7 @@ from jaxtrain.models.generation import Sampler
 from jaxtrain.models.pure_model import Mode, Shapes, Weights
 from jaxtrain.run_dir.folder import RunDir
 from jaxtrain.run_dir.formats import ModelCard, RunRecord
+from jaxtrain.run_dir.snapshot import Snapshot
 from jaxtrain.tasks.metrics import Scores
 from jaxtrain.tasks.optional_metrics import check_names
 from jaxtrain.tasks.task import FirstPass, OnBatch, Outputs, Task, in_order
@@ -59,14 +61,21 @@ class Predictor:
         self.program_folder: ProgramFolder | None = None
         self._run_dir: RunDir | None = None
         self._factory: Any = None
+        self._reading: Callable[[], AbstractContextManager[None]] = nullcontext
+        """Surrounds each use of the saved files."""
         self._forwards: dict[OnBatch, Forward] = {}
         self._weights: dict[bool, Weights] = {}
 
     @classmethod
     def saved_in(
-        cls, folder: Path, factory: Any = None, loss: Any = None, metrics: Any = None
+        cls,
+        folder: Path,
+        factory: Any = None,
+        loss: Any = None,
+        metrics: Any = None,
+        snapshot: Snapshot | None = None,
     ) -> "Predictor":
-        """That of a run's `model/`."""
+        """That of a run's `model/`, which may be in a `snapshot`."""
         card, origin = ModelCard.read(folder), saved_source(folder, factory)
         config, needs = card.config(), origin.needs()
         encoder = Encoder.load(folder, needs.tokenizer)
@@ -84,7 +93,11 @@ class Predictor:
             devices, hardware, precision, origin.traits.attends, wide_range=card.wide_range
         )
         predictor = cls(task, model, compiler, needs)
-        predictor.program_folder = folder_of_saved(folder, devices[0])
+        if snapshot:
+            predictor._reading = snapshot.reading
+            encoder.attach(needs.tokenizer and snapshot.reading()(needs.tokenizer))
+        place = snapshot.original(folder) if snapshot else folder
+        predictor.program_folder = folder_of_saved(place, devices[0])
         predictor._run_dir, predictor._factory = RunDir(folder.absolute().parent), factory
         return predictor
 
@@ -134,7 +147,8 @@ class Predictor:
         prompts = self._answerer.scored_prompts(dataset) if self.task.text_metrics else []
         with backed_by(self.program_folder):
             if (first := self.task.first_pass(False)) and first.of_starting_weights:
-                dataset = first.dataset(dataset, self._as_it_started(first, dataset))
+                with self._reading():
+                    dataset = first.dataset(dataset, self._as_it_started(first, dataset))
             outputs = self.task.collect(self._forward(self.task.outputs, dataset), dataset)
             written = self._answerer.score(self._ready_for(prompts), prompts) if prompts else {}
         scores = self.task.evaluate(outputs, dataset) | written | counts
@@ -284,7 +298,9 @@ class Predictor:
         """Stacked to `scan`. Only one form is kept, since a large model has no room for two."""
         if scan not in self._weights:
             self._weights.clear()
-            self._weights[scan] = self.model.load(self._shapes(scan), self.compiler)
+            with self._reading():
+                weights = self.model.load(self._shapes(scan), self.compiler)
+            self._weights[scan] = weights
         return self._weights[scan]
 
     def _shapes(self, scan: bool) -> Shapes:

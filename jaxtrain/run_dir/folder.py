@@ -95,5 +95,8 @@ class RunDir:
                 f"{self.path} has no model, as it failed. Its training command says why."
             )
         if self.has_record:
-            raise UserError(f"{self.path} has no whole model. Run its training command again.")
+            raise UserError(
+                f"{self.path} has no whole model. If it is training, open it again after its first "
+                "save. Otherwise run its training command again."
+            )
         raise UserError(f"{self.path} is not a run folder. Name the `output` of a run.")

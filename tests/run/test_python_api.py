@@ -105,13 +105,12 @@ def test_your_own_module_starts_from_an_earlier_run_however_it_is_named(
 
 def test_a_run_does_not_turn_into_the_one_that_replaces_it(tmp_path):
     first = train(tmp_path / "run", train=blobs(8))
-    losses = first.history["loss"]
+    losses, before = first.history["loss"], jaxtrain.load(tmp_path / "run").evaluate(blobs(8))
     assert (
         train(tmp_path / "run", {"seed": 1}, train=blobs(8), restart=True).history["loss"] != losses
     )
     assert first.history["loss"] == losses
-    with pytest.raises(UserError, match="now holds another run"):
-        first.predict(blobs(8)[0])
+    assert first.evaluate(blobs(8)) == before
 
 
 def test_one_hot_targets_train_as_labels_do(tmp_path):
