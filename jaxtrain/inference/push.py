@@ -24,6 +24,7 @@ from jaxtrain.hf.sentence_files import SENTENCE_FILES
 from jaxtrain.inference.signed import is_unedited, sign
 from jaxtrain.run_dir.folder import RunDir
 from jaxtrain.run_dir.formats import CARD, ModelCard, RunRecord
+from jaxtrain.run_dir.snapshot import Snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -71,14 +72,14 @@ _GET_A_TOKEN = (
 )
 
 
-def push(run: RunDir, folder: Path, repository: str, public: bool) -> str:
+def push(run: Snapshot, folder: Path, repository: str, public: bool) -> str:
     """Returns the model's address."""
     _check_name(repository)
     if not (token := get_token()):
         raise UserError(f"push needs a Hugging Face token, and none is set. {_GET_A_TOKEN}")
     step = ModelCard.read(folder).step
     found = public_files(run, folder, repository)
-    _check_for_secrets(found, [token, str(folder.resolve()), str(run.base.resolve())])
+    _check_for_secrets(found, [token, str(run.original(folder)), str(run.original(run.base))])
 
     hub = HfApi(token=token)
     with _explained(repository):

@@ -154,7 +154,7 @@ def test_damage_and_secrets_stop_it_before_any_request(hub, run, name, old, new,
     file = run.folder / "model" / name
     file.write_bytes(file.read_bytes().replace(old, new))
     with pytest.raises(UserError, match=message):
-        run.push("ada/model")
+        jaxtrain.load(run.folder).push("ada/model")
     assert hub.received == []
 
 
