@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -21,12 +21,9 @@ from jaxtrain.config.load import ConfigSource, load_config, read_tree
 from jaxtrain.config.schema import Config, named_files
 from jaxtrain.errors import JaxtrainError, UserError, interruption, listing
 from jaxtrain.reporting.console import show_messages
-from jaxtrain.runs import FROM_PYTHON, PretrainedRun, Run, open_run
+from jaxtrain.runs import FROM_PYTHON, PretrainedRun, Run, leaving_no_folders, open_run
 from jaxtrain.runs import predict_to_file as predict_to_file
 from jaxtrain.versions import require_jax_and_flax
-
-if TYPE_CHECKING:
-    from jaxtrain.data.sources.base import Source
 
 logger = logging.getLogger(__name__)
 
@@ -214,8 +211,11 @@ def drive_advice(config: Config) -> str | None:
     return flush_advice(map(local_path, filter(None, [config.output, config.checkpoint.mirror])))
 
 
-def open_data(run: Run, location: str, key: str) -> Source:
-    return run._open(location, key)
+def evaluate(run: Run, location: str | None, key: str) -> tuple[str | None, dict[str, Any]]:
+    """The name of the run's own split, unless other data is named; and the metrics."""
+    if location is not None:
+        return None, run.evaluate(run._open(location, key))
+    return run._default_split()[0], run.evaluate()
 
 
 def plan(config: Config, target: str | None) -> dict[str, Any]:
@@ -231,7 +231,8 @@ def write_config(data: str, target: str | None, name: str, overrides: Mapping[st
     if (out := file_named(name)).exists():
         raise UserError(f"--out: {out} already exists. Name a new file, or delete that one.")
     check_out(out)
-    write_text(out, suggest_config(data, target, f"runs/{out.stem}", overrides))
+    with leaving_no_folders(out):
+        write_text(out, suggest_config(data, target, f"runs/{out.stem}", overrides))
 
 
 def write_report(runs: Sequence[str], name: str) -> None:
@@ -250,14 +251,16 @@ def write_report(runs: Sequence[str], name: str) -> None:
         return group.folder if group else RunDir.locate(location).path
 
     if len(runs) > 1 or (group := RunGroup.at(runs[0])) is None:
-        return report.write_report([*map(folder_of, runs)], out)
+        with leaving_no_folders(out):
+            return report.write_report([*map(folder_of, runs)], out)
     begun = {}
     for member in group.members:
         with suppress(UserError):
             begun[member.removeprefix(f"{runs[0].rstrip('/')}/")] = folder_of(member)
     if out.is_dir():
         raise UserError(f"--out: {out} is a folder. Name a file, such as report.html.")
-    return write_text(out, report.group_page(group.summary(), begun))
+    with leaving_no_folders(out):
+        return write_text(out, report.group_page(group.summary(), begun))
 
 
 def describe_cache(clear: bool) -> dict[str, Any]:

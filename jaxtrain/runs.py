@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from itertools import filterfalse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -82,11 +83,18 @@ class Run:
         source = self._open(data, "--data")
         return self._predictor_for(source, targets=True).evaluate(source)
 
-    def predict(self, data: Any, *, probabilities: bool = False, features: bool = False) -> Any:
+    def predict(
+        self,
+        data: Any,
+        *,
+        probabilities: bool = False,
+        features: bool = False,
+        system: str | None = None,
+    ) -> Any:
         """One prediction for each row, in the labels or the units that the run was trained on.
 
         `probabilities` gives a column for each of `summary["labels"]` instead, and `features` the
-        vectors before the head.
+        vectors before the head. `system` is put before each prompt as a system turn.
         """
         import numpy as np
 
@@ -95,7 +103,7 @@ class Run:
         self._mount(data)
         source = self._open(data, "data")
         predictor = self._predictor_for(source, features=features)
-        blocks = predictor.predict(source, features=features)
+        blocks = predictor.predict(source, features=features, system=system)
         predictions = Predictions.joined(blocks, probabilities)
         if features:
             return predictions.features
@@ -115,13 +123,15 @@ class Run:
         *,
         keep: Sequence[str] = (),
         like: str | os.PathLike[str] | None = None,
+        system: str | None = None,
     ) -> None:
         """As `jaxtrain predict` does. `like` names a Kaggle sample submission to follow."""
         columns = [keep] if isinstance(keep, str) else keep
         if not isinstance(like, str | os.PathLike | None):
             raise UserError(f"like= is a {type(like).__name__}. Give the sample file's path.")
         self._mount(data, out, like)
-        predict_to_file([self], data, Path(out), columns, Path(like) if like else None, False)
+        sample = Path(like) if like else None
+        predict_to_file([self], data, Path(out), columns, sample, system=system)
 
     def generate(
         self,
@@ -160,18 +170,17 @@ class Run:
         if type is not None and format != "gguf":
             raise UserError(f"--type is for --format gguf, not {format}. Remove it.")
         self._mount(out)
-        if format == "stablehlo":
-            export_stablehlo(self._predictor, file_named(out))
-        elif format == "gguf":
-            from jaxtrain.inference.gguf import export_gguf
-
-            with self._saved() as saved:
-                export_gguf(saved.saved_model(), file_named(out), type or "f16")
-        elif format in ("hf", "peft"):
-            with self._saved() as saved:
-                export_folder(saved.saved_model(), format, Path(out))
-        else:
+        if format not in ("hf", "peft", "gguf", "stablehlo"):
             raise UserError(f"There is no format {format!r}. Choose hf, peft, gguf or stablehlo.")
+        with leaving_no_folders(out), self._saved() as saved:
+            if format == "stablehlo":
+                export_stablehlo(self._predictor, file_named(out))
+            elif format == "gguf":
+                from jaxtrain.inference.gguf import export_gguf
+
+                export_gguf(saved.saved_model(), file_named(out), type or "f16")
+            else:
+                export_folder(saved.saved_model(), format, Path(out))
 
     def push(self, repository: str, *, public: bool = False) -> str:
         """Uploads the model and a model card to `OWNER/NAME` on the hub. Returns its address."""
@@ -242,31 +251,30 @@ class Run:
                 if fingerprint in record.data.values() or any(map(file.samefile, named)):
                     yield file
 
+    def _default_split(self) -> tuple[str, str]:
+        """Its name, and the source that holds it."""
+        from jaxtrain.training.own_split import default_split
+
+        if not self._snapshot.has_record:
+            raise UserError(f"{self.folder} is a model without its run. {_NAME_THE_DATA}")
+        with self._snapshot.reading():
+            return default_split(self._snapshot.record().config)
+
     def _own_split(self) -> Source | Dataset:
         from jaxtrain.data.sources.tfds import runs_code
+        from jaxtrain.training.own_split import find_split
 
-        give = _NAME_THE_DATA
-        if not self._snapshot.has_record:
-            raise UserError(f"{self.folder} is a model without its run. {give}")
-        with self._snapshot.reading():
-            record = self._snapshot.record()
-        splits = record.config.data
-        named = splits.test or splits.validation or splits.folds or splits.train
-        location = named if isinstance(named, str) else splits.train
+        give, (_, location) = _NAME_THE_DATA, self._default_split()
         if location == FROM_PYTHON:
             raise UserError(f"This run's data was given in Python, and is not stored. {give}")
         self._mount(location)
         if runs_code(location):
             raise UserError(f"A run folder never chooses code to run, such as a builder. {give}")
+        predictor = self._predictor
         try:
-            if isinstance(named, str):
-                return self._predictor.open(named, "The run's data")
-            held_out = self._predictor.held_out(record)
+            return find_split(predictor, self._snapshot.record(), self.folder)
         except UserError as error:
             raise UserError(f"{error} {give}") from None
-        if held_out is None:
-            raise UserError(f"{location} has changed, so its validation rows are unknown. {give}")
-        return held_out
 
 
 class PretrainedRun(Run):
@@ -314,7 +322,7 @@ class PretrainedRun(Run):
     def _data_among(self, files: Sequence[Path]) -> Iterator[Path]:
         return iter(())
 
-    def _own_split(self) -> Source:
+    def _default_split(self) -> tuple[str, str]:
         raise UserError(f"{self._as_is.name} is a model without a run. {_NAME_THE_DATA}")
 
     def _no_run(self, thing: str) -> UserError:
@@ -369,7 +377,7 @@ class FoldedRun(Run):
         if data is not None:
             return super().evaluate(data, targets)
         self._mount()
-        if self.summary.get("test"):
+        if self._default_split()[0] == "test":
             return super().evaluate(self.folds[0]._own_split())
         from jaxtrain.inference.ensemble import out_of_fold
 
@@ -404,6 +412,9 @@ class FoldedRun(Run):
     def _data_among(self, files: Sequence[Path]) -> Iterator[Path]:
         return self.folds[0]._data_among(files)
 
+    def _default_split(self) -> tuple[str, str]:
+        return self.folds[0]._default_split()
+
     def _by_fold(self, thing: str) -> UserError:
         return UserError(
             f"Each fold of {self.folder} has its own {thing}. Name one, such as "
@@ -431,7 +442,8 @@ def predict_to_file(
     out: Path,
     keep: Sequence[str],
     like: Path | None,
-    features: bool,
+    features: bool = False,
+    system: str | None = None,
 ) -> int:
     """Averages the runs, if there are several. Returns the number of rows."""
     from jaxtrain.data.predictions import PredictionFile
@@ -457,9 +469,22 @@ def predict_to_file(
     )
     trained_on = [path for run in runs for path in run._data_among([out])]
     check_out(out, [*source.paths, *filter(None, [like]), *trained_on], file.is_earlier_output)
-    with replacing_file(out.resolve()) as unfinished:
-        file.write(unfinished, predictor.predict(source, features=features))
+    with leaving_no_folders(out), replacing_file(out.resolve()) as unfinished:
+        file.write(unfinished, predictor.predict(source, features=features, system=system))
     return len(source)
+
+
+@contextmanager
+def leaving_no_folders(out: str | os.PathLike[str]) -> Iterator[None]:
+    """If `out` is not written after all, this removes the folders that were made for it."""
+    new = [*filterfalse(os.path.lexists, Path(os.path.realpath(out)).parents)]
+    try:
+        yield
+    except BaseException:
+        for folder in new:
+            with suppress(OSError):
+                folder.rmdir()
+        raise
 
 
 def _summary_of(model: Path) -> dict[str, Any]:

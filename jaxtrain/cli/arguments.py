@@ -62,6 +62,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     _repeated(predict, "--with", "RUN", "average with this run's predictions", dest="others")
     predict.add_argument("--features", action="store_true", help="add the vector before the head")
+    predict.add_argument("--system", metavar="TEXT", help="a system turn to put before each prompt")
 
     generate = command("generate", "Write text with a language or seq2seq model.", "run", "using")
     generate.add_argument("--prompt", required=True, metavar="TEXT")

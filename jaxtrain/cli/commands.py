@@ -88,20 +88,19 @@ def evaluate(options: Namespace) -> None:
     if options.source and options.data:
         raise UserError("The data is named twice. Give SOURCE or --data, not both.")
     run, key = _load(options), "SOURCE" if options.source else "--data"
-    data = options.source or options.data
-    metrics = run.evaluate(data and api.open_data(run, data, key))
-    lines, classes = [_figures(metrics)], metrics.get("per_class", {})
+    split, metrics = api.evaluate(run, options.source or options.data, key)
+    lines = [f"{split}: {_figures(metrics)}" if split else _figures(metrics)]
+    classes = metrics.get("per_class", {})
     if len(classes) <= _MOST_CLASSES:
         width = max(map(len, classes), default=0)
         lines += [f"  {label:<{width}}  {_figures(figures)}" for label, figures in classes.items()]
-    _print(options, metrics, lines)
+    _print(options, {"split": split} | metrics, lines)
 
 
 def predict(options: Namespace) -> None:
     runs = [_load(options, name) for name in (options.run, *options.others)]
-    rows = api.predict_to_file(
-        runs, options.source, Path(options.out), options.keep, options.like, options.features
-    )
+    how = {name: getattr(options, name) for name in ("keep", "like", "features", "system")}
+    rows = api.predict_to_file(runs, options.source, Path(options.out), **how)
     logger.info("Wrote %s predictions to %s.", f"{rows:,}", options.out)
 
 

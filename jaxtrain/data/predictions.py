@@ -2,8 +2,9 @@
 
 import csv
 import json
+import logging
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, takewhile
 from pathlib import Path
@@ -20,10 +21,15 @@ from jaxtrain.data.splits import Subset
 from jaxtrain.data.submission import SampleSubmission, read_cells
 from jaxtrain.errors import JaxtrainError, UserError, did_you_mean
 
+logger = logging.getLogger(__name__)
+
 Columns = dict[str, Any]
 _OUTPUT_NAME = re.compile(
     r"prediction(_.+)?|probability_.+|features|feature_\d+|score|similarity", re.DOTALL
 )
+_SIGNS = ("=", "+", "-", "@")
+_RUNS_IN_A_SPREADSHEET = re.compile(r"(?s)\s*([-+@=].*([^\W\d][\w.]*\s*\(|\|.*!)|=.*\w[-+*/^&])")
+"""A call of a function or of another program, or a sum. `-ve` and `=<` only show as errors."""
 
 
 @dataclass(frozen=True)
@@ -95,19 +101,19 @@ class PredictionFile:
         try:
             reader = READERS[self._suffix](File(path), ReadOptions(header=1, separator=","))
             names = list(cells := next(reader.blocks()).cells)
+            # Others write the same columns, but seldom with our line ends.
+            is_csv = self._suffix == ".csv"
+            has_our_ends = is_csv and b"\r\n" in File(path).head()
             if self._sample and names == list(self._sample.cells):
-                earlier, ids = read_cells(path), self._sample.id_columns
-                return all(
-                    [c.lstrip("'") for c in earlier[n]] == self._sample.cells[n] for n in ids
-                )
+                earlier, sample = read_cells(path), self._sample
+                has_ids = all(earlier[name] == sample.cells[name] for name in sample.id_columns)
+                return has_ids and (has_our_ends or not is_csv)
         except (UserError, StopIteration):
             return False
         # Ours come after any that were kept.
         ours = list(takewhile(_OUTPUT_NAME.fullmatch, reversed(names)))
-        # Others write a `prediction` too, but seldom with our line ends, or our probabilities.
         has_probabilities = any(name.startswith("probability_") for name in ours)
-        is_csv = self._suffix == ".csv"
-        is_alike = b"\r\n" in File(path).head() if is_csv else not self._has_probabilities
+        is_alike = has_our_ends if is_csv else not self._has_probabilities
         if width := self._vector_width:  # Others write features too, but seldom just as many.
             first = cells["features"][0] if "features" in ours else None
             is_as_wide = hasattr(first, "__len__") and len(first) == width  # type: ignore[arg-type]
@@ -119,7 +125,7 @@ class PredictionFile:
         sample = self._sample
         tables = [self._filled(sample, blocks)] if sample else self._beside_kept(blocks)
         if self._suffix == ".csv":
-            write_csv(path, tables, exact=sample.id_columns if sample else ())
+            write_csv(path, tables, _cell_text if sample else _guarded)
         elif self._suffix == ".jsonl":
             _write_jsonl(path, tables)
         else:
@@ -130,7 +136,11 @@ class PredictionFile:
         self._check_count(len(whole.values))
         names = [str(name) for name in whole.labels or whole.target_names]
         values = whole.extras.get("similarity", whole.values)
-        return sample.filled(values, whole.probabilities, names, whole.positive)
+        columns = sample.filled(values, whole.probabilities, names, whole.positive)
+        for name in sample.outputs if self._suffix == ".csv" else ():
+            if isinstance(columns[name], list):
+                columns[name] = _safe_to_submit(columns[name], are_labels=bool(whole.labels))
+        return columns
 
     def _beside_kept(self, blocks: Iterable[Predictions]) -> Iterator[Columns]:
         kept, done = _read(self._source, self._kept, as_typed=self._suffix == ".csv"), 0
@@ -161,6 +171,9 @@ def write_scored(
     if folds is not None:
         columns["fold"] = folds.tolist()
     outputs = _outputs(predictions)
+    if predictions.probabilities is not None:  # A row whose output is not a number has no class.
+        pairs = zip(predictions.values, np.isnan(predictions.probabilities).any(1), strict=True)
+        outputs["prediction"] = ["" if is_nan else value for value, is_nan in pairs]
     named = [*filter(None, map(rows.find, targets))] or [*{"label"} & rows.columns.keys()]
     for name in dict.fromkeys(named + _kept(rows, ())):
         if rows.columns[name] == "array":
@@ -239,16 +252,47 @@ def _outputs(predictions: Predictions) -> Columns:
     return columns
 
 
-def write_csv(path: Path, blocks: Iterable[Columns], exact: Collection[str] = ()) -> None:
+def _cell_text(cell: Any) -> str:
+    if isinstance(cell, float | np.floating):
+        return str(cell)
+    if isinstance(cell, list | tuple):
+        words = [as_text(item) for item in cell]
+        cell = " ".join(words) if all(len(word.split()) == 1 for word in words) else words
+    return as_text(cell)
+
+
+def _guarded(cell: Any) -> str:
+    """After a `'`, a spreadsheet shows what it would otherwise take for a formula."""
+    text = _cell_text(cell)
+    is_signed = text.lstrip().startswith(_SIGNS) and text.strip() not in _SIGNS
+    is_formula = is_signed or text.startswith(("\t", "\r"))
+    is_plain = not is_formula or isinstance(cell, float | np.floating) or is_number(text)
+    return text if is_plain else f"'{text}"
+
+
+def _safe_to_submit(cells: list[Any], are_labels: bool) -> list[str]:
+    """A label with a `'` would be scored as wrong. One stray answer must not cost all the rest."""
+    texts = [_cell_text(cell) for cell in cells]
+    unsafe = set(filter(_RUNS_IN_A_SPREADSHEET.match, texts))
+    if unsafe and are_labels:
+        raise UserError(
+            f"--like writes labels exactly, and a spreadsheet would run {min(unsafe)!r} as a "
+            "function. Rename that label in the training data, or write .jsonl or .parquet."
+        )
+    if unsafe:
+        logger.warning("Answers that a spreadsheet would run get a leading ': %r.", min(unsafe))
+    return [f"'{text}" if text in unsafe else text for text in texts]
+
+
+def write_csv(path: Path, blocks: Iterable[Columns], text: Callable[[Any], str] = _guarded) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
         # With this line end the csv module quotes cells that hold either kind of break.
         writer = csv.writer(file, lineterminator="\r\n")
         for number, columns in enumerate(blocks):
             flat = dict(_flattened(columns))
             if not number:
-                writer.writerow(map(_csv_cell, flat))
-            cells = (map(_csv_id if name in exact else _csv_cell, flat[name]) for name in flat)
-            writer.writerows(zip(*cells, strict=True))
+                writer.writerow(map(text, flat))
+            writer.writerows(zip(*(map(text, cells) for cells in flat.values()), strict=True))
 
 
 def _flattened(columns: Columns) -> Iterator[tuple[str, Any]]:
@@ -258,22 +302,6 @@ def _flattened(columns: Columns) -> Iterator[tuple[str, Any]]:
                 yield f"{name.removesuffix('s')}_{index}", column
         else:
             yield name, cells
-
-
-def _csv_cell(cell: Any) -> str:
-    if isinstance(cell, float | np.floating):
-        return str(cell)
-    if isinstance(cell, list | tuple):
-        words = [as_text(item) for item in cell]
-        cell = " ".join(words) if all(len(word.split()) == 1 for word in words) else words
-    text = as_text(cell)
-    is_formula = text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{text}" if is_formula and not is_number(text) else text
-
-
-def _csv_id(cell: str) -> str:
-    # An id such as -x3Fq must reach Kaggle unchanged, and cannot call a spreadsheet function.
-    return cell if re.fullmatch(r"[\w.-]+", cell) else _csv_cell(cell)
 
 
 def _write_jsonl(path: Path, blocks: Iterable[Columns]) -> None:

@@ -1,7 +1,7 @@
 """What a language model is asked: a text, a chat or a file's rows, laid out as in training."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -41,6 +41,8 @@ class PromptReader(Protocol):
 @dataclass(frozen=True)
 class Prompter:
     inputs: LanguageModelInput
+    system: str | None = None
+    """A turn to put before each row that is `read`."""
 
     @property
     def has_references(self) -> bool:
@@ -49,10 +51,7 @@ class Prompter:
 
     def given(self, asked: Any, system: str | None, place: str) -> Prompt:
         """From a text, a list of turns, or a dict with `messages` and perhaps `tools`."""
-        try:
-            chat = as_conversation(asked, system)
-        except ValueError as error:
-            raise UserError(f"{place}: {error}.") from None
+        chat = _as_chat(asked, system, lambda: place)
         return self._prompt(chat, _turns_asked(chat), lambda: place)
 
     def read(self, source: Source) -> Iterator[Prompt]:
@@ -63,6 +62,8 @@ class Prompter:
                 "JSON Lines or Parquet file, or use `generate`."
             )
         for chat, locate in _chats(source, self.inputs.form_in(source, answered=False)):
+            if self.system is not None:
+                chat = chat._replace(turns=_as_chat(chat.turns, self.system, locate).turns)
             yield self._prompt(chat, _turns_asked(chat), locate)
 
     def scored(self, dataset: Dataset) -> Iterator[Prompt]:
@@ -93,6 +94,28 @@ class Prompter:
                 "Correct it, or choose another model."
             ) from None
         return Prompt(ids, asked.turns, locate, left_out=lost)
+
+
+def rows_as_prompts(reader: PromptReader, source: Source, system: str | None) -> list[Prompt]:
+    """A model would answer an empty one too, and its answer would pass for that row's."""
+    if isinstance(reader, Prompter):
+        reader = replace(reader, system=system)
+    prompts = list(reader.read(source))
+    for prompt in prompts:
+        if any(
+            turn["role"] == "user" and not turn["content"].strip() for turn in prompt.turns[-1:]
+        ):
+            raise UserError(
+                f"{prompt.locate()}: the prompt is empty. Fill it in, or remove the row."
+            )
+    return prompts
+
+
+def _as_chat(asked: Any, system: str | None, locate: Callable[[], str]) -> Conversation:
+    try:
+        return as_conversation(asked, system)
+    except ValueError as error:
+        raise UserError(f"{locate()}: {error}.") from None
 
 
 def _chats(source: Source, form: Form) -> Iterator[tuple[Conversation, Callable[[], str]]]:

@@ -14,7 +14,7 @@ from jaxtrain.data.predictions import Predictions
 from jaxtrain.data.sources.base import Source
 from jaxtrain.data.splits import Subset
 from jaxtrain.errors import UserError, listing
-from jaxtrain.inference.predictor import Predictor, refuse_weights
+from jaxtrain.inference.predictor import Predictor, check_system, refuse_weights
 from jaxtrain.tasks.metrics import Scores
 from jaxtrain.tasks.task import Task
 
@@ -46,7 +46,10 @@ class Ensemble:
                     f"{_described(self.task)}. Average runs that have the same target."
                 )
 
-    def predict(self, source: Source, *, features: bool = False) -> Iterator[Predictions]:
+    def predict(
+        self, source: Source, *, features: bool = False, system: str | None = None
+    ) -> Iterator[Predictions]:
+        check_system(self.task, system)
         if features:
             raise UserError(
                 f"Features cannot be averaged. Name one run, such as {self._members[0][0]}."
@@ -113,7 +116,11 @@ def score(task: Task, source: Source, numbers: Numbers) -> Scores:
     targets = np.concatenate([np.asarray(p["targets"]) for p in task.encoder.targets(source)])
     dataset = Dataset.of({"targets": targets}, source)
     outputs = task.collect([(task.outputs_for(numbers), dataset.examples)], dataset)
-    return task.evaluate(outputs, dataset)
+    scores = task.evaluate(outputs, dataset)
+    if np.isnan(numbers).any():  # Such a row has been counted as a class.
+        figures = (name for name in scores if not isinstance(scores[name], dict | list))
+        return dict.fromkeys(figures) | {"examples": len(dataset)}
+    return scores
 
 
 def _outputs(task: Task) -> list[str]:

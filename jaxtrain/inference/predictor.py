@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
@@ -21,8 +21,7 @@ from jaxtrain.data.dataset import Dataset
 from jaxtrain.data.encoders.base import find_column
 from jaxtrain.data.encoders.encoder import Encoder, ModelNeeds
 from jaxtrain.data.predictions import Predictions
-from jaxtrain.data.prepare import prepare
-from jaxtrain.data.prompts import Prompt
+from jaxtrain.data.prompts import Prompt, rows_as_prompts
 from jaxtrain.data.report import SplitReport
 from jaxtrain.data.sources.base import Source
 from jaxtrain.errors import UserError
@@ -38,7 +37,7 @@ from jaxtrain.loading.model import DEEP, Model
 from jaxtrain.models.generation import Sampler
 from jaxtrain.models.pure_model import Mode, Shapes, Weights
 from jaxtrain.run_dir.folder import RunDir
-from jaxtrain.run_dir.formats import ModelCard, RunRecord
+from jaxtrain.run_dir.formats import ModelCard
 from jaxtrain.run_dir.snapshot import Snapshot
 from jaxtrain.tasks.metrics import Scores
 from jaxtrain.tasks.optional_metrics import check_names
@@ -48,10 +47,6 @@ logger = logging.getLogger(__name__)
 
 _OUTPUTS_AT_ONCE = 2**22
 _IN_FLOAT32 = "It may overflow float16, so try --set hardware.precision=float32."
-
-
-class _ChangedError(Exception):
-    """Stops reading data that is not the run's, before its rows cause other errors."""
 
 
 class Predictor:
@@ -127,20 +122,6 @@ class Predictor:
             find_column(source, name, "data.inputs")
         return source
 
-    def held_out(self, record: RunRecord) -> Dataset | None:
-        """The run's validation share of train. None if that has changed since."""
-
-        def check(fingerprints: dict[str, str]) -> None:
-            if fingerprints != record.data:
-                raise _ChangedError
-
-        try:
-            return prepare(
-                record.config, type(self.task), self.needs, fitted=self.encoder, check=check
-            ).validation
-        except _ChangedError:
-            return None
-
     def evaluate(self, data: Source | Dataset) -> Scores:
         refuse_weights(data)
         dataset, counts = (data, {}) if isinstance(data, Dataset) else self.encode(data, True)
@@ -152,6 +133,9 @@ class Predictor:
             outputs = self.task.collect(self._forward(self.task.outputs, dataset), dataset)
             written = self._answerer.score(self._ready_for(prompts), prompts) if prompts else {}
         scores = self.task.evaluate(outputs, dataset) | written | counts
+        if self.encoder.labels and scores.get("loss", 0) is None:
+            # An output that is not a number has been counted as a class. This names its row.
+            deque(self.predict_encoded(dataset), maxlen=0)
         if self._may_overflow and scores.get("loss", 0) is None:
             logger.warning("The loss is not a finite number. %s", _IN_FLOAT32)
         return scores
@@ -161,9 +145,12 @@ class Predictor:
         """Only without a run, since training has already found a precision that works."""
         return self._run_dir is None and self.compiler.precision == "float16"
 
-    def predict(self, source: Source, *, features: bool = False) -> Iterator[Predictions]:
+    def predict(
+        self, source: Source, *, features: bool = False, system: str | None = None
+    ) -> Iterator[Predictions]:
         """For consecutive blocks of rows, so that memory does not grow with rows times classes."""
         task = self.task
+        check_system(task, system)
         if task.instead_of_predict:
             raise UserError(task.instead_of_predict)
         if features and (task.outputs_at != "example" or "backbone" not in self.model.modules):
@@ -172,7 +159,7 @@ class Predictor:
                 "and this model has none."
             )
         if task.generates:
-            prompts = _warning_of_gaps(list(task.prompter.read(source)))
+            prompts = _warning_of_gaps(rows_as_prompts(task.prompter, source, system))
             with backed_by(self.program_folder):
                 yield Predictions(self._answerer.answer_all(self._ready_for(prompts), prompts))
             return
@@ -321,6 +308,13 @@ class Predictor:
         self._forwards[function].program(batches)  # It compiles while the weights load.
         outputs = self._forwards[function](self.weights(scan), batches)
         return counted(outputs, batches, title)
+
+
+def check_system(task: Task, system: str | None) -> None:
+    if system is not None and (task.has_encoder or not task.generates):
+        raise UserError(
+            f"--system is for a model that chats, not {task.config.task}. Leave it out."
+        )
 
 
 def refuse_weights(data: Source | Dataset) -> None:

@@ -1,5 +1,7 @@
 """What `load`, `evaluate` and `predict` give: one version of a run, on the right rows."""
 
+import csv
+import errno
 import gc
 import json
 import os
@@ -11,15 +13,21 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+import transformers
 from flax import nnx
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
+from sklearn.metrics import log_loss
 
 import jaxtrain
 from jaxtrain import atomic
+from jaxtrain.data.predictions import PredictionFile, Predictions, write_scored
+from jaxtrain.data.splits import Subset
 from jaxtrain.errors import UserError
-from tests.data.encoders.helpers import write_csv
+from jaxtrain.inference import ensemble
+from tests.data.encoders.helpers import source, write_csv, write_jsonl
 from tests.hf.tiny import tiny_folder
 from tests.run.runs import blobs, on_devices, reviews, summary, train, weights
+from tests.run.test_answers import by_transformers, chat
 
 TABLE = {
     "data": {"train": "train.csv", "validation": "held.csv"},
@@ -194,3 +202,210 @@ def test_a_model_without_its_run_knows_its_labels(shared_run):
     jaxtrain.load("run").export("alone", "peft")
     for place in ("run/model", "merged", "alone"):
         assert jaxtrain.load(place).summary["labels"] == ["bad", "good"]
+
+
+# The run's own rows
+
+
+def scored_on(**data):
+    Path("data").mkdir()
+    table("data/train.csv", 32, 0), table("data/test.csv", 16, 1)
+    train("runs/a", TABLE | {"data": {"train": "data/train.csv", **data}})
+
+
+@pytest.mark.parametrize(
+    ("data", "split", "file"),
+    [
+        ({"test": "data/test.csv", "validation": 0.25}, "test", "data/test.csv"),
+        ({"validation": "data/te*.csv"}, "validation", "data/test.csv"),
+        ({"validation": 0.25}, "validation", "data/train.csv"),
+    ],
+)
+def test_the_runs_own_file_is_told_from_another_of_its_name(cli, monkeypatch, data, split, file):
+    scored_on(**data)
+    expected, home = summary("runs/a")[split], Path.cwd()
+    Path("elsewhere/data").mkdir(parents=True)
+    monkeypatch.chdir("elsewhere")
+    table("data/train.csv", 32, 2), table("data/test.csv", 16, 3)
+    found = json.loads(cli("evaluate ../runs/a --json"))
+    assert (found["split"], found["loss"]) == (split, pytest.approx(expected["loss"]))
+    assert f"from {home}/data/" in cli("evaluate ../runs/a")
+
+    shutil.copyfile(file, home / file)
+    assert f"has changed, so its {split} rows are unknown" in cli("evaluate ../runs/a", 2)
+    named = json.loads(cli(f"evaluate ../runs/a {file} --json"))
+    assert named["split"] is None
+    assert named["loss"] != pytest.approx(expected["loss"])
+
+
+def test_scores_of_the_training_rows_say_so(shared_run, cli, caplog):
+    shared_run(scored_on)
+    assert "\ntrain: examples 32  loss" in cli("evaluate runs/a")
+    found, run = json.loads(cli("evaluate runs/a --json")), jaxtrain.load("runs/a")
+    odds = run.predict("data/train.csv", probabilities=True)
+    assert found.pop("split") == "train"
+    assert found["loss"] == pytest.approx(log_loss(column("data/train.csv", "label"), odds))
+    caplog.clear()
+    assert run.evaluate() == found
+    assert "scores what it trained on: data/train.csv" in caplog.text
+
+
+# Files of predictions
+
+
+def column(path, name):
+    with Path(path).open(newline="") as file:
+        return [row[name] for row in csv.DictReader(file)]
+
+
+def files():
+    return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
+
+
+def written(predictions, like=None):
+    rows = source(write_csv(Path("new.csv"), id=["+a b", "@c"], x=[1, 2]))
+    PredictionFile(Path("out.csv"), rows, like=like and Path(like)).write(
+        Path("out.csv"), [predictions]
+    )
+    return Path("out.csv").read_text().splitlines()
+
+
+def test_signs_reach_a_submission_as_they_are(cli):
+    os.chdir("tables/signs")
+    changes = {"data": {"train": "train.csv", "inputs": [*"abc"]}, "training.epochs": 10}
+    train("run", TABLE | changes)
+    truth = dict(zip(column("train.csv", "id"), column("train.csv", "label"), strict=True))
+    cli("predict run test.csv --like sample.csv --out submission.csv")
+    ids = column("sample.csv", "id")
+    assert column("submission.csv", "id") == ids
+    assert column("submission.csv", "label") == [truth[each] for each in ids]
+    cli("predict run test.csv --out plain.csv")
+    assert column("plain.csv", "prediction") == [truth[each] for each in column("test.csv", "id")]
+
+
+@pytest.mark.parametrize("label", ["-ve", "+/-", "=<", "@home", "-1 (low)"])
+def test_only_a_submission_goes_without_the_guard(label):
+    sample = write_csv(Path("sample.csv"), **{"id": ["@c", "+a b"], "-y": [0, 0]})
+    predictions = Predictions([label, "="], labels=[label, "="])
+    assert written(predictions, sample) == ["id,-y", "@c,=", f"+a b,{label}"]
+    assert written(predictions) == ["prediction", f"'{label}", "="]
+
+
+@pytest.mark.parametrize("text", ["=SUM(A1)", " @now ()", "-2+log10(5)", "+a|b!c", "=1+1"])
+def test_a_submission_holds_nothing_that_a_spreadsheet_would_run(text):
+    sample = write_csv(Path("sample.csv"), id=["+a b", "@c"], y=[0, 0])
+    with pytest.raises(UserError, match=r"a spreadsheet would run .* as a function"):
+        written(Predictions([text, "b"], labels=[text, "b"]), sample)
+    assert written(Predictions([text, "- b"]), sample) == ["id,y", f"+a b,'{text}", "@c,- b"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("predict run bad.csv --out new/deep/out.csv", "line 2"),
+        (
+            "predict run held.csv --system Hi --out new/out.csv",
+            "--system is for a model that chats",
+        ),
+        ("predict run held.csv --with run --system Hi --out new/out.csv", "not classification"),
+        ("predict run held.csv --with run --features --out new/out.csv", "cannot be averaged"),
+        ("predict run held.csv --out mine.csv", "already exists"),
+        ("predict run held.csv --like sample.csv --out mine.csv", "already exists"),
+        ("predict run bad.csv --out train.csv", "would overwrite an input"),
+        ("evaluate run bad.csv", "line 2"),
+        ("report run data --out new/page.html", "no run folder"),
+        ("report run --out mine.csv", "already exists"),
+        ("init held.csv --target absent --out new/a.yaml", "absent"),
+        ("init held.csv --out mine.csv", "already exists"),
+        ("export run --format hf --out new/model", "is for Hugging Face models"),
+        ("export run --format stablehlo --out mine.csv", "already exists"),
+    ],
+)
+def test_a_refused_command_leaves_every_file_as_it_was(shared_run, cli, line, message):
+    shared_run(two_versions)
+    write_csv(Path("bad.csv"), a=["much"], b=[1], label=["no"])
+    for name, label in (("sample.csv", "no"), ("mine.csv", "yes")):
+        Path(name).write_text("id,label\n" + "".join(f"{row},{label}\n" for row in range(16)))
+    before = files()
+    assert message in cli(line, 2)
+    assert files() == before
+
+
+def test_an_export_that_fails_leaves_no_folder(shared_run, cli, monkeypatch):
+    shared_run(two_versions)
+    before = files()
+
+    def fill_the_disk(path, content):
+        path.touch()
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "write_bytes", fill_the_disk)
+        assert "Free some room" in cli("export run --format stablehlo --out new/a.stablehlo", 1)
+        assert "Free some room" in cli("init held.csv --out new/a.yaml", 1)
+    assert files() == before
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "predict run held.csv --out out.csv",
+        "predict short held.csv --with run --out out.jsonl",
+        "evaluate run",
+    ],
+)
+def test_an_output_that_is_not_a_number_is_no_class(shared_run, cli, line):
+    shared_run(two_versions)
+    save_file({k: v * np.nan for k, v in weights("run").items()}, "run/model/model.safetensors")
+    before = files()
+    assert "held.csv, line 2: the model's output is not a finite number" in cli(line, 2)
+    assert files() == before
+
+
+def test_a_held_out_row_that_is_not_a_number_has_no_class_and_no_score(shared_run):
+    shared_run(two_versions)
+    task, rows = jaxtrain.load("run")._predictor.task, Subset(source("held.csv"), np.arange(2))
+    odds = np.array([[np.nan, np.nan], [0.2, 0.8]])
+    write_scored(Path("out.csv"), rows, ["label"], ensemble.as_predictions(task, odds))
+    assert column("out.csv", "prediction") == ["", "yes"]
+    assert ensemble.score(task, rows, odds)["accuracy"] is None
+
+
+# Prompts
+
+
+@pytest.mark.slow
+def test_predict_puts_a_system_turn_before_each_prompt(cli):
+    base = tiny_folder(Path("base"), "qwen2", hidden_size=32, initializer_range=0.5)
+    asked = ["a b", "cd"]
+    write_csv(Path("asked.csv"), prompt=asked)
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    chats = [chat(text, system="be brief") for text in asked]
+    expected = by_transformers(model, base, chats, 5)
+    assert expected != by_transformers(model, base, map(chat, asked), 5)
+
+    cli(
+        "predict base asked.csv --system 'be brief' --out a.jsonl --set generation.max_new_tokens=5"
+    )
+    lines = Path("a.jsonl").read_text().splitlines()
+    assert [json.loads(line)["prediction"] for line in lines] == expected
+    run = jaxtrain.load("base", settings={"generation.max_new_tokens": 5})
+    assert run.predict(asked, system="be brief") == expected
+    run.predict_to_file("asked.csv", "b.jsonl", system="be brief")
+    assert Path("b.jsonl").read_text().splitlines() == lines
+
+    write_jsonl(Path("chats.jsonl"), [{"messages": turns} for turns in (chat("a"), chats[0])])
+    said = cli("predict base chats.jsonl --system Hi --out c.csv", 2)
+    assert "chats.jsonl, line 2: the chat has a system turn already" in said
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen2", "t5"])
+def test_predict_refuses_an_empty_prompt(cli, family):
+    tiny_folder(Path("base"), family)
+    write_csv(Path("asked.csv"), id=[1, 2, 3], prompt=["a b", " ", "c d"])
+    line = "predict base asked.csv --out new/a.csv --set data.inputs=[prompt]"
+    assert "asked.csv, line 3: the prompt is empty" in cli(line, 2)
+    assert not Path("new").exists()
+    if family == "t5":
+        assert "--system is for a model that chats, not seq2seq" in cli(f"{line} --system Hi", 2)
