@@ -54,9 +54,15 @@ class Snapshot(RunDir):
     def of(cls, location: str | os.PathLike[str]) -> "Snapshot":
         """A run's folder, its mirror or its `model/`, at a moment when no save was landing."""
         place = local_path(os.fspath(location))
-        for _ in range(_ATTEMPTS):
+        for attempts_left in reversed(range(_ATTEMPTS)):
             before = place and _stamps_of_run(place)
-            if (folder := locate_run(location)) != place:  # It was fetched.
+            try:
+                folder = locate_run(location)
+            except JaxtrainError as error:
+                if attempts_left and isinstance(error.__cause__, FileNotFoundError):
+                    continue  # A mirror dropped an old checkpoint while it was listed.
+                raise
+            if folder != place:  # It was fetched.
                 before = _stamps_of_run(folder)
             with suppress(FileNotFoundError), writing(tempfile.gettempdir()):
                 snapshot = cls(folder)

@@ -20,6 +20,7 @@ from sklearn.metrics import log_loss
 
 import jaxtrain
 from jaxtrain import atomic
+from jaxtrain.checkpoints.remote import RemoteFolder
 from jaxtrain.data.predictions import PredictionFile, Predictions, write_scored
 from jaxtrain.data.splits import Subset
 from jaxtrain.errors import UserError
@@ -140,6 +141,21 @@ def test_commands_work_beside_a_stream_of_saves(shared_run, cli):
             if saving.done():
                 break
     saving.result()
+
+
+def test_a_mirror_that_drops_a_checkpoint_while_it_is_listed_still_loads(monkeypatch):
+    table("train.csv", 32, 0), table("held.csv", 16, 1)
+    run = train("run", TABLE | {"training.epochs": 1, "checkpoint.mirror": "mirror"})
+    scan, errors = RemoteFolder.scan, [FileNotFoundError("checkpoints/1")]
+
+    def scan_once_in_vain(remote):
+        if errors:
+            raise errors.pop()
+        return scan(remote)
+
+    monkeypatch.setattr(RemoteFolder, "scan", scan_once_in_vain)
+    assert jaxtrain.load("mirror").summary == run.summary
+    assert not errors
 
 
 def test_weights_that_are_written_over_in_place_are_refused(shared_run):
