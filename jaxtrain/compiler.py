@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -20,7 +20,8 @@ from jaxtrain.data.streams import Batch
 from jaxtrain.hardware.attention import choose_kernel, using_kernel
 from jaxtrain.hardware.chips import CHIPS, Chip, find_chip
 from jaxtrain.hardware.devices import free_host_memory, memory_limit
-from jaxtrain.hardware.precision import choose_precision, matmul_precision
+from jaxtrain.hardware.jax_internals import leave_narrow_products_at_default
+from jaxtrain.hardware.precision import choose_precision, matmul_precision, wider
 from jaxtrain.hardware.sharding import batch_sharding, make_mesh, state_shardings
 from jaxtrain.hardware.stopwatch import Stopwatch
 from jaxtrain.hardware.targets import Target, find_target
@@ -65,10 +66,15 @@ def rehearsed_target() -> Target | None:
     return find_target(name) if name else None
 
 
-def first_precision(hardware: HardwareConfig, devices: Sequence[jax.Device]) -> Precision:
-    if (target := rehearsed_target()) and hardware.precision == "auto":
-        return target.precision
-    return choose_precision(hardware.precision, devices)
+def first_precision(
+    hardware: HardwareConfig,
+    devices: Sequence[jax.Device],
+    is_table_model: bool = False,
+    target: Target | None = None,
+) -> Precision:
+    target = target or rehearsed_target()
+    of_target = target.precision if target else None
+    return choose_precision(hardware.precision, devices, is_table_model, of_target)
 
 
 @dataclass(eq=False)
@@ -173,6 +179,12 @@ class Compiler:
         limit = target.memory if setting == "auto" else min(parse_size(setting), target.memory)
         return cls(mesh, precision, kernel, target.platform, CHIPS[target.kind], limit, timed=True)
 
+    def widened(self, has_wide_range: bool) -> Self:
+        """For a model that has overflowed this one's float16, and may have a wide range to try."""
+        if wider(has_wide_range and not self.wide_range) == "float16":
+            return replace(self, wide_range=True)
+        return replace(self, precision="float32", wide_range=False, kernel="xla")
+
     @property
     def device(self) -> jax.Device:
         return self.mesh.devices.flat[0]
@@ -181,7 +193,7 @@ class Compiler:
     def tracing(self) -> Iterator[set[str]]:
         """Traces with these devices' settings. Yields what rules out the fused attention kernel."""
         with (
-            matmul_precision(self.precision),
+            matmul_precision("float32"),  # For what is float32, in a 16-bit run too.
             active_precision(self.precision),
             wide_range(self.wide_range),
             active_platform(self.platform),
@@ -224,7 +236,10 @@ class Compiler:
     ) -> tuple[Any, set[str]]:
         jitted = jax.jit(function, out_shardings=outputs, donate_argnums=donate)
         with self.stopwatch.phase("compile"), self.tracing() as obstacles:
-            return jitted.lower(*abstract(arguments, shardings_of(arguments))), obstacles
+            lowered = jitted.lower(*abstract(arguments, shardings_of(arguments)))
+            if self.precision != "float32":
+                leave_narrow_products_at_default(lowered)
+        return lowered, obstacles
 
     def close(self) -> None:
         """Drops the programs that are not yet begun, or the process would wait for them to exit."""

@@ -59,6 +59,28 @@ def is_tracer(value: Any) -> bool:
     return isinstance(value, _find("core", "Tracer") or ())
 
 
+def leave_narrow_products_at_default(lowered: Any) -> None:
+    """Takes `highest` off each product that has no float32 operand, in a lowered program.
+
+    JAX's setting cannot depend on the type. Such a product is as exact without it, and with it
+    a compiler may pass over its fastest kernels.
+    """
+    ir = _find("lib.mlir", "ir")
+
+    def visit(operation: Any) -> Any:
+        if operation.name in ("stablehlo.dot_general", "stablehlo.convolution"):
+            types = (str(operand.type.element_type) for operand in operation.operands)
+            if not any("f32" in each or "f64" in each for each in types):
+                operation.attributes["precision_config"] = default
+        return ir.WalkResult.ADVANCE
+
+    with suppress(AttributeError):
+        module = lowered.compiler_ir("stablehlo")
+        one = "#stablehlo<precision DEFAULT>"
+        default = ir.Attribute.parse(f"[{one}, {one}]", module.context)
+        module.operation.walk(visit)
+
+
 def hush_idle_cuda_plugin() -> None:
     """A CPU runtime has the GPU's packages too, and JAX logs a traceback when they find no card."""
     logging.getLogger("jax._src.xla_bridge").addFilter(_is_news)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -102,4 +102,24 @@ def _splash(inputs: Inputs, settings: Settings, interpret: bool) -> Heads:
     by_head = [x.swapaxes(1, 2) for x in (query * settings.scale, key, value)]
     # The scope's name follows each call into the compiled program, where `estimate.py` reads it.
     with jax.named_scope(f"product_flops_{product}_{'fused' if fused else 'split'}"):
-        return jax.vmap(kernel)(*by_head, splash.SegmentIds(*segments)).swapaxes(1, 2)
+        call = _over_rows if query.dtype == jnp.float32 else _in_one_pass
+        return call(kernel, *by_head, splash.SegmentIds(*segments)).swapaxes(1, 2)
+
+
+def _over_rows(kernel: Callable[..., Heads], *arguments: Any) -> Heads:
+    return jax.vmap(kernel)(*arguments)
+
+
+def _at_default_precision(function: Callable[..., Any], *arguments: Any) -> Any:
+    with jax.default_matmul_precision(None):
+        return function(*arguments)
+
+
+@jax.custom_vjp
+def _in_one_pass(*arguments: Any) -> Heads:
+    """Splash widens some of its 16-bit operands, and at `highest` each such product would take
+    six passes. The backward pass is traced later, so it needs the setting too."""
+    return _at_default_precision(_over_rows, *arguments)
+
+
+_in_one_pass.defvjp(partial(_at_default_precision, jax.vjp, _over_rows), _at_default_precision)

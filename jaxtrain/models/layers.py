@@ -12,7 +12,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxtrain.kernels.context import active_platform
+from jaxtrain.kernels.context import active_platform, active_precision
 from jaxtrain.kernels.products import dot_general
 
 
@@ -68,7 +68,7 @@ class TransformerSpec:
     embedding_scale: float = 1.0
     """Multiplies a token's vector as it enters, but not a tied output matrix."""
     wide_range: bool = False
-    """Its values come near float16's limit, so a first batch that fits is no guarantee."""
+    """Its values come near float16's limit, so it starts in the wide range."""
     query_key_norm: bool = False
     query_key_value_bias: bool = True
     key_bias: bool = True
@@ -116,8 +116,7 @@ def residual_linear(inputs: int, bias: bool, spec: TransformerSpec, rngs: nnx.Rn
 
 class LayerNorm(nnx.LayerNorm):
     def __call__(self, x: Float[Array, "*tokens width"]) -> Float[Array, "*tokens width"]:  # type: ignore[override]
-        precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
-        if active_platform.value == "cpu" or precision == "highest":
+        if active_platform.value == "cpu" or active_precision.value == "float32":
             return super().__call__(x)
         # An accelerator takes both sums as it writes `x`, and so saves a pass in each direction.
         # The precision that this loses is negligible beside that of 16-bit products.

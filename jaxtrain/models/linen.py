@@ -56,6 +56,8 @@ class LinenModel(nnx.Module):
         self.deterministic = False
         self.dtype: Any = None
         """That of the matrix layers which name none."""
+        self.in_float32 = frozenset[str]()
+        """Paths of those that do not take it."""
         module, options, is_told = _in_mode(make(), "__call__", False, jnp.ones(1, bool), inputs=1)
         _check_call(module, options)
         kinds: dict[str, type] = {}
@@ -119,7 +121,8 @@ class LinenModel(nnx.Module):
             if isinstance(layer, _MATRIX_LAYERS) and layer.dtype is None:
                 # A recurrent cell must return its memory in the type that it was given.
                 is_recurrent = isinstance(layer.parent, linen.RNNCellBase)
-                fields["dtype"] = None if is_recurrent else self.dtype
+                is_exact = is_recurrent or "/".join(layer.path) in self.in_float32
+                fields["dtype"] = None if is_exact else self.dtype
                 if fields["dtype"] is not None and _sums_in_16_bits(layer):
                     with _with_fields(layer, fields | {"promote_dtype": promote_but_bias}):
                         return call(*args, **kwargs).astype(self.dtype)

@@ -47,6 +47,9 @@ class Mode:
 
 
 class PureModel:
+    in_float32: Collection[str] = ()
+    """Paths of the matrix layers that never drop to 16 bits."""
+
     def __init__(
         self, build: Callable[[nnx.Rngs], nnx.Module], keeps_defaults: bool = False
     ) -> None:
@@ -86,6 +89,11 @@ class PureModel:
         self.buffers: Shapes = self._flatten(self._buffers)
         """State that changes without a gradient, such as BatchNorm's averages."""
 
+    @property
+    def has_wide_range(self) -> bool:
+        """Whether `wide_range` would give it more room in float16."""
+        return bool(self.layer_specs) and not self._is_wide
+
     def initialise(self, seed: UInt32[Array, ""], like: Shapes) -> Weights:
         """Fresh values of the weights in `like`. Compiled, it makes each where it will live."""
         _, params, _, _, buffers = _split(self._build(jax.random.key(seed)))
@@ -115,7 +123,9 @@ class PureModel:
             if mode.remat and isinstance(getattr(part, "remat", None), bool):
                 part.remat = True
             # Only matrix products drop to 16 bits. Norms and sums follow the float32 weights.
-            if mode.precision != "float32" and _follows_precision(part):
+            if mode.precision != "float32" and isinstance(part, LinenModel):
+                part.dtype, part.in_float32 = jnp.dtype(mode.precision), frozenset(self.in_float32)
+            elif mode.precision != "float32" and self._follows_precision(path, part):
                 part.dtype = jnp.dtype(mode.precision)
                 narrowed.append(part)
         tell_mode(module, parts.values(), mode.training, key, self._keeps_defaults)
@@ -140,6 +150,10 @@ class PureModel:
         rngs = nnx.Rngs(seed)
         quick_to_trace(rngs.default)
         return _with_arrays_as_data(self._builder(rngs))
+
+    def _follows_precision(self, path: str, part: Any) -> bool:
+        is_free = isinstance(part, _MATRIX_LAYERS) and part.dtype is None
+        return is_free and path not in self.in_float32
 
     def _replace_linears(
         self, parts: Mapping[str, Any], weights: Mapping[str, Array], wide: bool
@@ -208,10 +222,6 @@ def _with_arrays_as_data(module: nnx.Module) -> nnx.Module:
             if isinstance(value, jax.Array):
                 setattr(part, name, nnx.data(value))
     return module
-
-
-def _follows_precision(module: Any) -> bool:
-    return isinstance(module, (*_MATRIX_LAYERS, LinenModel)) and module.dtype is None
 
 
 def _split(module: nnx.Module) -> tuple[Any, ...]:

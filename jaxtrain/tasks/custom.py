@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,6 +21,8 @@ from jaxtrain.data.encoders.quantities import RawTarget
 from jaxtrain.data.sources.base import Source
 from jaxtrain.data.streams import Batch
 from jaxtrain.errors import UserError, listing
+from jaxtrain.kernels.context import active_precision
+from jaxtrain.models.float32 import giving_float32
 from jaxtrain.tasks.classification import Classification
 from jaxtrain.tasks.metrics import Averages, Metric, Scores, average
 from jaxtrain.tasks.task import ModelTraits, OnBatch, Task
@@ -103,7 +106,8 @@ class Custom(Task):
         given = {"inputs": self.inputs(batch), "mask": batch.weights > 0}
         if batch.targets is not None:
             given["targets"] = self.targets(batch)
-        result = self.user_loss(model, given)
+        with nullcontext() if active_precision.value == "float32" else giving_float32(model):
+            result = self.user_loss(model, given)
         losses, metrics = result if isinstance(result, tuple) else (result, {})
         if not isinstance(metrics, Mapping):
             raise UserError(

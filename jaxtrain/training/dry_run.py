@@ -48,7 +48,8 @@ def plan(config: Config, target: str | None) -> dict[str, Any]:
 def plan_here(config: Config) -> dict[str, Any]:
     """The summary's facts, and under `lines` the same for people."""
     devices = start_backend(config.hardware)
-    job, precision = new_job(config, len(devices)), first_precision(config.hardware, devices)
+    job = new_job(config, len(devices))
+    precision = first_precision(config.hardware, devices, job.model.reads_a_table)
     compiler = Compiler.for_devices(devices, config.hardware, precision, job.attends, timed=True)
     return _describe(job, compiler, describe(devices)) | {"estimated": False}
 
@@ -83,7 +84,7 @@ def plan_for(config: Config, name: str) -> dict[str, Any]:
 
 def target_compiler(job: Job, target: Target, devices: list[Any]) -> Compiler:
     hardware = job.config.hardware
-    precision = target.precision if hardware.precision == "auto" else hardware.precision
+    precision = first_precision(hardware, devices, job.model.reads_a_table, target)
     fused = job.attends and hardware.attention == "auto"
     kernel = _kernel_that_compiles(devices, precision) if fused else "xla"
     return Compiler.for_target(target, devices, hardware, precision, kernel)

@@ -1,9 +1,10 @@
-"""Lowers a run's programs for a TPU with JAX alone. Nothing is compiled, so no memory is known."""
+"""Lowers a run's programs for a chip with JAX alone. Nothing is compiled, so no memory is known."""
 
 import re
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
-from typing import NamedTuple
 from unittest import mock
 
 import jax
@@ -23,12 +24,26 @@ _OWNERS = {Path(fused.__file__).parents[1], Path(splash_attention.__file__).pare
 _ON_THE_CHIP = {"tpu_custom_call"}
 
 
-class Lowered(NamedTuple):
+@dataclass
+class Lowered:
     """In place of a lowered program, and of a compiled one."""
 
-    text: str
-    large_products: set[tuple[str, str]]
-    """The type of each operand, and the file that asks for the product."""
+    real: jax.stages.Lowered
+    large_products: set[tuple[str, tuple[str, ...]]]
+    """The type of each operand, and the functions that ask for the product, innermost first."""
+
+    def compiler_ir(self, dialect):
+        return self.real.compiler_ir(dialect)
+
+    @cached_property
+    def text(self):
+        return self.real.as_text()
+
+    @property
+    def precisions(self):
+        """Of each product outside a kernel: whether an operand is float32, and if it is exact."""
+        lines = re.findall(r"stablehlo\.(?:dot_general|convolution)(.*) : \((.*)\) ->", self.text)
+        return {("f32" in operands, "HIGHEST" in settings) for settings, operands in lines}
 
     def compile(self, *options):
         return self
@@ -52,47 +67,51 @@ class Lowered(NamedTuple):
 
 
 def _large_products(jaxpr):
-    """Read before lowering, in which JAX 0.7 forgets the file of all that is in a loop."""
+    """Read before lowering, in which JAX 0.7 forgets the source of all that is in a loop."""
     for equation in jaxpr.eqns:
         if equation.primitive.name in ("dot_general", "conv_general_dilated"):
             operands = [each.aval for each in equation.invars]
-            files = (Path(frame.file_name) for frame in equation.source_info.traceback.frames)
-            file = next((f.name for f in files if f.parent.parent in _OWNERS), "")
+            frames = equation.source_info.traceback.frames
+            ours = (each for each in frames if Path(each.file_name).parent.parent in _OWNERS)
+            callers = tuple(each.function_name for each in ours)
             if min(operand.size for operand in operands) >= 256:
-                yield from ((operand.dtype.name, file) for operand in operands)
+                yield from ((operand.dtype.name, callers) for operand in operands)
         elif equation.primitive.name == "pallas_call":
             types = [each.aval.dtype.name for each in equation.invars]
             floats = [name for name in types if "float" in name]
-            yield from ((name, "Splash's query, key and value") for name in floats[:3])
+            yield from ((name, ("Splash's query, key and value",)) for name in floats[:3])
+            if "HIGHEST" in str(equation.params["jaxpr"]):
+                yield "float32", ("Splash's own products",)
         else:
             for inner in jax.tree.leaves(dict(equation.params)):
                 yield from _large_products(inner) if hasattr(inner, "eqns") else ()
 
 
-class _ForTpu(Compiler):
+class _ForChip(Compiler):
     def lower(self, *arguments):
         splash, lower = fused._splash, jax.stages.Traced.lower
 
-        def for_tpu(traced):
-            text = lower(traced, lowering_platforms=("tpu",)).as_text()
-            return Lowered(text, set(_large_products(traced.jaxpr)))
+        def for_chip(traced):
+            real = lower(traced, lowering_platforms=("tpu" if self.platform == "tpu" else "cuda",))
+            return Lowered(real, set(_large_products(traced.jaxpr)))
 
         def real_splash(*given, interpret, **named):
             return splash(*given, interpret=False, **named)
 
-        # These go by the devices, which are CPUs, and would hide what a TPU is given.
+        # These go by the devices, which are CPUs, and would hide what a chip is given.
         with (
             mock.patch.object(fused, "_splash", real_splash),
             mock.patch("jaxtrain.kernels.convolution._on_cpu", lambda: False),
-            mock.patch.object(jax.stages.Traced, "lower", for_tpu),
+            mock.patch.object(jax.stages.Traced, "lower", for_chip),
         ):
             return super().lower(*arguments)
 
 
-def planned_for(name, config, loss=None):
-    """The step and the evaluator, with the shapes, precision and kernel that this TPU gets."""
+def planned_for(name, config, loss=None, **given):
+    """The step and the evaluator, with the shapes, precision and kernel that this chip gets."""
     target = TARGETS[name]
-    job = new_job(config, target.count, UserObjects(loss=loss))
+    job = new_job(config, target.count, UserObjects(loss=loss, **given))
     compiler = target_compiler(job, target, jax.devices()[: target.count])
-    kernel = preferred_kernel([target], compiler.precision) if job.attends else "xla"
-    return Planner(job, _ForTpu(**vars(compiler) | {"kernel": kernel})).choose()
+    has_splash = job.attends and target.platform == "tpu"  # cuDNN's kernel needs the GPU itself.
+    kernel = preferred_kernel([target], compiler.precision) if has_splash else "xla"
+    return Planner(job, _ForChip(**vars(compiler) | {"kernel": kernel})).choose()

@@ -22,17 +22,18 @@ WITHOUT_SPLASH = {
     **dict.fromkeys(("deberta-v2", "t5"), "a bias on the scores"),
     "vit": "its patches are no multiple of 128",
 }
-# Products that are float32 on purpose, by the file that makes them.
+# Products that are float32 on purpose, by a function that asks for them.
 IN_FLOAT32 = {
-    "modernbert": {"parts.py"},
-    "embedding": {"parts.py", "embedding.py"},
-    "t5": {"positions.py"},
-    "whisper": {"spectrogram.py"},
+    "pairs": {"ClassifierHead.__call__"},
+    "modernbert": {"pooled"},
+    "embedding": {"pooled", "_WholeStep.filled", "_WholeStep.loss"},
+    "t5": {"RelativeBias.__call__"},
+    "whisper": {"log_mel"},
 }
 # The step is the TPU's own: the CPU convolves by matrix products. Quantised weights stay narrow.
 MARKS = dict.fromkeys(("cnn", "vgg16"), "stablehlo.convolution")
 MARKS |= {"int8": "tensor<128x128xi8>", "dpo in int4": "tensor<64x128xui8>"}
-ROW_SUMS = {"splash_attention_kernel.py"}
+ROW_SUMS = {"_splash_attention", "_splash_attention_bwd"}
 """Splash's backward pass starts with a float32 dot product for each query."""
 
 
@@ -55,8 +56,13 @@ def train_step(*arguments, **named):
 def assert_suits_a_tpu(program, devices, kind):
     assert program.devices == devices
     assert program.host_calls == set()
-    wide = {file for dtype, file in program.large_products if dtype != "bfloat16"}
-    assert wide <= IN_FLOAT32.get(kind, set()) | (ROW_SUMS if "dkv" in program.splash else set())
+    allowed = IN_FLOAT32.get(kind, set())
+    wide = {callers for dtype, callers in program.large_products if dtype != "bfloat16"}
+    others = [each for each in wide if allowed.isdisjoint(each) and each[0] not in ROW_SUMS]
+    assert not others, str(others)
+    # Float32 takes six passes and bfloat16 one, but for those row sums.
+    rounded = {(True, False)} if "dkv" in program.splash else set()
+    assert program.precisions <= {(True, True), (False, False)} | rounded
     assert "bfloat16" in dict(program.large_products)
 
 
@@ -159,6 +165,12 @@ def test_a_kernel_that_is_given_float32_is_seen(tmp_path, monkeypatch):
 
     monkeypatch.setattr(fused, "_splash", widened)
     with pytest.raises(AssertionError, match="query, key and value"):
+        assert_suits_a_tpu(train_step("llama", tmp_path), 1, "llama")
+
+
+def test_a_kernel_that_multiplies_in_six_passes_is_seen(tmp_path, monkeypatch):
+    monkeypatch.setattr(fused, "_in_one_pass", fused._over_rows)
+    with pytest.raises(AssertionError, match="Splash's own products"):
         assert_suits_a_tpu(train_step("llama", tmp_path), 1, "llama")
 
 
