@@ -12,6 +12,7 @@ from jaxtrain.data.batches import Batches
 from jaxtrain.data.progress import with_progress
 from jaxtrain.data.streams import Batch
 from jaxtrain.hardware.planner import choose_evaluation_rows, peak_bytes
+from jaxtrain.hardware.precision import Float16OverflowError, fits_float16
 from jaxtrain.hardware.sharding import replicated, shard_rows, to_host
 from jaxtrain.hardware.transfers import prefetched
 from jaxtrain.models.pure_model import Mode, PureModel, Shapes, Weights
@@ -39,7 +40,8 @@ class Forward:
         """`idle_bytes` is what else each device holds, such as the optimiser's state."""
 
         def forward(weights: Weights, batch: Batch) -> Any:
-            return function(model.module(weights, Mode(precision=compiler.precision)), batch)
+            outputs = function(model.module(weights, Mode(precision=compiler.precision)), batch)
+            return outputs, fits_float16(batch.streams) if compiler.precision == "float16" else None
 
         self._forward, self._like, self._compiler, self._name = forward, weights, compiler, name
         self._room = compiler.memory_limit - idle_bytes
@@ -72,6 +74,7 @@ class Forward:
         """Each batch's outputs on the host, with their indices.
 
         Outputs are read one batch late: the devices never wait, and nothing piles up on them.
+        Raises `Float16OverflowError` rather than give what float16 has made infinite.
         """
         rows, mesh, previous = self.rows(batches), self._compiler.mesh, None
         program = self.program(batches, rows)
@@ -82,10 +85,19 @@ class Forward:
                     raise CutShortError
                 outputs = program(weights, batch)
                 if previous:
-                    yield to_host(previous[0]), previous[1]
+                    yield _read(*previous)
                 previous = outputs, indices
         if previous:
-            yield to_host(previous[0]), previous[1]
+            yield _read(*previous)
+
+
+def _read(results: Any, indices: np.ndarray) -> tuple[Any, np.ndarray]:
+    outputs, inputs_fit = to_host(results)
+    if inputs_fit is not None:
+        real = (part[indices >= 0] if part.ndim else part for part in jax.tree.leaves(outputs))
+        if not (inputs_fit and all(np.isfinite(part).all() for part in real)):
+            raise Float16OverflowError
+    return outputs, indices
 
 
 def counted(outputs: Outputs, batches: Batches, title: str) -> Outputs:

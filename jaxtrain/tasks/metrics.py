@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ import flax.struct
 import jax.numpy as jnp
 from clu import metrics
 from jaxtyping import Array, Float
+
+logger = logging.getLogger(__name__)
 
 Scores = dict[str, Any]
 """A data set's metrics, by name. One that is undefined for the data is None."""
@@ -50,6 +53,20 @@ Averages = dict[str, WeightedAverage]
 
 def merged(first: Averages, second: Averages) -> Averages:
     return {name: first[name].merge(second[name]) for name in first}  # type: ignore[misc]
+
+
+def unless_undefined(scores: Scores) -> Scores:
+    """A loss of NaN comes from outputs that are no numbers, which argmax would take for class 0."""
+    if not math.isnan(scores.get("loss") or 0):
+        return scores
+    logger.warning(
+        "Some of the model's outputs are not finite numbers, so there are no scores. Look for a "
+        "value that is far beyond those of the training data."
+    )
+    counts = {name: value for name, value in scores.items() if isinstance(value, int)}
+    return {
+        name: None for name, value in scores.items() if not isinstance(value, list | dict)
+    } | counts
 
 
 def finite_or_none(figures: Scores) -> Scores:

@@ -146,8 +146,7 @@ class CompiledStep:
     @cached_property
     def is_healthy(self) -> Program:
         def is_healthy(state: TrainState) -> jax.Array:
-            finite = all_finite((state.params, state.buffers, state.metrics["loss"]))
-            return finite & ~state.loss_scale.hopeless
+            return all_finite((state.params, state.buffers, state.metrics["loss"]))
 
         return self.compiler.compile(is_healthy, self.state, outputs=self.everywhere)
 

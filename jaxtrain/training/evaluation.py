@@ -8,7 +8,6 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxtrain.compiler import Compiler, Program
@@ -18,7 +17,6 @@ from jaxtrain.data.predictions import write_scored
 from jaxtrain.data.prompts import Prompt
 from jaxtrain.data.splits import Subset
 from jaxtrain.errors import JaxtrainError
-from jaxtrain.hardware.distributed import agree
 from jaxtrain.hardware.planner import is_out_of_memory
 from jaxtrain.inference.answerer import Answerer
 from jaxtrain.inference.forward import Forward, MustStop, counted
@@ -45,11 +43,8 @@ class Scored(NamedTuple):
 
 
 class Evaluator:
-    def __init__(
-        self, job: Job, compiler: Compiler, weights: Shapes, idle_bytes: int, on_trial: bool
-    ) -> None:
-        """`on_trial` means that it is not yet known whether this model overflows float16."""
-        self._job, self._on_trial, self._stopwatch = job, on_trial, compiler.stopwatch
+    def __init__(self, job: Job, compiler: Compiler, weights: Shapes, idle_bytes: int) -> None:
+        self._job, self._stopwatch = job, compiler.stopwatch
         forward = partial(
             Forward, model=job.model, weights=weights, compiler=compiler, idle_bytes=idle_bytes
         )
@@ -64,11 +59,9 @@ class Evaluator:
         self._saves_first = first and first.of_starting_weights
         self.answers = Answers(job, compiler, weights, idle_bytes)
 
-        self._first_step = job.data.train.select(job.order.at(0))
         splits = job.data.splits()
         peers = [s for fold in job.data.folds for s in (fold if first else [fold.validation])]
         peers += [dataset for name, dataset in splits.items() if first or name != "train"]
-        peers += [self._first_step] * (compiler.precision == "float16")
         self._batches = partial(job.task.batches, compiler=compiler, peers=peers, is_foreseen=True)
         """All that is scored shares one shape, and so one program."""
 
@@ -79,8 +72,6 @@ class Evaluator:
         scoring = [(name, self._score, self._batches(job.dataset(name))) for name in held_out]
         if self._first:
             return [("first", self._first, self._batches(s)) for s in splits.values()] + scoring
-        if self._on_trial and not scoring:
-            return [("trial", self._score, self._batches(self._first_step))]
         return scoring
 
     def start_compiling(self) -> None:
@@ -91,18 +82,6 @@ class Evaluator:
         """Waits to learn how many rows fit."""
         found = (forward.program(each, forward.rows(each)) for _, forward, each in self.passes())
         return list(dict.fromkeys(found))
-
-    def overflows(self, weights: Weights) -> bool:
-        """Whether float16 is still untested, and the first step's forward pass is not finite."""
-        if not self._on_trial:
-            return False
-        outputs = (self._first or self._score)(weights, self._batches(self._first_step))
-        parts = [
-            part[indices >= 0] if part.ndim else part
-            for batch, indices in outputs
-            for part in jax.tree.leaves(batch)
-        ]
-        return agree([not all(np.isfinite(part).all() for part in parts)])[0]
 
     def begin(self, weights: Weights, checkpoint: Path | None) -> None:
         """Before any step: does what needs the starting weights, or reads it from a checkpoint."""

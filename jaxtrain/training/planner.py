@@ -46,11 +46,8 @@ class Programs(NamedTuple):
 
 
 class Planner:
-    def __init__(
-        self, job: Job, compiler: Compiler, saved: Plan | None = None, tried_float16: bool = False
-    ) -> None:
+    def __init__(self, job: Job, compiler: Compiler, saved: Plan | None = None) -> None:
         """A `saved` plan, of an earlier command on the same machine, is followed if it fits."""
-        self._tried_float16 = tried_float16 or saved is not None
         if saved and saved.peak_bytes > compiler.memory_limit:  # Even its weights may not fit.
             _say_outgrown(saved.peak_bytes, compiler.memory_limit)
             saved = None
@@ -84,7 +81,7 @@ class Planner:
             # Another version of JAX may need more for the same program.
             if (peak := measure_or_read_error(lambda: self._measure(strategy), limit)) > limit:
                 _say_outgrown(peak, limit)
-                return Planner(self._job, self._compiler, tried_float16=True).choose()
+                return Planner(self._job, self._compiler).choose()
         model, hardware = self._job.model, self._job.config.hardware
         norms = {path for path, kind in model.modules.items() if issubclass(kind, nnx.BatchNorm)}
         return self._programs(
@@ -115,9 +112,7 @@ class Planner:
             pure = job.train_step(plan.precision, plan.remat)
             step = CompiledStep(pure, self._held(plan.scan), self._batches, plan, compiler)
             if (key := (plan.sharding, plan.scan)) not in self._evaluators:
-                on_trial = plan.precision == "float16" and self._has_fallback
-                evaluator = Evaluator(job, compiler, step.weights, step.idle_bytes, on_trial)
-                self._evaluators[key] = evaluator
+                self._evaluators[key] = Evaluator(job, compiler, step.weights, step.idle_bytes)
             self._by_strategy[strategy] = Programs(step, self._evaluators[key])
         return self._by_strategy[strategy]
 
@@ -128,13 +123,6 @@ class Planner:
         orders = [replace(job.order, examples=len(fold.train)) for fold in job.data.folds]
         totals = [Calendar.of(job.config, order.steps_per_epoch).total for order in orders]
         return max(totals, default=job.calendar.total)
-
-    @property
-    def _has_fallback(self) -> bool:
-        """Whether there is something else to try, should float16 overflow."""
-        may_widen = self._job.attends and not self._compiler.wide_range
-        is_free = self._job.config.hardware.precision == "auto"
-        return (may_widen or is_free) and not self._tried_float16
 
     def _plan(self, strategy: Strategy) -> Plan:
         # Unless a loop fixes the order, the compiler may recompute every block at once.

@@ -44,6 +44,8 @@ class Progress(BaseModel):
     evaluations_on_plateau: int = 0
     rate_reductions: int = 0
     learning_rate: float = 0.0
+    skipped_steps: int = 0
+    """Those whose gradients overflowed float16."""
     seconds: dict[str, float] = {}
 
     def is_over(self, total_steps: int) -> bool:

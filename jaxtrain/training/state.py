@@ -16,8 +16,6 @@ from jaxtrain.tasks.metrics import Averages, WeightedAverage
 
 FIRST_SCALE, SMALLEST_SCALE, LARGEST_SCALE = 2.0**15, 1.0, 2.0**24
 CALM_STEPS_TO_GROW = 1000
-HOPELESS_SKIPS = 30
-"""More overflows in a row than it takes to halve the largest scale down to the smallest."""
 
 
 class TrainState(NamedTuple):
@@ -36,6 +34,8 @@ class TrainState(NamedTuple):
     """The steps of warm-up, and of the whole run. Each command sets it, so it is never saved."""
     average: MovingAverage | None = None
     """Of the params and the buffers, with `training.ema`."""
+    overflows: Overflows | None = None
+    """In float16. Each command starts with none, so they are not saved."""
 
     @property
     def kept(self) -> Weights:
@@ -48,22 +48,26 @@ class LossScale(NamedTuple):
 
     scale: Float[Array, ""]
     streak: Int[Array, ""]
-    """Finite steps in a row if positive, overflows in a row if negative."""
+    """Finite steps in a row. Older checkpoints count overflows in it, below 0."""
 
     @classmethod
     def first(cls) -> LossScale:
         return cls(jnp.float32(FIRST_SCALE), jnp.int32(0))
 
-    @property
-    def hopeless(self) -> Bool[Array, ""]:
-        return self.streak <= -HOPELESS_SKIPS
-
     def after(self, finite: Bool[Array, ""]) -> LossScale:
-        streak = jnp.where(finite, jnp.maximum(self.streak, 0) + 1, jnp.minimum(self.streak, 0) - 1)
+        streak = jnp.where(finite, jnp.maximum(self.streak, 0) + 1, 0)
         grows = streak >= CALM_STEPS_TO_GROW
         scale = self.scale * jnp.where(finite, jnp.where(grows, 2.0, 1.0), 0.5)
         scale = jnp.clip(scale, SMALLEST_SCALE, LARGEST_SCALE)
         return LossScale(scale, jnp.where(grows, 0, streak))
+
+
+class Overflows(NamedTuple):
+    skipped: Int[Array, ""]
+    """Steps whose gradients overflowed, and lowered the loss scale."""
+    halted: Bool[Array, ""]
+    """A step has overflowed where no loss scale can help. From then on no step changes the state,
+    so the host may notice late, and still take that step again in a wider precision."""
 
 
 class MovingAverage(NamedTuple):
@@ -93,8 +97,7 @@ class StepLog(NamedTuple):
 
     metrics: Averages
     rate: Float[Array, ""]
-    hopeless: Bool[Array, ""]
-    """Whether float16 has overflowed too many times in a row to recover."""
+    overflows: Overflows | None
 
 
 def all_finite(tree: Any) -> Bool[Array, ""]:
@@ -113,7 +116,10 @@ def from_arrays(arrays: dict[str, dict[str, Any]], like: TrainState, schedule: A
     state = jax.tree.map_with_path(lambda path, _: rest[_name(path)], _plain_part(like))
     metrics = {name: _from_pair(rest[f"sums/{name}"]) for name in like.metrics}
     params, buffers = dict(arrays["params"]), dict(arrays["buffers"])
-    return state._replace(params=params, buffers=buffers, metrics=metrics, schedule=schedule)
+    none = jax.tree.map(lambda x: to_device(np.zeros((), x.dtype), x.sharding), like.overflows)
+    return state._replace(
+        params=params, buffers=buffers, metrics=metrics, schedule=schedule, overflows=none
+    )
 
 
 def restore_kept(restore: Callable[[Any], Any], like: TrainState) -> Weights:
@@ -127,7 +133,7 @@ def restore_kept(restore: Callable[[Any], Any], like: TrainState) -> Weights:
 
 
 def _plain_part(state: TrainState) -> Any:
-    return state._replace(params={}, buffers={}, metrics={}, schedule=None)  # type: ignore[arg-type]
+    return state._replace(params={}, buffers={}, metrics={}, schedule=None, overflows=None)  # type: ignore[arg-type]
 
 
 def _as_pair(average: WeightedAverage) -> Any:

@@ -10,6 +10,7 @@ step's loss, with only its own outputs differentiated, and those gradients add u
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -18,12 +19,21 @@ import optax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
 from jaxtrain.data.streams import Batch
+from jaxtrain.hardware.precision import fits_float16, matmul_precision
 from jaxtrain.models.pure_model import Mode, PureModel, Weights
 from jaxtrain.tasks.metrics import Averages, WeightedAverage, merged
 from jaxtrain.tasks.task import Comparison
 from jaxtrain.training.optimizer import rate_factor, scaled_by_layer
 from jaxtrain.training.own_optimizer import OwnOptimizer
-from jaxtrain.training.state import LossScale, MovingAverage, StepLog, TrainState, all_finite
+from jaxtrain.training.state import (
+    SMALLEST_SCALE,
+    LossScale,
+    MovingAverage,
+    Overflows,
+    StepLog,
+    TrainState,
+    all_finite,
+)
 
 Loss = Callable[[Any, Batch], tuple[Float[Array, ""], Averages]]
 """From a module and a batch to the weighted sum of the losses, and the metrics."""
@@ -76,9 +86,9 @@ class TrainStep:
             optimizer = self.optimizer.init(params)
         scale, metrics = LossScale.first(), self.no_metrics()
         average = MovingAverage.first(buffers | params) if self.ema else None
-        return TrainState(
-            jnp.int32(0), seed, rate, params, buffers, optimizer, scale, metrics, schedule, average
-        )
+        overflows = Overflows(jnp.int32(0), jnp.bool_(False)) if self._scales_loss else None
+        rest = optimizer, scale, metrics, schedule, average, overflows
+        return TrainState(jnp.int32(0), seed, rate, params, buffers, *rest)
 
     def no_metrics(self) -> Averages:
         return {name: WeightedAverage.empty() for name in self.metric_names}
@@ -140,7 +150,7 @@ class TrainStep:
 
     def log(self, state: TrainState) -> StepLog:
         rate = self.rate(state, state.step - 1)
-        return StepLog(state.metrics, rate, state.loss_scale.hopeless)
+        return StepLog(state.metrics, rate, state.overflows)
 
     def begin(self, state: TrainState) -> Accumulator:
         zeros, table = jax.tree.map(jnp.zeros_like, (state.params, self.table))
@@ -175,18 +185,12 @@ class TrainStep:
         new = state._replace(params=params, buffers=accumulator.buffers, optimizer=optimizer)
         if self.ema and state.average:
             new = new._replace(average=state.average.after(new.buffers | new.params, self.ema))
-        if self._scales_loss:
-            finite = all_finite(gradients)
-            new = jax.tree.map(lambda a, b: jnp.where(finite, a, b), new, state)
-            new = new._replace(loss_scale=state.loss_scale.after(finite))
-            metrics = jax.tree.map(
-                lambda part: jnp.where(all_finite(accumulator.metrics), part, 0), metrics
-            )
-        return new._replace(step=state.step + 1, metrics=merged(state.metrics, metrics))
+        new = new._replace(step=state.step + 1, metrics=merged(state.metrics, metrics))
+        return _unless_it_overflowed(state, new, gradients) if self._scales_loss else new
 
     def skip(self, state: TrainState) -> TrainState:
         """A step with no scored target changes nothing. Momentum would still move the weights."""
-        return state._replace(step=state.step + 1)
+        return state._replace(step=state.step + (~state.overflows.halted if state.overflows else 1))
 
     def rate(self, state: TrainState, step: Int[Array, ""]) -> Float[Array, ""]:
         return state.peak_rate * rate_factor(step, self.schedule, *state.schedule)
@@ -201,7 +205,9 @@ class TrainStep:
         if isinstance(self.optimizer, OwnOptimizer):
             updates, optimizer = self.optimizer.update(*arguments, self.rate(state, state.step))
         else:
-            directions, optimizer = self.optimizer.update(*arguments)
+            # Muon's products are large, and were designed for 16 bits.
+            with matmul_precision(self.mode.precision):
+                directions, optimizer = self.optimizer.update(*arguments)
             rate = self.rate(state, state.step)
             updates = jax.tree.map(lambda direction: rate * direction, directions)
         if self.rate_shares:
@@ -233,7 +239,25 @@ class TrainStep:
             return total / weight * scale, (changed, metrics, filled)
 
         gradients, (changed, metrics, filled) = jax.grad(objective, has_aux=True)(state.params)
+        if self._scales_loss:
+            total = jnp.where(fits_float16(batch.streams), metrics["loss"].total, jnp.inf)
+            metrics = metrics | {"loss": WeightedAverage(total, metrics["loss"].count)}
         return Accumulator(gradients, changed, metrics, jnp.int32(1), filled)
+
+
+def _unless_it_overflowed(old: TrainState, new: TrainState, gradients: Weights) -> TrainState:
+    """In float16. Gradients that are not finite skip their step, and lower the loss scale.
+    If the loss is not, or the scale can go no lower, the run halts before that step."""
+    assert old.overflows
+    finite, scale = all_finite(gradients), old.loss_scale
+    is_beyond_scaling = ~finite & (scale.scale <= SMALLEST_SCALE)
+    halted = old.overflows.halted | ~jnp.isfinite(new.metrics["loss"].total) | is_beyond_scaling
+    counted = new.step, new.metrics, scale.after(finite), old.overflows.skipped + ~finite
+    before = old.step, old.metrics, scale, old.overflows.skipped
+    step, metrics, scale, skipped = jax.tree.map(partial(jnp.where, halted), before, counted)
+    return jax.tree.map(partial(jnp.where, finite & ~halted), new, old)._replace(
+        step=step, metrics=metrics, loss_scale=scale, overflows=Overflows(skipped, halted)
+    )
 
 
 def _key(state: TrainState, microbatch: Int[Array, ""] | int) -> PRNGKeyArray:

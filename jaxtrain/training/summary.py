@@ -121,6 +121,7 @@ def summarise(
     return {
         "status": status,
         "steps": progress.step,
+        "skipped_steps": progress.skipped_steps,
         "resumed_from": resumed_from,
         "monitor": job.config.training.monitor,
         "maximize": job.maximize,

@@ -22,6 +22,7 @@ from jaxtrain.compiler import Compiler, shardings_of, total_bytes
 from jaxtrain.errors import JaxtrainError
 from jaxtrain.hardware.distributed import agree, is_main
 from jaxtrain.hardware.planner import is_out_of_memory, out_of_memory_advice
+from jaxtrain.hardware.precision import Float16OverflowError
 from jaxtrain.hardware.sharding import free, to_host
 from jaxtrain.hardware.transfers import return_freed_memory
 from jaxtrain.inference.forward import CutShortError
@@ -36,6 +37,7 @@ from jaxtrain.tasks.metrics import FAILED, Scores
 from jaxtrain.training.compile import strategy_of
 from jaxtrain.training.evaluation import Scored
 from jaxtrain.training.job import Job
+from jaxtrain.training.overflows import OverflowWatch
 from jaxtrain.training.planner import Planner
 from jaxtrain.training.profiler import Profiler
 from jaxtrain.training.progress import Journal, Progress
@@ -53,18 +55,12 @@ _TOO_BIG_TO_LOAD = (
 )
 
 
-class Float16OverflowError(Exception):
-    """The model's values do not fit in float16. Nothing has been written yet."""
-
-
 class DivergedError(JaxtrainError):
-    def __init__(self, step: int, precision: str) -> None:
-        other = ", or hardware.precision: float32" if precision == "float16" else ""
+    def __init__(self, step: int) -> None:
         super().__init__(
             f"Training diverged: the loss or the weights were not finite by step {step}. Earlier "
             "checkpoints are untouched. Try a lower optimizer.learning_rate, optimizer.clip_norm: "
-            f"1.0 or optimizer.warmup: 0.1{other}, with --restart; and look for extreme values in "
-            "the data."
+            "1.0 or optimizer.warmup: 0.1, with --restart; and look for extreme values in the data."
         )
 
 
@@ -82,12 +78,13 @@ class Trainer:
     alarms: Alarms
     reporter: Reporter | None
     journal: Journal
+    watch: OverflowWatch
 
     def __init__(
         self, job: Job, compiler: Compiler, plan: Plan | None = None, continues: bool = False
     ) -> None:
         """Makes a plan unless given one. If it `continues` a run, it loads only frozen weights."""
-        self.job, self.config, self.model = job, job.config, job.model
+        self.job, self.config, self.model, self.record = job, job.config, job.model, job.record
         self.compiler, self.stopwatch = compiler, compiler.stopwatch
         planner = Planner(job, compiler, plan)
         with _advising(_TOO_BIG_TO_LOAD):
@@ -109,24 +106,24 @@ class Trainer:
         run_dir: RunWriter,
         started: float | None = None,
         machine: dict[str, Any] | None = None,
+        began_at: int | None = None,
     ) -> int | None:
         """Trains from the folder's newest checkpoint. Returns the signal that stopped it, if any.
 
         The time limit counts from `started`. A later command on the same `machine` keeps the plan.
+        If it takes over from a trainer that overflowed, the command `began_at` an earlier step.
         """
         checkpoint, started = run_dir.checkpoints.newest(), started or time.monotonic()
         goal = {"training": self.config.training, "maximize": self.job.maximize}
         progress = Progress.model_validate((checkpoint.progress if checkpoint else {}) | goal)
-        self.run_dir, self.progress, self.resumed_from = run_dir, progress, progress.step or None
+        self.run_dir, self.progress, self.watch = run_dir, progress, OverflowWatch(progress)
+        self.resumed_from = (progress.step if began_at is None else began_at) or None
         self.validated = {}
         with _advising(out_of_memory_advice(strategy_of(self.plan))), ExitStack() as exits:
             self.state = self.start(run_dir.checkpoints, progress.step)
             exits.callback(lambda: free(self.state))
-            if self.evaluator.overflows(self.weights):
-                raise Float16OverflowError
             logger.info("%s", "\n".join(plan_lines(self.job, self.compiled)))
-            exits.callback(self.stopwatch.restart)
-            if checkpoint:
+            if checkpoint and began_at is None:
                 self.stopwatch.add(progress.seconds)
             self._recall_best()
             self._open_folder(machine)
@@ -137,6 +134,8 @@ class Trainer:
                         self._sample(self.weights, 0)
                     system = self._train()
                     run_dir.finish(self._conclude() | system, self.job.running_metrics)
+            except Float16OverflowError:
+                raise  # The run goes on.
             except BaseException as error:
                 is_signal = isinstance(error, KeyboardInterrupt | SystemExit)
                 with suppress(OSError, JaxtrainError):  # The first error is the one to report.
@@ -146,6 +145,7 @@ class Trainer:
                     failed["validation"] = progress.scores_at(run_dir.model_step(strictly=False))
                     run_dir.finish(failed, self.job.running_metrics)
                 raise
+        self.stopwatch.restart()
         return self.alarms.signal
 
     @property
@@ -219,7 +219,8 @@ class Trainer:
         changes = {"machine": machine, "plan": self.plan, "ending": self.progress.ending}
         if is_new and is_main():
             changes["base"] = source.base_identity()
-        run_dir.begin(self.job.record.model_copy(update=changes), source.keep_base, is_new=is_new)
+        self.record = self.job.record.model_copy(update=changes)
+        run_dir.begin(self.record, source.keep_base, is_new=is_new)
         held_out = self.job.data.splits().keys() & PREDICTIONS.keys()
         run_dir.results = [PREDICTIONS[s] for s in held_out if self.evaluator.keeps_predictions(s)]
         run_dir.results += [MISTAKES] * bool(held_out and self.job.task.shows_mistakes)
@@ -269,7 +270,7 @@ class Trainer:
     def _train(self) -> dict[str, Any]:
         """Until the last step, early stopping, a signal or the time limit."""
         progress, alarms, stepper = self.progress, self.alarms, self.stepper
-        calendar, reporter = self.job.calendar, self.reporter
+        calendar, reporter, first = self.job.calendar, self.reporter, progress.step
         profiler = Profiler(calendar.profile, self.run_dir.tensorboard, stepper.in_flight.drain)
 
         def announce() -> None:
@@ -282,6 +283,7 @@ class Trainer:
             reporter or nullcontext(),
             closing(profiler),
             self.stopwatch.phase("train"),
+            self._saving_if_it_overflows(),
         ):
             announce()
             if progress.evaluation_due and self._evaluate():  # The last command stopped in it.
@@ -294,6 +296,8 @@ class Trainer:
                 announce()
                 if sent.records:
                     self._log(sent)
+                if progress.step == first + 1:  # Most models that overflow do so at once.
+                    self._catch_up()
                 if calendar.evaluates(progress.step):
                     self._evaluate()
                 alarms.worked()
@@ -302,7 +306,26 @@ class Trainer:
                 is_due = calendar.saves(progress.step) or alarms.save_due
                 if is_best or is_due or progress.is_over(calendar.total) or alarms.stop:
                     self._save()
-            return {"system": reporter and reporter.system_summary()}
+        return {"system": reporter and reporter.system_summary()}
+
+    @contextmanager
+    def _saving_if_it_overflows(self) -> Iterator[None]:
+        """At the step that did, for a wider trainer. If it is time to stop, the next command's."""
+        first = self.progress.step
+        try:
+            yield
+        except Float16OverflowError:
+            self.state = self.watch.rewound(self.state)
+            if self.progress.step:
+                self._save()
+            stop = self.alarms.poll()
+            # Each command must get further, whatever its time limit.
+            if not stop or (stop == "paused" and self.progress.step == first):
+                raise
+
+    def _catch_up(self) -> None:
+        self.stepper.in_flight.drain()
+        self.watch.check(self.state)
 
     def _log(self, sent: Sent) -> None:
         """Writes a dispatch's records once the devices have caught up, when reading is free."""
@@ -311,10 +334,12 @@ class Trainer:
         def read() -> None:
             on_host, reached = to_host(logs), self.journal.now(last)
             for step, row in records.items():
-                metrics, rate, hopeless = jax.tree.map(itemgetter(row), on_host)
-                if hopeless or not np.isfinite(metrics["loss"].total):
-                    raise DivergedError(step, self.plan.precision)
-                self.journal.train_record(step, metrics, rate, reached)
+                log = jax.tree.map(itemgetter(row), on_host)
+                if self.watch.is_halted(log):
+                    return self.alarms.save_soon()  # Hosts read at their own pace, and must agree.
+                if not np.isfinite(log.metrics["loss"].total):
+                    raise DivergedError(step)
+                self.journal.train_record(step, log.metrics, log.rate, reached)
 
         self.stepper.in_flight.then(read)
         self._heed_callbacks()
@@ -322,8 +347,8 @@ class Trainer:
     def _evaluate(self) -> bool:
         """False if a stop cut it short. It is then still due when the run continues."""
         progress, training = self.progress, self.config.training
+        self._catch_up()
         progress.evaluation_due = True
-        self.stepper.in_flight.drain()
         if (scores := self._validate()) is None:
             return False
         self.alarms.worked()
@@ -356,10 +381,10 @@ class Trainer:
     def _save(self) -> None:
         """Writes a checkpoint. Keeps `model/` fresh too, in case the machine is lost."""
         progress, run_dir, best = self.progress, self.run_dir, self.progress.leader
-        self.stepper.in_flight.drain()
+        self._catch_up()
         with self.stopwatch.phase("checkpoint"):
             if not to_host(self.compiled.is_healthy(self.state)):
-                raise DivergedError(progress.step, self.plan.precision)
+                raise DivergedError(progress.step)
             progress.seconds = self.stopwatch.seconds()
             if self.reporter:
                 self.reporter.flush()
@@ -403,6 +428,7 @@ class Trainer:
         if self.config.data.augment and not alarms.stop:
             augmented = partial(self.job.task.augmented_examples, self.job.data.train)
             run_dir.write_examples("augmented.json", augmented)
+        self.watch.warn_if_many()
         status = alarms.stop or ("early_stopped" if progress.stopped_early else "finished")
         best = kept if kept and self.config.training.restore_best else progress.best
         return self._summary(status) | {
@@ -451,6 +477,8 @@ class Trainer:
         if data.validation and (task.shows_mistakes or evaluator.keeps_predictions("validation")):
             # An earlier command may have evaluated this step.
             found["validation"] = self.validated.get(step) or score("validation")
+        test = found["test"].scores if data.test else None
+        found = {split: each for split, each in found.items() if each.scores["loss"] is not None}
         for split, scored in found.items():
             if evaluator.keeps_predictions(split):
                 write = partial(evaluator.write_predictions, split, scored)
@@ -459,7 +487,7 @@ class Trainer:
             split, scored = [*found.items()][-1]
             mistakes = partial(task.mistakes, scored.collected, data.splits()[split])
             self.run_dir.write_examples(MISTAKES, mistakes)
-        return found["test"].scores if data.test else None
+        return test
 
     def _sample(self, weights: Weights, step: int) -> None:
         """Answers a few prompts for the report, unless the run has to stop."""

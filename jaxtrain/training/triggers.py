@@ -111,6 +111,10 @@ class Alarms:
         """The time limit applies only after this call, so that every command makes progress."""
         self._has_worked = True
 
+    def save_soon(self) -> None:
+        """Any one host may ask."""
+        self._last_save = -math.inf
+
     def saved(self) -> None:
         self.save_due, self._last_save = False, time.monotonic()
 

@@ -250,6 +250,7 @@ def test_a_model_that_overflows_in_float16_falls_back(tmp_path, monkeypatch, cap
         "jaxtrain.hardware.precision.native_precisions", lambda _: ["float16", "float32"]
     )
     x, y = blobs(8)
+    x = x.reshape(8, 2, 2, 1)  # Rows of numbers would be a table, and start in float32.
     assert (
         train(tmp_path / "calm", {"training.steps": 1}, train=(x, y)).summary["plan"]["precision"]
         == "float16"

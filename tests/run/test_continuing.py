@@ -527,7 +527,7 @@ def test_a_full_disk_fails_the_run_and_spares_the_last_checkpoint(tmp_path):
 def test_a_run_that_diverges_stops_with_advice_and_keeps_its_checkpoint(tmp_path, precision):
     def loss(model, batch):
         model.steps[...] = model.steps[...] + 1
-        # In float16 a skipped step leaves the counter alone, so the loss stays NaN there too.
+        # Float16 takes this for an overflow, and then float32 finds the same.
         factor = jnp.where(model.steps[...] > 5, jnp.nan, 1)
         return jnp.ones(len(batch["inputs"])) * model.weight[...] * factor, {}
 

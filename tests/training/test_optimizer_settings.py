@@ -22,7 +22,7 @@ from jaxtrain.training.state import MovingAverage, as_arrays
 from tests.hf.tiny import configured, default_task
 from tests.run.runs import assert_same_run, blobs, settings, train, train_until, weights
 from tests.training.compiled import planned
-from tests.training.test_step import batch, start
+from tests.training.test_step import STEEP, batch, start
 
 FIRST = np.random.default_rng(0).normal(0, 0.5, (4, 4, 4)).astype(np.float32)
 
@@ -204,7 +204,7 @@ def test_skipped_steps_leave_the_average_alone():
     step, state = start("float16")
     step = type(step)(**vars(step) | {"ema": 0.75})
     state, seen = state._replace(average=MovingAverage.first(state.params)), []
-    for value in (jnp.inf, 0.25, jnp.inf, 0.0):
+    for value in (STEEP, 0.25, STEEP, 0.0):
         state = step.whole(state, {}, batch(value, 9))
         seen.append(float(state.kept["weight"]))
     assert state.params["weight"] == pytest.approx(0.525)

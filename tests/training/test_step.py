@@ -20,19 +20,19 @@ pytestmark = pytest.mark.core
 
 
 class Scale(nnx.Module):
-    def __init__(self, rngs):
-        self.weight = nnx.Param(jnp.ones(()))
+    def __init__(self, precision):
+        self.weight, self.dtype = nnx.Param(jnp.ones(())), precision
 
 
 def loss(model, batch):
-    loss = average(model.weight[...] * batch.first, batch.weights)
+    weight = model.weight[...].astype(model.dtype).astype(jnp.float32)
+    loss = average(weight * batch.first, batch.weights)
     return loss.total, {"loss": loss}
 
 
 def start(precision="float32"):
-    step = TrainStep(
-        PureModel(Scale), Mode(True, precision), loss, ["loss"], optax.sgd(1.0, 0.9), "constant"
-    )
+    model = PureModel(lambda _: Scale(precision))
+    step = TrainStep(model, Mode(True, precision), loss, ["loss"], optax.sgd(1.0, 0.9), "constant")
     values = jnp.uint32(0), jnp.float32(1), jnp.array([0, 10])
     return step, step.first_state({"weight": jnp.ones(())}, {}, *values)
 
@@ -55,10 +55,30 @@ def test_microbatches_are_weighed_by_their_tokens_and_an_empty_one_changes_nothi
     assert looped.params["weight"] == pytest.approx(1 - 1.3)
 
 
-def test_an_overflowing_batch_is_skipped_and_lowers_the_scale():
+STEEP = 4.0
+"""Times the first loss scale, or half of it, this gradient is beyond float16."""
+
+
+def test_an_overflowing_loss_halts_the_state():
     step, state = start("float16")
-    skipped = step.whole(state, {}, batch(jnp.inf, 9))
-    assert (skipped.step, skipped.params["weight"]) == (1, 1)
+    halted = step.whole(state, {}, batch(jnp.inf, 9))
+    later = step.skip(step.whole(halted, {}, batch(0.25, 9)))
+    assert later.overflows == (0, True)
+    jax.tree.map(np.testing.assert_array_equal, later._replace(overflows=state.overflows), state)
+
+
+def test_gradients_that_overflow_at_the_smallest_scale_halt_it_too():
+    step, state = start("float16")
+    state = state._replace(loss_scale=LossScale(jnp.float32(1), jnp.int32(0)))
+    gathered = step.begin(state)._replace(gradients={"weight": jnp.float32(jnp.inf)})
+    after = step.apply(state, gathered)
+    assert (after.step, after.overflows) == (0, (0, True))
+
+
+def test_overflowing_gradients_are_skipped_and_lower_the_scale():
+    step, state = start("float16")
+    skipped = step.whole(state, {}, batch(STEEP, 9))
+    assert (skipped.step, skipped.params["weight"], skipped.overflows) == (1, 1, (1, False))
     assert skipped.loss_scale.scale == FIRST_SCALE / 2
     assert step.whole(skipped, {}, batch(0.25, 9)).params["weight"] == pytest.approx(0.75)
 
