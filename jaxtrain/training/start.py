@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,8 +11,8 @@ import jax
 
 from jaxtrain.checkpoints.ownership import PREDICTIONS
 from jaxtrain.checkpoints.program_folder import choose_folder, keeping_programs
-from jaxtrain.compiler import Compiler, SharedPrograms, first_precision, rehearsed_target
-from jaxtrain.config.schema import Config, HardwareConfig, Precision
+from jaxtrain.compiler import SharedPrograms, rehearsed_target
+from jaxtrain.config.schema import Config, HardwareConfig
 from jaxtrain.errors import UserError
 from jaxtrain.hardware.devices import describe, start_backend, unused_gpu
 from jaxtrain.hardware.distributed import host_count, is_main
@@ -23,7 +22,7 @@ from jaxtrain.run_dir.writer import RunWriter
 from jaxtrain.tasks import TASKS
 from jaxtrain.training.job import Job, UserObjects, check_same_run, continued_job, new_job
 from jaxtrain.training.summary import job_lines
-from jaxtrain.training.trainer import Float16OverflowError, Trainer
+from jaxtrain.training.widening import fit
 
 logger = logging.getLogger(__name__)
 
@@ -79,26 +78,9 @@ def train(
         is_later_fold = shared is not None and (config.data.fold or 1) > 1
         logger.info("%s", "\n".join(job_lines(job, layers=not is_later_fold)))
         machine, stopwatch = _describe_machine(hardware, devices), Stopwatch(began)
-        plan, continues = _saved_plan(job.record, machine), bool(run_dir.checkpoints.newest())
-
-        def fit(precision: Precision, wide_range: bool = False) -> Outcome:
-            options = {"stopwatch": stopwatch, "wide_range": wide_range, "shared": shared}
-            compiler = Compiler.for_devices(devices, hardware, precision, job.attends, **options)
-            with closing(compiler), closing(Trainer(job, compiler, plan, continues)) as trainer:
-                ready = time.monotonic()
-                signal = trainer.fit(run_dir, started, machine)
-                return Outcome(run_dir.path, signal, ready - began)
-
-        if plan:
-            return fit(plan.precision, plan.wide_range)
-        with suppress(Float16OverflowError):
-            return fit(first_precision(hardware, devices))
-        if job.attends:
-            logger.info("This model overflows float16, so its largest values will be in float32.")
-            with suppress(Float16OverflowError):
-                return fit("float16", wide_range=True)
-        logger.warning("This model overflows in float16, so it will train in float32.")
-        return fit("float32")
+        plan, options = _saved_plan(job.record, machine), {"stopwatch": stopwatch, "shared": shared}
+        signal, ready = fit(job, run_dir, devices, plan, started, machine, **options)
+        return Outcome(run_dir.path, signal, ready - began)
 
 
 def _open_devices(hardware: HardwareConfig) -> list[jax.Device]:
