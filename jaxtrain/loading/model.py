@@ -27,6 +27,7 @@ from jaxtrain.hardware.transfers import OnDevice, upload_stack
 from jaxtrain.hf.tensors import Reader, Tensor
 from jaxtrain.kernels.quantized import quantize, quantized_like
 from jaxtrain.loading.source import ModelSource
+from jaxtrain.models.float32 import number_heads, reads_a_table
 from jaxtrain.models.layers import FixedEmbedding
 from jaxtrain.models.pure_model import SCALES, Mode, PureModel, Shapes, Weights
 from jaxtrain.tasks.task import OnBatch
@@ -47,7 +48,9 @@ class Model(PureModel):
         # A run of format 1 was trained as plain `model(x)`, and must go on giving those answers.
         super().__init__(partial(source.build, encoder), keeps_defaults=encoder.format_version == 1)
         self.source, self._encoder, self._seed = source, encoder, seed
-        task = source.task
+        task, is_own = source.task, bool(source.settings.factory)
+        self.reads_a_table = reads_a_table(encoder, is_own)
+        self.in_float32 = number_heads(self.params, encoder, is_own)
         for key in source.unused_settings(encoder):
             logger.warning("%s has no effect on these inputs. Remove it.", key)
         self.trainable = self._trainable() if trains else {}
@@ -108,7 +111,9 @@ class Model(PureModel):
         """
         frozen = {  # Frozen matrices need no float32 master copy, so they take half the memory.
             path: jax.ShapeDtypeStruct(like.shape, jnp.dtype(precision))
-            if like.ndim > 1 and like.dtype == jnp.float32
+            if like.ndim > 1
+            and like.dtype == jnp.float32
+            and path.rpartition("/")[0] not in self.in_float32
             else like
             for path, like in self.frozen.items()
         }
