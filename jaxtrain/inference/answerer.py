@@ -10,6 +10,7 @@ from typing import Any, cast
 from jaxtrain.compiler import Compiler
 from jaxtrain.data.dataset import Dataset
 from jaxtrain.data.prompts import Prompt
+from jaxtrain.hardware.precision import Float16OverflowError
 from jaxtrain.inference.forward import MustStop
 from jaxtrain.inference.generator import Generator
 from jaxtrain.inference.schedule import NotFiniteError
@@ -38,6 +39,7 @@ class Answerer:
             ends = {*task.encoder.end_ids, *model.source.end_ids()}
             self.generator = Generator(module, weights, compiler, ends, idle_bytes)
         self._told: set[str] = set()
+        self._is_float16 = compiler.precision == "float16"
 
     def scored_prompts(self, dataset: Dataset) -> list[Prompt]:
         """Checked, so that a mistake is found before any time is spent."""
@@ -53,7 +55,7 @@ class Answerer:
     def __call__(
         self, weights: Weights, prompts: Sequence[Prompt], max_new_tokens: int, **options: Any
     ) -> list[str]:
-        answers = self.generator(weights, self.ids(prompts), max_new_tokens, **options)
+        answers = self._write(weights, self.ids(prompts), max_new_tokens, **options)
         return self._as_texts(prompts, answers)
 
     def answer_all(
@@ -61,7 +63,7 @@ class Answerer:
     ) -> list[str]:
         """Uses the config's settings. Warns of truncated answers, as they may go unread."""
         most, pieces = self._task.max_new_tokens, self.ids(prompts)
-        answers = self.generator(weights, pieces, most, must_stop=must_stop)
+        answers = self._write(weights, pieces, most, must_stop=must_stop)
         positions = self.generator.positions
         limits = Counter(
             f"generation.max_new_tokens, which is {most}"
@@ -87,6 +89,14 @@ class Answerer:
             return dict.fromkeys(names)
         references = [prompt.reference for prompt in prompts]
         return text_scores(names, answers, references, self._settings.answer_pattern)
+
+    def _write(self, *arguments: Any, **options: Any) -> list[list[int]]:
+        try:
+            return self.generator(*arguments, **options)
+        except NotFiniteError as error:
+            if self._is_float16:
+                raise Float16OverflowError from error
+            raise
 
     def _as_texts(self, prompts: Sequence[Prompt], answers: list[list[int]]) -> list[str]:
         prompter, pieces = self._task.prompter, iter(answers)

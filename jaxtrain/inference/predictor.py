@@ -4,10 +4,10 @@ import dataclasses
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property, partial, wraps
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
@@ -26,7 +26,7 @@ from jaxtrain.data.report import SplitReport
 from jaxtrain.data.sources.base import Source
 from jaxtrain.errors import UserError
 from jaxtrain.hardware.devices import start_backend
-from jaxtrain.hardware.precision import native_precisions
+from jaxtrain.hardware.precision import Float16OverflowError, native_precisions
 from jaxtrain.hardware.program_cache import backed_by
 from jaxtrain.inference.answerer import Answerer
 from jaxtrain.inference.forward import Forward, counted
@@ -45,11 +45,28 @@ from jaxtrain.tasks.task import FirstPass, OnBatch, Outputs, Task, in_order
 logger = logging.getLogger(__name__)
 
 _OUTPUTS_AT_ONCE = 2**22
-_IN_FLOAT32 = "It may overflow float16, so try --set hardware.precision=float32."
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 class _ChangedError(Exception):
     """Stops reading data that is not the run's, before its rows cause other errors."""
+
+
+def _widening(method: _Method) -> _Method:
+    """If float16 overflows, the predictor takes a wider precision, and the method runs again."""
+
+    @wraps(method)
+    def run(self: "Predictor", *arguments: Any, **named: Any) -> Any:
+        while True:
+            try:
+                return method(self, *arguments, **named)
+            except Float16OverflowError:
+                self.release()
+                self.compiler = self.compiler.widened(self.model.has_wide_range)
+                self._forwards, self._weights = {}, {}
+                vars(self).pop("_answerer", None)
+
+    return cast(_Method, run)
 
 
 class Predictor:
@@ -128,6 +145,7 @@ class Predictor:
         except _ChangedError:
             return None
 
+    @_widening
     def evaluate(self, data: Source | Dataset) -> Scores:
         refuse_weights(data)
         dataset, counts = (data, {}) if isinstance(data, Dataset) else self.encode(data, True)
@@ -137,15 +155,7 @@ class Predictor:
                 dataset = first.dataset(dataset, self._as_it_started(first, dataset))
             outputs = self.task.collect(self._forward(self.task.outputs, dataset), dataset)
             written = self._answerer.score(self._ready_for(prompts), prompts) if prompts else {}
-        scores = self.task.evaluate(outputs, dataset) | written | counts
-        if self._may_overflow and scores.get("loss", 0) is None:
-            logger.warning("The loss is not a finite number. %s", _IN_FLOAT32)
-        return scores
-
-    @property
-    def _may_overflow(self) -> bool:
-        """Only without a run, since training has already found a precision that works."""
-        return self._run_dir is None and self.compiler.precision == "float16"
+        return self.task.evaluate(outputs, dataset) | written | counts
 
     def predict(self, source: Source, *, features: bool = False) -> Iterator[Predictions]:
         """For consecutive blocks of rows, so that memory does not grow with rows times classes."""
@@ -160,7 +170,7 @@ class Predictor:
         if task.generates:
             prompts = _warning_of_gaps(list(task.prompter.read(source)))
             with backed_by(self.program_folder):
-                yield Predictions(self._answerer.answer_all(self._ready_for(prompts), prompts))
+                yield Predictions(self._answer_all(prompts))
             return
         yield from self.predict_encoded(self.encode(source, targets=False)[0], features)
 
@@ -173,6 +183,10 @@ class Predictor:
                 if features and not task.predicts_features:
                     found = dataclasses.replace(found, features=run(task.features))
                 yield found
+
+    @_widening
+    def _answer_all(self, prompts: Sequence[Prompt]) -> list[str]:
+        return self._answerer.answer_all(self._ready_for(prompts), prompts)
 
     def _as_it_started(self, first: FirstPass, dataset: Dataset) -> np.ndarray:
         """A first pass's outputs, from the model that the run started with."""
@@ -213,6 +227,7 @@ class Predictor:
         edges = np.unique([*np.searchsorted(rows, rows[firsts]), len(rows)])
         return (dataset.select(np.arange(start, end)) for start, end in pairwise(edges))
 
+    @_widening
     def _finite_outputs(self, block: Dataset, whole: Dataset, function: OnBatch) -> Any:
         outputs = in_order(self._forward(function, block, whole))
         for part in jax.tree.leaves(outputs):
@@ -221,13 +236,13 @@ class Predictor:
                 assert source is not None
                 is_by_token = self.task.outputs_at != "example"
                 rows = np.repeat(rows, block.lengths() if is_by_token else len(bad) // len(rows))
-                fix = "Look for a value that is far beyond those of the training data."
                 raise UserError(
                     f"{source.locate(int(rows[bad.argmax()]))}: the model's output is not a finite "
-                    f"number. {_IN_FLOAT32 if self._may_overflow else fix}"
+                    "number. Look for a value that is far beyond those of the training data."
                 )
         return jax.tree.map(lambda part: self.encoder.inputs.by_row(part, block), outputs)
 
+    @_widening
     def generate(
         self, asked: Mapping[str, Any], system: str | None, most: int, seed: int, **sampling: Any
     ) -> list[str]:

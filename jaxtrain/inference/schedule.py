@@ -20,8 +20,8 @@ from jaxtrain.models.generation import NOT_FINITE, STEPS, Sampler, Texts
 class NotFiniteError(JaxtrainError):
     def __init__(self) -> None:
         super().__init__(
-            "The model's output is not a finite number, so it cannot write. If it ran in float16, "
-            "train it with hardware.precision: float32."
+            "The model's output is not a finite number, so it cannot write. If its training "
+            "diverged, train it again with a lower optimizer.learning_rate."
         )
 
 
