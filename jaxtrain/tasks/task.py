@@ -46,7 +46,7 @@ from jaxtrain.hf.trained_head import TrainedHead
 from jaxtrain.kernels.images import blended
 from jaxtrain.models.parts import Network
 from jaxtrain.tasks.changes import changed_streams, changed_target
-from jaxtrain.tasks.metrics import Averages, Metric, Scores, finite_or_none
+from jaxtrain.tasks.metrics import Averages, Metric, Scores, finite_or_none, unless_undefined
 from jaxtrain.tasks.optional_metrics import check_names
 from jaxtrain.tasks.own_metrics import OwnMetric, directions, own_metrics
 
@@ -432,7 +432,8 @@ class Task(ABC):
     def evaluate(self, outputs: Any, dataset: Dataset) -> Scores:
         # A diverged model, or a class with no example, gives nulls and not warnings.
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-            return {"examples": len(dataset)} | finite_or_none(self.score(outputs, dataset))
+            scores = unless_undefined(self.score(outputs, dataset))
+        return {"examples": len(dataset)} | finite_or_none(scores)
 
     def predict(self, dataset: Dataset, run: Callable[[OnBatch], Any]) -> Predictions:
         """One for each row that `dataset` comes from. `run` gives a function's outputs for it."""
