@@ -279,7 +279,7 @@ class HardwareConfig(Section):
     platform: Literal["auto", "cpu", "gpu", "tpu"] = "auto"
     """`auto` takes a TPU, then a GPU, then the CPU. Naming one that is absent is an error."""
     precision: Literal["auto"] | Precision = "auto"
-    """`auto` is bfloat16 where it is native, float16 on older GPUs, and float32 on the CPU."""
+    """`auto` is bfloat16 where native, float16 on older GPUs, and float32 for tables and CPUs."""
     sharding: Literal["auto", "data", "fsdp"] = "auto"
     """`data` copies the model to each device; `fsdp` splits it between them."""
     tensor_parallel: PositiveInt = 1
