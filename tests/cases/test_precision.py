@@ -33,8 +33,10 @@ from tests.run.runs import (
     train,
     train_until,
     weights,
+    write_config,
 )
 from tests.run.test_accelerator_path import rehearsing
+from tests.run.test_processes import on_two_hosts
 
 STEPS, BATCH = 12, 8
 HALF = {"hardware.precision": "float16", "training.batch_size": BATCH, "training.steps": STEPS}
@@ -142,6 +144,16 @@ def test_a_sharded_run_that_widens_still_knows_its_starting_weights(tmp_path):
     run = train(tmp_path / "run", changes, devices=8, train=spiked(7, 70_000))
     assert run.summary["plan"]["precision"] == "float32"
     assert json.loads((run.folder / "run.json").read_text())["base"]
+
+
+@pytest.mark.slow
+def test_two_hosts_widen_at_the_same_step(tmp_path):
+    np.savez("rows.npz", **dict(zip("xy", spiked(7, 70_000), strict=True)))
+    changes = HALF | {"data.train": "rows.npz", "optimizer.name": "adam", "training.steps": 200}
+    on_two_hosts(write_config(tmp_path, settings("run", changes)), [tmp_path] * 2)
+    found = summary("run")
+    assert (found["status"], found["plan"]["precision"]) == ("finished", "float32")
+    assert saved_steps("run") == [7, 200]
 
 
 def test_an_overflow_that_tanh_hides_widens_too(tmp_path):
