@@ -116,11 +116,7 @@ def score(task: Task, source: Source, numbers: Numbers) -> Scores:
     targets = np.concatenate([np.asarray(p["targets"]) for p in task.encoder.targets(source)])
     dataset = Dataset.of({"targets": targets}, source)
     outputs = task.collect([(task.outputs_for(numbers), dataset.examples)], dataset)
-    scores = task.evaluate(outputs, dataset)
-    if np.isnan(numbers).any():  # Such a row has been counted as a class.
-        figures = (name for name in scores if not isinstance(scores[name], dict | list))
-        return dict.fromkeys(figures) | {"examples": len(dataset)}
-    return scores
+    return task.evaluate(outputs, dataset)
 
 
 def _outputs(task: Task) -> list[str]:
