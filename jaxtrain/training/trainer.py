@@ -477,17 +477,16 @@ class Trainer:
         if data.validation and (task.shows_mistakes or evaluator.keeps_predictions("validation")):
             # An earlier command may have evaluated this step.
             found["validation"] = self.validated.get(step) or score("validation")
-        test = found["test"].scores if data.test else None
-        found = {split: each for split, each in found.items() if each.scores["loss"] is not None}
         for split, scored in found.items():
             if evaluator.keeps_predictions(split):
                 write = partial(evaluator.write_predictions, split, scored)
                 self.run_dir.write_predictions(split, write)
-        if task.shows_mistakes and found:
-            split, scored = [*found.items()][-1]
+        finite = [pair for pair in found.items() if pair[1].scores["loss"] is not None]
+        if task.shows_mistakes and finite:
+            split, scored = finite[-1]
             mistakes = partial(task.mistakes, scored.collected, data.splits()[split])
             self.run_dir.write_examples(MISTAKES, mistakes)
-        return test
+        return found["test"].scores if data.test else None
 
     def _sample(self, weights: Weights, step: int) -> None:
         """Answers a few prompts for the report, unless the run has to stop."""

@@ -1,5 +1,6 @@
 """Sixteen bits must not change an answer, or drop a step in silence."""
 
+import csv
 import json
 import signal
 
@@ -270,7 +271,11 @@ def test_nan_never_becomes_a_class_or_a_score(tmp_path, caplog):
     scores = run.summary["validation"]
     assert scores.pop("examples") == len(x) and set(scores.values()) == {None}
     assert "not finite numbers, so there are no scores" in caplog.text
-    assert not [*run.folder.glob("*.csv"), *run.folder.glob("mistakes*")]
+    *_, sound, undefined = csv.DictReader(
+        (run.folder / "validation_predictions.csv").read_text().splitlines()
+    )
+    assert sound["prediction"] and not undefined["prediction"]
+    assert not [*run.folder.glob("mistakes*")]
     with on_devices(1), pytest.raises(jaxtrain.UserError, match="not a finite number"):
         run.predict(bad[0])
 
