@@ -43,6 +43,12 @@ def require_jax_and_flax() -> None:
             raise _mismatch(f"are too old: jaxtrain needs {name} {oldest} or later")
 
 
+@cache
+def tracing_libraries() -> str:
+    """The versions that decide how a user's code is traced."""
+    return ", ".join(f"{name} {_version(name)}" for name in ("jaxtrain", "jax", "flax", "optax"))
+
+
 def _mismatch(problem: str, suspects: Sequence[str] = ()) -> JaxtrainError:
     jax, flax = _version("jax"), _version("flax")
     if jax in TESTED:  # It stays, since an accelerator's libraries match it.

@@ -1,25 +1,25 @@
 """Finds the source of the model that a config, or a saved model, describes."""
 
+import filecmp
 import hashlib
-import importlib
 import logging
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from jaxtrain.atomic import replacing_folder
-from jaxtrain.checkpoints.ownership import sealed_weights
 from jaxtrain.config.cache import cache_folder, mark_used, prune
 from jaxtrain.config.model import ModelConfig, Rounding
 from jaxtrain.config.schema import Config
 from jaxtrain.data.encoders.encoder import Encoder
 from jaxtrain.errors import UserError
 from jaxtrain.hf.adapter import ADAPTER_WEIGHTS, Adapter, merge_adapter
-from jaxtrain.hf.files import ADAPTER_CONFIG, ModelFiles
+from jaxtrain.hf.files import ADAPTER_CONFIG, CONFIG, ModelFiles
 from jaxtrain.hf.peft_adapter import KEPT_CONFIG, PeftAdapter
 from jaxtrain.hf.pretrained import Pretrained
+from jaxtrain.loading.factory import import_factory
 from jaxtrain.loading.hugging_face import AdaptedModel, HuggingFaceModel, adapter_identity
+from jaxtrain.loading.identity import is_base_of, is_start_of
 from jaxtrain.loading.native import NativeModel
 from jaxtrain.loading.own import Build
 from jaxtrain.loading.source import ModelSource, hash_files
@@ -84,8 +84,14 @@ def starting_source(config: Config, factory: Build | None, run_dir: RunDir) -> M
     first = run_dir.record()
     kept = run_dir.base if run_dir.base.is_dir() and not run_dir.lost_base else None
     source = find_source(config, factory, kept, first.revision, first.rounding)
-    is_pinned = kept or first.revision or not config.model.pretrained
-    return source if is_pinned or source.base_identity() == first.base else None
+    if not config.model.pretrained or is_start_of(first, source, is_own_copy=bool(kept)):
+        return source
+    if kept:
+        raise UserError(
+            f"{kept} holds other weights than the run started from. Put its own back; or move it "
+            "away, and the training command copies model.pretrained again."
+        )
+    return None
 
 
 def may_be_own_run(pretrained: object, output: object) -> bool:
@@ -106,7 +112,7 @@ def saved_source(folder: Path, factory: Build | None) -> ModelSource:
     if not card.model.lora:
         return HuggingFaceModel(task, card.model, Pretrained.open(folder))
     adapter = Adapter(folder)
-    return HuggingFaceModel(task, card.model, base_of(adapter), adapter)
+    return HuggingFaceModel(task, card.model, base_of(adapter, thoroughly=False), adapter)
 
 
 def whole_model(files: ModelFiles) -> Pretrained:
@@ -114,50 +120,36 @@ def whole_model(files: ModelFiles) -> Pretrained:
     return _merged_peft(PeftAdapter.open(files)) if files.is_adapter else Pretrained.of(files)
 
 
-def base_of(adapter: Adapter) -> Pretrained:
-    if adapter.base_revision is None:
-        # The adapter names its base by an absolute path, which goes stale when the run is moved.
-        run, named = RunDir(adapter.folder.absolute().parent), Path(adapter.base_name)
-        is_stale = not (named.is_dir() and _may_be_base(named, adapter))
-        is_in_run = run.has_record and adapter.folder.absolute() == run.model
-        is_unverifiable = adapter.base_weights is None  # Format 1 left no way to tell it is stale.
-        if run.base.is_dir() and (
-            is_in_run or is_unverifiable or (is_stale and _may_be_base(run.base, adapter))
-        ):
-            return Pretrained.open(run.base)
-        if is_stale and named.is_dir():
-            raise UserError(
-                f"{adapter.folder} was trained on other weights than {named} now holds. Export it "
-                f"again from its own run, or correct the path in its {ADAPTER_CONFIG}."
-            )
+def base_of(adapter: Adapter, thoroughly: bool = True) -> Pretrained:
+    """The model that it was trained on. Unless `thoroughly`, that is known by a sample."""
+    # The adapter names a local base by an absolute path, which goes stale when the run is moved.
+    beside, named = RunDir(adapter.folder.absolute().parent).base, Path(adapter.base_name)
     own = ModelFiles(str(adapter.folder), adapter.folder, None)
-    return Pretrained.open(adapter.base_name, adapter.base_revision).with_tokenizer_of(own)
+    folders = [named, beside] if _is_copied_from(named.parent, adapter) else [beside, named]
+    if beside.resolve() == named.resolve():
+        folders = [beside]
+    folders = [each for each in folders if not adapter.base_revision and (each / CONFIG).is_file()]
+    for place in [*map(str, folders)] or [adapter.base_name]:
+        try:
+            base = Pretrained.open(place, adapter.base_revision)
+            if is_base_of(adapter, base, thoroughly):
+                return base if place == str(beside) else base.with_tokenizer_of(own)
+        except UserError:  # An unrelated folder may hold anything.
+            if len(folders) < 2:
+                raise
+    found = " or ".join(map(str, folders)) or named
+    raise UserError(
+        f"{adapter.folder} was trained on other weights than {found} now holds. Put its base "
+        f"back, or correct the path in its {ADAPTER_CONFIG}."
+    )
 
 
-def _may_be_base(folder: Path, adapter: Adapter) -> bool:
-    found = sealed_weights(folder)
-    return not (found and adapter.base_weights) or found == adapter.base_weights
-
-
-def import_factory(name: str) -> Build:
-    """`module:function` or `file.py:function`, looked for from the working folder."""
-    where, _, function = name.rpartition(":")
-    path = Path(where)
-    folder, module = (path.parent, path.stem) if path.suffix == ".py" else (Path(), where)
-    if str(folder.absolute()) not in sys.path:
-        sys.path.insert(0, str(folder.absolute()))
-    try:
-        found = getattr(importlib.import_module(module), function, None) if module else None
-    except ModuleNotFoundError as error:
-        if not f"{module}.".startswith(f"{error.name}."):
-            raise  # The user's module is there, and lacks something of its own.
-        found = None
-    if not callable(found):
-        raise UserError(
-            f"Cannot find the factory {name}. Write it as module:function, and run the command in "
-            "the folder that holds the module."
-        )
-    return found
+def _is_copied_from(run: Path, adapter: Adapter) -> bool:
+    """Format 1 recorded nothing of its base, but the run that it names may still be there."""
+    home, theirs = RunDir(adapter.folder.absolute().parent), RunDir(run).model / ADAPTER_WEIGHTS
+    if (home.has_record and home.model == adapter.folder.absolute()) or not theirs.is_file():
+        return False
+    return filecmp.cmp(theirs, adapter.folder / ADAPTER_WEIGHTS)
 
 
 def _factory_for(card: ModelCard, given: Build | None) -> Build | None:

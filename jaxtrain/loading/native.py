@@ -17,7 +17,7 @@ from jaxtrain.errors import UserError
 from jaxtrain.hf.files import WEIGHTS
 from jaxtrain.hf.tensors import Reader, Tensor, open_tensors, write_tensors
 from jaxtrain.loading.own import Build, Spec, build_own, check_builder
-from jaxtrain.loading.source import ModelSource, hash_files
+from jaxtrain.loading.source import ModelSource, hash_files, sample_weights
 from jaxtrain.models.built_in import VGG16_STAGES, cnn, gpt, lstm, mlp
 from jaxtrain.models.pure_model import Shapes
 from jaxtrain.models.resnet import resnet18, resnet50
@@ -111,6 +111,9 @@ class NativeModel(ModelSource):
 
     def base_identity(self) -> str | None:
         return hash_files([self._start / WEIGHTS]) if self._start else None
+
+    def base_sample(self) -> str | None:
+        return sample_weights([self._start / WEIGHTS]) if self._start else None
 
     def keep_base(self, folder: Path) -> None:
         if self._start:

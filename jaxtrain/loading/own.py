@@ -13,6 +13,7 @@ from jaxtrain.data.encoders.base import InputEncoder
 from jaxtrain.data.encoders.encoder import Encoder
 from jaxtrain.errors import UserError
 from jaxtrain.models.linen import LinenModel
+from jaxtrain.models.parts import quick_to_trace
 
 _FOREIGN = {"torch": "PyTorch", "keras": "Keras", "tf_keras": "Keras", "tensorflow": "TensorFlow"}
 
@@ -79,6 +80,8 @@ def build_own(build: Build, encoder: Encoder, rngs: nnx.Rngs) -> nnx.Module:
         example = encoder.inputs.each(lambda part: jnp.zeros((1, *part.shape), _dtype(part)))
         return LinenModel(lambda: _call(build, signature, spec, nnx.Rngs(0)), example, rngs)
     if isinstance(module, nnx.Module):
+        for stream in [node for _, node in nnx.iter_graph(module) if type(node) is nnx.RngStream]:
+            quick_to_trace(stream)
         return module
     kind = module if isinstance(module, type) else type(module)
     _refuse_foreign(kind, f"{_name(build)} returned")

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, field_validator
 
 from jaxtrain.checkpoints.ownership import RECORD
 from jaxtrain.config.model import ModelConfig, Rounding
@@ -18,6 +18,8 @@ CARD = "jaxtrain.json"
 
 Status = Literal["running", "finished", "early_stopped", "paused", "interrupted", "failed"]
 Format = TypeVar("Format", bound=BaseModel)
+Rows = dict[str, tuple[tuple[int, ...], str]]
+"""The shape and type of one example, for each stream and for `targets`."""
 
 
 class Plan(BaseModel):
@@ -45,6 +47,23 @@ class Evaluation(BaseModel):
     metrics: dict[str, Any]
 
 
+class Fingerprint(BaseModel):
+    """What a part of the user's code computes. `loading/probe.py` takes and compares these."""
+
+    arrays: str
+    """A hash of the names and shapes of its weights or state."""
+    trace: str
+    """A hash of its program."""
+    operations: str
+    """A hash of how often that has each operation."""
+    constants: list[float]
+    setup: str
+    """The versions and devices that it was traced with."""
+    rows: Rows
+    numbers: list[list[float]] | None = None
+    """Of its trials, which run after the start. So `model/` has them, and `run.json` does not."""
+
+
 class RunRecord(BaseModel):
     """`run.json`: what a run was started with, so that a later command can tell it from another."""
 
@@ -58,11 +77,13 @@ class RunRecord(BaseModel):
     """Each split's fingerprint."""
     base: str | None = None
     """Identifies the starting weights."""
+    base_sample: str | None = None
+    """The same from a sample of them, which is quick enough for every start."""
     rounding: Rounding = "nearest"
     """How an earlier run's adapter was merged into them. Only the same way gives `base` again."""
     revision: str | None
-    code: dict[str, str]
-    """Hashes of the user's own model and loss."""
+    code: dict[str, Fingerprint]
+    """Of each part of the user's own."""
     total_steps: int
     warmup_steps: int
     caches_features: bool
@@ -71,6 +92,13 @@ class RunRecord(BaseModel):
     """Reused for as long as `machine` stays the same."""
     ending: Evaluation | None = None
     """Where it ended off the evaluation schedule with its best weights, before it grew."""
+
+    @field_validator("code", mode="before")
+    @classmethod
+    def _without_text_hashes(cls, code: Any) -> Any:
+        """Format 1 hashed the source, which says nothing of what it computes."""
+        is_text = isinstance(code, dict) and any(isinstance(part, str) for part in code.values())
+        return {} if is_text else code
 
     @property
     def has_own_optimizer(self) -> bool:
@@ -98,6 +126,8 @@ class ModelCard(BaseModel):
     text_metrics: list[str] = []
     metrics: list[str] = []
     """The others that the config names, but for the user's own."""
+    base_sample: str | None = None
+    code: dict[str, Fingerprint] = {}
 
     @classmethod
     def of(

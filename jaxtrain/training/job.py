@@ -1,15 +1,13 @@
 """Everything about a run that is settled before a device is used: config, data, model, length."""
 
-import hashlib
-import inspect
 import logging
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 import optax
@@ -25,12 +23,15 @@ from jaxtrain.data.prepare import PreparedData, prepare
 from jaxtrain.data.recipe import SPLITS
 from jaxtrain.data.sources.iterables import WHY_IT_VARIES, ReadOnce
 from jaxtrain.errors import UserError
-from jaxtrain.loading.find import import_factory, starting_source
+from jaxtrain.loading.factory import import_factory
+from jaxtrain.loading.find import starting_source
+from jaxtrain.loading.identity import code_changes, data_changes
 from jaxtrain.loading.model import Model
+from jaxtrain.loading.own_code import OwnCode, rows_of
 from jaxtrain.loading.source import ModelSource
 from jaxtrain.models.pure_model import Mode
 from jaxtrain.run_dir.folder import RunDir
-from jaxtrain.run_dir.formats import RunRecord
+from jaxtrain.run_dir.formats import Fingerprint, ModelCard, RunRecord
 from jaxtrain.tasks import TASKS
 from jaxtrain.tasks.metrics import Metric
 from jaxtrain.tasks.optional_metrics import check_names
@@ -38,11 +39,10 @@ from jaxtrain.tasks.task import Comparison, FirstPass, Task
 from jaxtrain.training.flops import flops_per_example
 from jaxtrain.training.optimizer import build_optimizer, rate_shares, warmup_steps
 from jaxtrain.training.own_model import check_habits
-from jaxtrain.training.own_optimizer import OwnOptimizer, check_form, describe_change, try_out
+from jaxtrain.training.own_optimizer import OwnOptimizer, check_form, try_out
 from jaxtrain.training.progress import Callback
 from jaxtrain.training.same_run import (
     check_data_beside,
-    data_changes,
     first_device_count,
     refusal,
     refuse_shorter,
@@ -59,15 +59,25 @@ _MOST_CACHED_EXAMPLES = 500_000
 """Their features stay in host memory: 1.5 GB at a width of 768."""
 
 
-class UserObjects(NamedTuple):
+@dataclass(frozen=True)
+class UserObjects:
     """What a caller in Python gives beside the config."""
 
     factory: Callable[..., Any] | None = None
     loss: Callable[..., Any] | None = None
-    splits: Mapping[str, object] = {}
+    splits: Mapping[str, object] = field(default_factory=dict)
     optimizer: Callable[[Any], optax.GradientTransformation] | None = None
-    metrics: Mapping[str, Callable[..., Any]] = {}
+    metrics: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     callbacks: Sequence[Callback] = ()
+    _imported: dict[str, Callable[..., Any]] = field(default_factory=dict)
+
+    def factory_for(self, config: Config) -> Callable[..., Any] | None:
+        """One that the config names is imported once, so an edit never reaches a later fold."""
+        if self.factory or not (named := config.model.factory):
+            return self.factory
+        if named not in self._imported:
+            self._imported[named] = import_factory(named)
+        return self._imported[named]
 
 
 @dataclass(frozen=True)
@@ -81,6 +91,12 @@ class Job:
     calendar: Calendar
     record: RunRecord
     given: UserObjects
+    code: OwnCode
+
+    @cached_property
+    def base_sample(self) -> str | None:
+        """A hub model has been downloaded by the time that this is asked for."""
+        return self.record.base_sample or self.model.source.base_sample()
 
     @property
     def attends(self) -> bool:
@@ -170,7 +186,7 @@ def new_job(
     config = resolve(asked, first_device_count(siblings) or device_count)
     given = _checked(asked, given)
     source = source_beside(config, given.factory, start, siblings)
-    data, model, task, metrics, order, calendar = _assemble(
+    data, model, task, metrics, order, calendar, code = _assemble(
         config, source, given, check=partial(check_data_beside, config, siblings)
     )
     for warning in rows_seen_before(config, data, start or config.model.pretrained):
@@ -184,12 +200,12 @@ def new_job(
         data=data.fingerprints,
         rounding="stochastic",
         revision=model.source.revision,
-        code=_code_hashes(config, model, given),
+        code=code.fingerprints(),
         total_steps=calendar.total,
         warmup_steps=warmup_steps(config.optimizer, calendar.total),
         caches_features=_can_cache_features(model, task, len(data.train), calendar),
     )
-    return Job(config, data, model, task, metrics, order, calendar, record, given)
+    return Job(config, data, model, task, metrics, order, calendar, record, given, code)
 
 
 def continued_job(asked: Config, device_count: int, given: UserObjects, run_dir: RunDir) -> Job:
@@ -206,16 +222,17 @@ def continued_job(asked: Config, device_count: int, given: UserObjects, run_dir:
                 changes.append(WHY_IT_VARIES)
             raise refusal(asked.output, changes)
 
-    data, model, task, metrics, order, calendar = _assemble(
+    data, model, task, metrics, order, calendar, code = _assemble(
         config, source, given, _trained_with(run_dir), refuse_other
     )
     refuse_shorter(asked.output, first.total_steps, calendar.total)
-    code = _code_hashes(config, model, given)
-    if change := describe_change(first.code.get("optimizer"), code.get("optimizer")):
-        raise refusal(asked.output, [change])
-    changed = {"config": config, "total_steps": calendar.total, "code": code}
+    before = _with_numbers(first.code, run_dir)
+    if changes := code_changes(before, code):
+        raise refusal(asked.output, changes)
+    code.keep_numbers(before)
+    changed = {"config": config, "total_steps": calendar.total, "code": code.fingerprints()}
     record = first.model_copy(update=changed)
-    return Job(config, data, model, task, metrics, order, calendar, record, given)
+    return Job(config, data, model, task, metrics, order, calendar, record, given, code)
 
 
 def check_same_run(
@@ -252,7 +269,7 @@ def _assemble(
     given: UserObjects,
     encoder: Encoder | Literal[1, 2] = 2,
     check: Callable[[dict[str, str]], None] = lambda fingerprints: None,
-) -> tuple[PreparedData, Model, Task, Mapping[str, Metric], ExampleOrder, Calendar]:
+) -> tuple[PreparedData, Model, Task, Mapping[str, Metric], ExampleOrder, Calendar, OwnCode]:
     """`encoder` is that of a run that continues, or else the format in which to fit one."""
     source.task.check(config, given.loss)
     for key in ("quantize", "pooling"):
@@ -272,10 +289,16 @@ def _assemble(
     _check_monitor(config, metrics)
     for warning in _unused_settings(config, model, given):
         logger.warning("%s", warning)
-    if source.settings.factory:
-        check_habits(model, task, task.batches(data.train).two_rows())
+    code = OwnCode()
+    if source.settings.factory or given.loss:
+        batch = task.batches(data.train).two_rows()
+        code = OwnCode.of(model, task, rows_of(batch))
+        if source.settings.factory:
+            check_habits(model, task, batch, code)
+    if given.optimizer:
+        code.probes["optimizer"] = try_out(given.optimizer, model.trainable, config)
     order = ExampleOrder(len(data.train), config.training.batch_size or 1, config.seed)
-    return data, model, task, metrics, order, Calendar.of(config, order.steps_per_epoch)
+    return data, model, task, metrics, order, Calendar.of(config, order.steps_per_epoch), code
 
 
 def _unused_settings(config: Config, model: Model, given: UserObjects) -> Iterator[str]:
@@ -311,6 +334,14 @@ def _trained_with(run_dir: RunDir) -> Encoder | Literal[1, 2]:
     return 1 if checkpoint else 2
 
 
+def _with_numbers(code: dict[str, Fingerprint], run_dir: RunDir) -> dict[str, Fingerprint]:
+    """`model/` has them. Whichever command wrote it ran code that computed the same."""
+    with suppress(UserError):
+        saved = ModelCard.read(run_dir.model).code
+        return {name: saved.get(name, each) for name, each in code.items()}
+    return code
+
+
 def _check_monitor(config: Config, metrics: Mapping[str, Metric]) -> None:
     monitor, maximize = config.training.monitor, config.training.maximize
     check_names(config, metrics)
@@ -328,10 +359,10 @@ def _rate_shares(config: Config, model: Model) -> dict[str, float] | None:
 
 def _checked(config: Config, given: UserObjects | None) -> UserObjects:
     """With the factory that the config names. Refuses a wrong form before any data is read."""
-    given, named = given or UserObjects(), config.model.factory
+    given = given or UserObjects()
     if given.optimizer is not None:
         check_form(given.optimizer, config, given_settings(config))
-    return given._replace(factory=given.factory or (import_factory(named) if named else None))
+    return replace(given, factory=given.factory_for(config))
 
 
 def _can_cache_features(model: Model, task: Task, examples: int, calendar: Calendar) -> bool:
@@ -341,33 +372,3 @@ def _can_cache_features(model: Model, task: Task, examples: int, calendar: Calen
     one_vector_each = task.outputs_at == "example" and not task.opens_model
     worthwhile = calendar.total >= calendar.epoch and examples <= _MOST_CACHED_EXAMPLES
     return fixed and one_vector_each and worthwhile
-
-
-def _code_hashes(config: Config, model: Model, given: UserObjects) -> dict[str, str]:
-    factory, loss = given.factory, given.loss
-    libraries = "flax.", "jaxtrain."
-    classes = {k for k in model.modules.values() if not k.__module__.startswith(libraries)}
-    methods = [
-        m for k in sorted(classes, key=repr) for m in vars(k).values() if inspect.isfunction(m)
-    ]
-    parts: dict[str, list[Any]] = {
-        "model": [factory, *methods] if factory else [],
-        "loss": [loss] if loss else [],
-    }
-    hashes = {
-        name: hashlib.sha256("".join(map(_source, functions)).encode()).hexdigest()
-        for name, functions in parts.items()
-        if functions
-    }
-    if given.optimizer:
-        hashes["optimizer"] = try_out(given.optimizer, model.trainable, config)
-    return hashes
-
-
-def _source(function: Any) -> str:
-    try:
-        return inspect.getsource(function)
-    except (OSError, TypeError):  # Typed at a prompt, or not a plain function.
-        code = getattr(function, "__code__", None)
-        constants = [c for c in code.co_consts if not inspect.iscode(c)] if code else None
-        return repr((code and code.co_code, constants))

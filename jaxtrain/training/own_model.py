@@ -11,10 +11,11 @@ from jaxtrain.data.streams import Batch
 from jaxtrain.errors import UserError
 from jaxtrain.hardware.jax_internals import is_tracer
 from jaxtrain.loading.model import Model
+from jaxtrain.loading.own_code import OwnCode
 from jaxtrain.models.modes import may_hide_its_mode
 from jaxtrain.models.pure_model import Mode, Weights
 from jaxtrain.tasks.classification import Classification
-from jaxtrain.tasks.task import OnBatch, Task
+from jaxtrain.tasks.task import Task
 
 logger = logging.getLogger(__name__)
 
@@ -24,14 +25,8 @@ _ACTIVATIONS = {"logistic": "sigmoid", "tanh": "tanh", "relu": "relu", "softplus
 """By the name of a primitive, or of a jitted function."""
 
 
-def check_habits(model: Model, task: Task, batch: Batch) -> None:
-    def traced(function: OnBatch) -> Any:
-        """None if it fails. It may need whole batches; if it is at fault, the step will say so."""
-        with suppress(Exception):
-            trace = jax.make_jaxpr(lambda w, b: function(model.module(w, Mode()), b))
-            return trace(model.params | model.buffers, batch)
-        return None
-
+def check_habits(model: Model, task: Task, batch: Batch, code: OwnCode) -> None:
+    """A part of `code` that failed may need whole batches. If it is at fault, the step says so."""
     for path, like in model.buffers.items():
         if jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key):
             raise UserError(
@@ -49,13 +44,14 @@ def check_habits(model: Model, task: Task, batch: Batch) -> None:
             "Your model's argument `inference` keeps its default, unless your loss passes it. "
             "If it switches dropout or BatchNorm, remove the default, or name it `deterministic`."
         )
-    forward = traced(task.apply)
-    if forward is None and traced(lambda module, batch: module(task.inputs(batch))):
+    traces = {name: probe.traces[0] for name, probe in code.probes.items()}
+    forward = traces.get("model")
+    if forward is None and _runs_without_mask(model, task, batch):
         logger.warning(
             "jaxtrain tells your model's argument `mask` which rows are real, and the model cannot "
             "use that. If it is for attention or padding, rename it."
         )
-    program = traced(task.loss) if task.user_loss else forward
+    program = traces.get("loss") if task.user_loss else forward
     if program and any(map(is_tracer, program.consts)):
         raise UserError(
             "Your model uses a layer or an array that it holds only inside a function, so that "
@@ -80,6 +76,13 @@ def check_habits(model: Model, task: Task, batch: Batch) -> None:
             "deviation of 1, so some are out of its reach. Remove the %s.",
             *(last, last),
         )
+
+
+def _runs_without_mask(model: Model, task: Task, batch: Batch) -> bool:
+    with suppress(Exception):
+        model.trace(lambda module, batch: module(task.inputs(batch)), batch)
+        return True
+    return False
 
 
 def _crosses_rows(model: Model, task: Task, batch: Batch) -> bool:

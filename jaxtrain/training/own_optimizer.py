@@ -5,23 +5,23 @@ sees each layer under its own path, stacked or not: it may take a norm over all 
 weights by name.
 """
 
-import hashlib
 import inspect
 import logging
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+import numpy as np
+from jax.extend.core import Jaxpr
 from jaxtyping import Array, Float
 
 from jaxtrain.config.schema import OPTIMIZERS_OWN, Config
 from jaxtrain.errors import UserError, first_line
 from jaxtrain.hardware.stacks import layer_paths, stack_of
+from jaxtrain.loading.probe import Probe, made_up, needed
 from jaxtrain.models.pure_model import Shapes, Weights
 from jaxtrain.training.optimizer import clipped
 
@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 Rate = Float[Array, ""]
 _RIGHT_FORM = "`optimizer=lambda rate: optax.lamb(rate)`"
 _IS_SCHEDULED = " That rate already follows optimizer.schedule and optimizer.warmup."
+_TRIAL_STEPS = 12
 
 
 @dataclass(frozen=True)
@@ -82,8 +83,8 @@ def check_form(build: Any, config: Config, written: Collection[str]) -> None:
             )
 
 
-def try_out(build: Callable[[Rate], Any], params: Shapes, config: Config) -> str:
-    """Traces one update, to refuse what the step cannot run. Returns its fingerprint."""
+def try_out(build: Callable[[Rate], Any], params: Shapes, config: Config) -> Probe:
+    """Traces one update, to refuse what the step cannot run."""
     rate = jax.ShapeDtypeStruct((), jnp.float32)
 
     def check_result(rate: Rate) -> None:
@@ -119,24 +120,28 @@ def try_out(build: Callable[[Rate], Any], params: Shapes, config: Config) -> str
             "The weights that are evaluated and saved are those at which a schedule-free optimiser "
             "takes its gradients, not its average. training.ema keeps an average."
         )
-    layout = [
-        (jax.tree_util.keystr(path, simple=True, separator="/"), leaf.shape, str(leaf.dtype))
-        for path, leaf in jax.tree.leaves_with_path(state)
-    ]
-    arithmetic = sorted(Counter([*_operations(start.jaxpr), *_operations(step.jaxpr)]).items())
-    return " ".join([_hash(layout), f"{jax.__version__},{optax.__version__}", _hash(arithmetic)])
+    # In float32, Adam's 1 - 0.999**step has only four exact digits.
+    arguments = partial(_trial_arguments, params)
+    return Probe([start, step], state, partial(_trial, build), arguments, rounding=3e-4)
 
 
-def describe_change(before: str | None, now: str | None) -> str | None:
-    """How two fingerprints differ, if they do. None stands for a built-in optimiser."""
-    if before is None or now is None:
-        if before:
-            return "optimizer=: the run has an optimiser of your own, and none is given"
-        return now and "optimizer=: the run has a built-in optimiser, and your own is given"
-    (layout, versions, _), (new_layout, new_versions, _) = before.split(), now.split()
-    # Other versions of JAX or Optax may express the same arithmetic differently.
-    is_same = before == now or (versions != new_versions and layout == new_layout)
-    return None if is_same else "optimizer=: another optimiser, or other settings for it"
+def _trial(
+    build: Callable[[Rate], Any], params: Weights, rates: Float[Array, " steps"], gradients: Weights
+) -> tuple[Weights]:
+    own = OwnOptimizer(build, None)
+
+    def step(state: Any, given: tuple[Rate, Weights]) -> tuple[Any, Weights]:
+        return own.update(given[1], state, params, given[0])[::-1]
+
+    return (jax.lax.scan(step, own.init(params, rates[0]), (rates, gradients))[1],)
+
+
+def _trial_arguments(like: Shapes, trial: int, span: tuple[float, float]) -> Any:
+    """A corner of each weight will do."""
+    shapes = {path: np.minimum(each.shape, 3).astype(int).tolist() for path, each in like.items()}
+    params = {path: made_up(path, shape, *span) for path, shape in shapes.items()}
+    gradients = {p: made_up(f"{p} {trial}", [_TRIAL_STEPS, *s], *span) for p, s in shapes.items()}
+    return params, made_up("rates", [_TRIAL_STEPS], 0.01, 0.1), gradients
 
 
 def _check_fixed_rate(config: Config) -> None:
@@ -149,22 +154,8 @@ def _check_fixed_rate(config: Config) -> None:
 
 
 def _reads_first_argument(jaxpr: Jaxpr) -> bool:
-    needed = set(map(id, jaxpr.outvars))
-    for equation in reversed(jaxpr.eqns):
-        if needed.intersection(map(id, equation.outvars)):
-            needed.update(map(id, equation.invars))
-    return id(jaxpr.invars[0]) in needed
-
-
-def _operations(jaxpr: Jaxpr) -> Iterator[str]:
-    """Each with its constants. Unlike a function's source, these show what it closes over."""
-    yield from (f"{each.val}" for each in jaxpr.outvars if isinstance(each, Literal))
-    for equation in jaxpr.eqns:
-        constants = [f"{each.val}" for each in equation.invars if isinstance(each, Literal)]
-        yield " ".join([equation.primitive.name, *constants])
-        for inner in jax.tree.leaves(equation.params):
-            if isinstance(inner, Jaxpr | ClosedJaxpr):
-                yield from _operations(inner if isinstance(inner, Jaxpr) else inner.jaxpr)
+    read = [*jaxpr.outvars, *(value for each in needed(jaxpr) for value in each.invars)]
+    return any(value is jaxpr.invars[0] for value in read)
 
 
 def _unstacked(weights: Weights) -> Weights:
@@ -198,10 +189,6 @@ def _holds_settings(part: Any) -> bool:
 
 def _is_optimizer(candidate: Any) -> bool:
     return all(callable(getattr(candidate, name, None)) for name in ("init", "update"))
-
-
-def _hash(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()
 
 
 def _wrong_form(cause: str, note: str = "") -> UserError:

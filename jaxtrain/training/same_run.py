@@ -12,10 +12,10 @@ from jaxtrain.config.schema import Config
 from jaxtrain.data.recipe import SPLITS
 from jaxtrain.errors import UserError
 from jaxtrain.loading.find import find_source
+from jaxtrain.loading.identity import data_changes, is_start_of, optimizer_changes
 from jaxtrain.loading.own import Build
 from jaxtrain.loading.source import ModelSource
 from jaxtrain.run_dir.formats import RunRecord
-from jaxtrain.training.own_optimizer import describe_change
 
 
 def same_settings(
@@ -28,14 +28,12 @@ def same_settings(
 ) -> Config:
     """`asked`, with the defaults that the run started with."""
     config = with_first_defaults(asked, first.config, first.given, device_count)
-    if changes := differences(first.config, config):
+    if changes := differences(first.config, config) or optimizer_changes(first, bool(optimizer)):
         raise refusal(place, changes)
-    if first.has_own_optimizer and optimizer is None:
-        raise refusal(place, [str(describe_change(first.code["optimizer"], None))])
     named, named_first = config.model.pretrained, first.config.model.pretrained
     if named != named_first:
         source = find_source(config, factory, rounding=first.rounding)
-        if source.base_identity() != first.base:
+        if not is_start_of(first, source):
             raise refusal(place, [f"model.pretrained: {named_first!r} -> {named!r}"])
     return config
 
@@ -44,15 +42,6 @@ def refuse_shorter(place: str, before: int, now: int) -> None:
     if now < before:
         lengths = f"{before} steps -> {now}"
         raise refusal(place, [f"training.epochs or steps: {lengths}; a run can only grow"])
-
-
-def data_changes(before: dict[str, str], after: dict[str, str]) -> list[str]:
-    changes = {(False, True): "added", (True, False): "removed", (True, True): "has other content"}
-    return [
-        f"data.{split}: {changes[split in before, split in after]}"
-        for split in before | after
-        if before.get(split) != after.get(split)
-    ]
 
 
 def first_device_count(siblings: Mapping[str, RunRecord]) -> int | None:
@@ -72,7 +61,7 @@ def source_beside(
             source = theirs = find_source(config, factory, start, first.revision)
             if first.config.model.lora != config.model.lora:  # That decides if an adapter merges.
                 theirs = find_source(first.config, factory, start, first.revision)
-            if first.base and theirs.base_identity() != first.base:
+            if first.base and not is_start_of(first, theirs):
                 change = f"model.pretrained: the files in {config.model.pretrained} have changed"
                 raise refusal(place, [change])
             return source

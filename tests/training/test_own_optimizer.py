@@ -10,7 +10,7 @@ import jaxtrain
 from jaxtrain import UserError
 from jaxtrain.config.load import resolve
 from jaxtrain.data.order import ExampleOrder
-from jaxtrain.training.own_optimizer import OwnOptimizer, describe_change, try_out
+from jaxtrain.training.own_optimizer import OwnOptimizer, try_out
 from tests.run.runs import (
     assert_same_run,
     assert_same_weights,
@@ -69,7 +69,7 @@ def test_it_follows_warm_up_schedule_and_plateau_as_plain_optax_would(tmp_path):
     train_until(5, tmp_path / "stopped", changes, **given)
     for other, cause in (
         (None, "an optimiser of your own, and none is given"),
-        (optax.adam, "another optimiser"),
+        (optax.adam, "your optimiser has arrays of other"),
     ):
         with pytest.raises(UserError, match=f"(?s)cannot continue.*{cause}.*restart=True"):
             train(tmp_path / "stopped", changes, **given | {"optimizer": other})
@@ -132,25 +132,6 @@ def test_unusual_states_take_the_steps_that_optax_does(build):
         expected, theirs = jax.jit(plain.update)(gradients, theirs, params)
     assert found["a/kernel"].any()
     np.testing.assert_allclose(found["a/kernel"], expected["a/kernel"], rtol=1e-5)
-
-
-@pytest.mark.core
-def test_a_fingerprint_tells_settings_apart_but_not_spellings_or_versions():
-    config = resolve(settings("run"), 1)
-    adam, same, slower, sgd = (
-        try_out(build, SHAPES, config)
-        for build in (
-            optax.adam,
-            lambda r: optax.adam(r, 0.9),
-            lambda r: optax.adam(r, 0.99),
-            optax.sgd,
-        )
-    )
-    assert describe_change(adam, same) is None and describe_change(None, None) is None
-    assert "other settings" in describe_change(adam, slower)
-    assert "built-in" in describe_change(None, adam)
-    earlier = f"{adam.split()[0]} 0.1,0.1 spelt-otherwise"
-    assert describe_change(earlier, adam) is None and describe_change(earlier, sgd)
 
 
 @pytest.mark.parametrize(
