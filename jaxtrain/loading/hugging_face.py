@@ -31,7 +31,7 @@ from jaxtrain.hf.sentence_files import (
     write_sentence_files,
 )
 from jaxtrain.hf.tensors import Reader, Tensor
-from jaxtrain.loading.source import ModelSource, hash_files
+from jaxtrain.loading.source import ModelSource, hash_files, sample_weights
 from jaxtrain.models.layers import WEIGHT_STD
 from jaxtrain.models.lora import adapter_std, add_lora
 from jaxtrain.models.pure_model import Shapes
@@ -167,6 +167,9 @@ class HuggingFaceModel(ModelSource):
 
     def base_identity(self) -> str:
         return _identity(self.base)
+
+    def base_sample(self) -> str:
+        return sample_weights(self.base.files.weight_files(), self.base.files.folder / CONFIG)
 
     def keep_base(self, folder: Path) -> None:
         if self.base.is_local:
