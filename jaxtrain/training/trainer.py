@@ -135,6 +135,7 @@ class Trainer:
                 with self.alarms:
                     if not progress.step:
                         self._sample(self.weights, 0)
+                    self.job.code.start_trials()
                     system = self._train()
                     run_dir.finish(self._conclude() | system, self.job.running_metrics)
             except BaseException as error:
@@ -198,7 +199,7 @@ class Trainer:
             for each in endings:
                 progress.note_ending(each)
             return
-        # The user's code may now score on another scale, if only because a global has changed.
+        # The user's metrics may now score on another scale, as may any code of a format 1 run.
         is_gone = progress.best and not has_weights(progress.best.step)
         scheduled = progress.latest if is_gone else progress.best
         earlier = {each.step: each for each in (*endings, scheduled) if each}
@@ -217,6 +218,7 @@ class Trainer:
     def _open_folder(self, machine: Any) -> None:
         run_dir, source, is_new = self.run_dir, self.model.source, not self.progress.step
         changes = {"machine": machine, "plan": self.plan, "ending": self.progress.ending}
+        changes["base_sample"] = self.job.base_sample
         if is_new and is_main():
             changes["base"] = source.base_identity()
         run_dir.begin(self.job.record.model_copy(update=changes), source.keep_base, is_new=is_new)
@@ -472,7 +474,8 @@ class Trainer:
 
     def _card(self, step: int) -> ModelCard:
         settings, own = self.model.source.settings, self.job.given.metrics
-        return ModelCard.of(self.config, settings, step, self.plan, own)
+        made_of = {"base_sample": self.job.base_sample, "code": self.job.code.with_numbers()}
+        return ModelCard.of(self.config, settings, step, self.plan, own).model_copy(update=made_of)
 
     def _bytes_to_write(self) -> tuple[int, int]:
         """Of a checkpoint, and of `model/`."""
