@@ -173,7 +173,8 @@ def _score(
     group: GroupWriter, config: Config, given: UserObjects, runs: Sequence[RunDir]
 ) -> dict[str, Any]:
     """Writes the out-of-fold predictions and scores them, and the mean of those for test."""
-    predictor = Predictor.saved_in(runs[0].model, given.factory, given.loss, given.metrics)
+    factory = given.factory_for(config)
+    predictor = Predictor.saved_in(runs[0].model, factory, given.loss, given.metrics)
     task, scores = replace(predictor.task, config=config), {}
 
     def predicted(split: str, named: str) -> tuple[Any, list[np.ndarray], list[np.ndarray]]:

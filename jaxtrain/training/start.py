@@ -131,8 +131,7 @@ def _find_job(
         return new_job(config, device_count, given, run_dir.id, siblings=siblings)
 
     first, job = run_dir.record(), continued_job(config, device_count, given, run_dir)
-    is_unchanged = (job.record.total_steps, job.record.code) == (first.total_steps, first.code)
-    if checkpoint is None and is_under_way and is_unchanged:
+    if checkpoint is None and is_under_way and job.record.total_steps == first.total_steps:
         return job  # It was killed in its first save, or has lost all but a model it will remake.
     is_last = checkpoint is None or checkpoint.step == steps
     is_done = status == "early_stopped" or (status == "finished" and steps == job.calendar.total)
@@ -142,10 +141,6 @@ def _find_job(
         splits = job.data.splits().keys() & PREDICTIONS.keys()
         is_done &= all((run_dir.path / PREDICTIONS[split]).is_file() for split in splits)
     is_done = is_done and is_last and run_dir.model_step(strictly) == kept_step
-    for name, digest in job.record.code.items():
-        if name != "optimizer" and digest != first.code.get(name):
-            result = "The results are the old one's" if is_done else "Continuing with the new one"
-            logger.warning("Your %s has been edited since this run last trained. %s.", name, result)
     if is_done:
         source = job.model.source
         run_dir.mend_base(source.keep_base, bool(config.model.lora) and not source.revision)

@@ -15,6 +15,7 @@ from flax import nnx
 import jaxtrain
 from jaxtrain import JaxtrainError, UserError
 from jaxtrain.hardware.planner import peak_bytes
+from jaxtrain.loading.own_code import OwnCode
 from jaxtrain.training.evaluation import Evaluator
 from tests.checkpoints.faults import damage, full_disk, largest_file
 from tests.run.runs import (
@@ -184,7 +185,7 @@ def test_a_lost_ending_gives_way_to_the_best_on_the_schedule(tmp_path):
 
 
 @pytest.mark.parametrize("changes", [{}, {"training.ema": 0.5}])
-def test_a_best_whose_checkpoint_is_lost_is_taken_from_the_model(tmp_path, changes):
+def test_a_best_whose_checkpoint_is_lost_is_taken_from_the_model(unrecorded, tmp_path, changes):
     for name in ("whole", "lost"):
         train(tmp_path / name, **scripted([1.0, 2, 3], changes))
     shutil.rmtree(tmp_path / "lost/checkpoints/1")
@@ -309,11 +310,17 @@ def test_a_run_keeps_the_defaults_that_it_started_with(tmp_path, monkeypatch):
     assert records(tmp_path, keys=["learning_rate"]) == [(1e-3,), (1e-3,)]
 
 
+@pytest.fixture
+def unrecorded(monkeypatch):
+    """Like those of the release, the runs record nothing of their loss, so it can be edited."""
+    monkeypatch.setattr(OwnCode, "of", lambda *arguments: OwnCode())
+
+
 @pytest.mark.parametrize(
     ("losses", "kept"), [([10.0, 20, 15, 5, 30], 4), ([10.0, 20, 15, 12, 30], 1)]
 )
 def test_a_loss_on_another_scale_is_compared_with_the_best_on_that_scale(
-    tmp_path, caplog, losses, kept
+    tmp_path, unrecorded, caplog, losses, kept
 ):
     changes = {"training.early_stopping": {"patience": 4}}
     train(tmp_path, **scripted([1.0, 2], changes))
@@ -324,14 +331,14 @@ def test_a_loss_on_another_scale_is_compared_with_the_best_on_that_scale(
     assert outcome["status"] == ("finished" if kept == 4 else "early_stopped")
 
 
-def test_a_best_ending_is_scored_again_too(tmp_path):
+def test_a_best_ending_is_scored_again_too(unrecorded, tmp_path):
     train(tmp_path, **grown(3))
     run = scripted([90.0, 30, 10, 40, 90, 5, 90, 20, 90], grown(9)["changes"])
     train_until(7, tmp_path, **run)
     assert train(tmp_path, **run).summary["validation"]["loss"] == 5
 
 
-def test_an_ending_of_the_old_scale_is_not_compared_with_a_later_one(tmp_path, caplog):
+def test_an_ending_of_the_old_scale_is_not_compared_with_a_later_one(unrecorded, tmp_path, caplog):
     train(tmp_path, **grown(3))
     for steps in (5, 9):
         caplog.clear()
@@ -342,7 +349,7 @@ def test_an_ending_of_the_old_scale_is_not_compared_with_a_later_one(tmp_path, c
 
 
 @pytest.mark.parametrize("fate", ["damaged", "nan"])
-def test_a_best_that_cannot_be_scored_again_gives_way(tmp_path, fate):
+def test_a_best_that_cannot_be_scored_again_gives_way(unrecorded, tmp_path, fate):
     train(tmp_path, **scripted([1.0, 2], {}))
     if fate == "damaged":
         (tmp_path / "checkpoints/1/manifest.json").unlink()
@@ -350,7 +357,9 @@ def test_a_best_that_cannot_be_scored_again_gives_way(tmp_path, fate):
     assert train(tmp_path, **scripted([np.nan, 20, 8, 30], {})).summary["model_step"] == 3
 
 
-def test_the_latest_stands_in_for_a_damaged_best_and_patience_is_measured_from_it(tmp_path):
+def test_the_latest_stands_in_for_a_damaged_best_and_patience_is_measured_from_it(
+    unrecorded, tmp_path
+):
     patient = {"training.early_stopping": {"patience": 3}}
     for name, losses, best in ("a", [10.0, 20, 9, 8, 7, 6], 6), ("b", [1.0, 2, 30, 40], 2):
         train(tmp_path / name, **scripted([1.0, 2], patient))
@@ -359,7 +368,7 @@ def test_the_latest_stands_in_for_a_damaged_best_and_patience_is_measured_from_i
         assert train(tmp_path / name, **scripted(losses, patient)).summary["model_step"] == best
 
 
-def test_a_pruned_best_does_not_come_back_when_its_ending_moves_slightly(tmp_path):
+def test_a_pruned_best_does_not_come_back_when_its_ending_moves_slightly(unrecorded, tmp_path):
     changes = {"training.evaluate_every": 2, "checkpoint.every": 1}
     losses = np.array([9, 1.0, 0.998, 4, 9, 5, 9, 6, 9])
     for each in losses[:3], losses[:5], losses * 1.005:
@@ -372,22 +381,9 @@ def test_an_ending_that_was_pruned_is_not_called_damaged(tmp_path, caplog):
     assert "damaged" not in caplog.text
 
 
-def test_a_slight_change_of_scale_counts_too(tmp_path):
+def test_a_slight_change_of_scale_counts_too(unrecorded, tmp_path):
     train(tmp_path, **scripted([1.0, 2], {}))
     assert train(tmp_path, **scripted([1.009, 2, 1.002], {})).summary["best_step"] == 3
-
-
-def test_an_edited_loss_gives_a_warning(tmp_path, caplog):
-    run = scripted([1.0, 1.0], {"training.steps": 1})
-    train(tmp_path, **run)
-    run["changes"]["training.steps"] = 2
-    train(tmp_path, **run | {"loss": lambda model, batch: run["loss"](model, batch)})
-    assert "Your loss has been edited" in caplog.text
-    assert "Your model" not in caplog.text
-    caplog.clear()
-    train(tmp_path, **run)
-    assert "The results are the old one's" in caplog.text
-    assert "Continuing" not in caplog.text
 
 
 def test_a_failed_run_shows_the_scores_of_the_model_that_it_kept(tmp_path):
