@@ -93,9 +93,7 @@ def train(
             raise interruption("The run has stopped. The same call continues it.")
         if stopped_by:
             raise SystemExit(128 + stopped_by)
-        if factory is None and checked.model.factory:
-            factory = find_factory(checked.model.factory)
-        run = open_run(folder, factory, loss, metrics)
+        run = open_run(folder, objects.factory_for(checked), loss, metrics)
         if run.summary.get("status") == "paused":
             step = run.summary["steps"]
             logger.info(
@@ -157,6 +155,9 @@ def load(
     is_unfinished = run.summary.get("status") in ("running", "paused", "interrupted", "failed")
     if is_unfinished and (run.folder / "model").is_dir():
         logger.info("%s has not finished training, so its model may be a poor one.", path)
+    has_model = any((run.folder / inside / CARD).is_file() for inside in (".", "model"))
+    if (model or loss) and (has_model or run.summary.get("status") == "finished"):
+        _ = run._predictor  # It refuses code that the run was not trained with.
     if settings:
         run._configure(settings)
     return run
@@ -285,7 +286,7 @@ def describe_devices() -> dict[str, Any]:
 
 
 def find_factory(name: str) -> Callable[..., Any]:
-    from jaxtrain.loading.find import import_factory
+    from jaxtrain.loading.factory import import_factory
 
     return import_factory(name)
 

@@ -33,6 +33,7 @@ from jaxtrain.inference.forward import Forward, counted
 from jaxtrain.inference.generator import GREEDY
 from jaxtrain.kernels.context import active_platform, wide_range
 from jaxtrain.loading.find import saved_source, starting_source
+from jaxtrain.loading.identity import check_saved_code
 from jaxtrain.loading.model import DEEP, Model
 from jaxtrain.models.generation import Sampler
 from jaxtrain.models.pure_model import Mode, Shapes, Weights
@@ -75,6 +76,7 @@ class Predictor:
 
         hardware = HardwareConfig()
         devices = start_backend(hardware)
+        check_saved_code(folder, card, model, task)
         # Weights that were trained in bfloat16 may overflow in float16, so 16 bits must match.
         # A CPU keeps to float32, so that its predictions do not depend on the CPU model.
         native = native_precisions(devices[0])

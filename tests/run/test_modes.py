@@ -112,6 +112,8 @@ def test_a_run_of_format_1_keeps_its_modules_defaults(tmp_path):
             return super().__call__(x) * (1 if train else 2)
 
     train(tmp_path, STEPS, model=Doubling, train=(X, Y))
+    card = tmp_path / "model" / "jaxtrain.json"  # Format 1 has no record of the code.
+    card.write_text(json.dumps(json.loads(card.read_text()) | {"code": {}}))
     plain = jaxtrain.load(tmp_path, model=Plain).predict(X, probabilities=True)
     assert not np.allclose(
         jaxtrain.load(tmp_path, model=Doubling).predict(X, probabilities=True), plain
