@@ -253,7 +253,7 @@ class Run:
 
     def _default_split(self) -> tuple[str, str]:
         """Its name, and the source that holds it."""
-        from jaxtrain.training.own_split import default_split
+        from jaxtrain.inference.own_split import default_split
 
         if not self._snapshot.has_record:
             raise UserError(f"{self.folder} is a model without its run. {_NAME_THE_DATA}")
@@ -262,7 +262,7 @@ class Run:
 
     def _own_split(self) -> Source | Dataset:
         from jaxtrain.data.sources.tfds import runs_code
-        from jaxtrain.training.own_split import find_split
+        from jaxtrain.inference.own_split import find_split
 
         give, (_, location) = _NAME_THE_DATA, self._default_split()
         if location == FROM_PYTHON:

@@ -12,8 +12,8 @@ from jaxtrain.data.prepare import prepare
 from jaxtrain.data.sources.base import Source
 from jaxtrain.errors import UserError
 from jaxtrain.inference.predictor import Predictor
+from jaxtrain.loading.identity import data_changes
 from jaxtrain.run_dir.formats import RunRecord
-from jaxtrain.training.same_run import data_changes
 
 logger = logging.getLogger(__name__)
 
