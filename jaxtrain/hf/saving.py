@@ -7,10 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrain.data.encoders.conversation import ConversationInput
-from jaxtrain.data.encoders.language import layout_template
-from jaxtrain.data.encoders.subwords import TokenInput
-from jaxtrain.data.encoders.text import FieldsInput, SentenceInput, TextInput
 from jaxtrain.hf import files
 from jaxtrain.hf.pretrained import Pretrained
 from jaxtrain.hf.settings import without
@@ -68,46 +64,6 @@ def write_preprocessor(base: Pretrained, folder: Path) -> None:
     if is_mislabelled(base.tokenizer_source):
         stored["tokenizer_class"] = "TokenizersBackend"
     files.write_json(folder / files.TOKENIZER_CONFIG, named | stored)
-
-
-def stop_at(base: Pretrained, folder: Path, end_ids: Sequence[int]) -> None:
-    """Makes transformers stop where we do. A base model does not stop at the end-of-turn token."""
-    if added := [token for token in end_ids if token not in base.end_ids]:
-        names = ("bos_token_id", "pad_token_id")
-        stored = base.files.optional_json(files.GENERATION_CONFIG) or {
-            name: base.config[name] for name in names if base.config.get(name) is not None
-        }
-        stored.pop("_from_model_config", None)  # transformers would then go back to config.json.
-        files.write_json(
-            folder / files.GENERATION_CONFIG, stored | {"eos_token_id": base.end_ids + added}
-        )
-
-
-def tokenise_as_trained(folder: Path, inputs: TokenInput) -> None:
-    """Makes transformers cut texts, split words and lay out chats as training did."""
-    stored, length = files.read_json(folder / files.TOKENIZER_CONFIG), inputs.shape[0]
-    if (stored.get("model_max_length") or length) < length:  # An earlier run may have set it.
-        stored["model_max_length"] = length
-    if isinstance(inputs, TextInput | FieldsInput):
-        stored |= {"model_max_length": length, "truncation_side": "right"}
-    elif isinstance(inputs, SentenceInput) and (folder / files.TOKENIZER).is_file():
-        # As one step of several, as in Llama 3, ByteLevel would put a space before every piece.
-        whole = files.read_json(folder / files.TOKENIZER)
-        if (splitter := whole.get("pre_tokenizer") or {}).get("type") == "ByteLevel":
-            stored["add_prefix_space"] = splitter["add_prefix_space"] = True  # Classes read either.
-            files.write_json(folder / files.TOKENIZER, whole)
-    elif isinstance(inputs, ConversationInput) and inputs.layout == "plain":
-        template = layout_template("plain", inputs.tokens)
-        (folder / files.CHAT_TEMPLATE).write_text(template, encoding="utf-8")
-    files.write_json(folder / files.TOKENIZER_CONFIG, stored)
-
-
-def transcribe_in(folder: Path, language: str) -> None:
-    """Makes transformers open each transcript as training did, and not guess its language."""
-    stored = files.read_json(folder / files.GENERATION_CONFIG)
-    stored = without(stored, ["forced_decoder_ids", "_from_model_config"])
-    named = {"language": language, "task": stored.get("task") or "transcribe"}
-    files.write_json(folder / files.GENERATION_CONFIG, dict(sorted((stored | named).items())))
 
 
 def fetch_base(base: Pretrained) -> None:

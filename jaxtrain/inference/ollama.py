@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from jaxtrain.atomic import write_text
+from jaxtrain.config.schema import NEW_TOKENS
 from jaxtrain.inference.signed import is_unedited, sign
 
 logger = logging.getLogger(__name__)
@@ -19,11 +20,18 @@ Render = Callable[[Sequence[tuple[str, str]]], str | None]
 """From roles and words to a prompt; None if the template refuses them."""
 
 _COMMENT = "# {}"
+_USUAL_CONTEXT = 4096
 _WORDS = "\ue000"
 _SYSTEM, _USER, _ASSISTANT = (("system", _WORDS), ("user", _WORDS), ("assistant", _WORDS))
 
 
-def write_modelfile(model: Path, render: Render, stops: Sequence[str]) -> None:
+def write_modelfile(
+    model: Path,
+    render: Render,
+    stops: Sequence[str],
+    max_new_tokens: int = NEW_TOKENS,
+    context: int = 0,
+) -> None:
     """Beside `model`, under a longer name if the usual one is the user's or another model's."""
     lines = [f'FROM "./{model.name}"']
     if template := go_template(render):
@@ -31,6 +39,10 @@ def write_modelfile(model: Path, render: Render, stops: Sequence[str]) -> None:
     else:
         logger.warning("The chat template does not translate. Add a TEMPLATE to the Modelfile.")
     lines += [f'PARAMETER stop """{stop}"""' for stop in stops if stop.strip()]
+    # Unless told, Ollama samples, penalises repeats, and drops the start of a long prompt.
+    decoding = {"temperature": 0, "repeat_penalty": 1, "num_predict": max_new_tokens}
+    decoding |= {"num_ctx": context} if context > _USUAL_CONTEXT else {}
+    lines += [f"PARAMETER {name} {value}" for name, value in decoding.items()]
     usual, longer = model.with_name("Modelfile"), model.with_name(f"{model.stem}.Modelfile")
     for path in [longer] if _is_for_another(usual, model) else [usual, longer]:
         if not path.exists() or (path.is_file() and is_unedited(path.read_bytes(), _COMMENT)):

@@ -21,7 +21,9 @@ from jaxtrain.hf import files
 from jaxtrain.hf.adapter import ADAPTER_WEIGHTS, MODEL_CONFIG, Adapter
 from jaxtrain.hf.families import timm
 from jaxtrain.hf.sentence_files import SENTENCE_FILES
+from jaxtrain.inference.differences import differences
 from jaxtrain.inference.signed import is_unedited, sign
+from jaxtrain.run_dir.as_scored import scored_files
 from jaxtrain.run_dir.folder import RunDir
 from jaxtrain.run_dir.formats import CARD, ModelCard, RunRecord
 
@@ -202,8 +204,9 @@ def public_files(run: RunDir, folder: Path, repository: str) -> dict[str, Path |
     data = card.data | {"images": None, "audio": None}
     changed = {CARD: card.model_dump(mode="json") | {"model": model, "data": data}}
     names = sealed_files(folder).keys() or {n for n in MODEL_FILES if (folder / n).is_file()}
-    for name in _SETTINGS & names:
-        changed[name] = _without_places(files.read_json(folder / name))
+    changed |= scored_files(folder) if card.lacks_scored_settings else {}
+    for name in _SETTINGS & {*names, *changed}:
+        changed[name] = _without_places(changed.get(name) or files.read_json(folder / name))
     if files.ADAPTER_CONFIG in changed:
         changed[files.ADAPTER_CONFIG]["base_model_name_or_path"] = model["pretrained"]
 
@@ -214,7 +217,9 @@ def public_files(run: RunDir, folder: Path, repository: str) -> dict[str, Path |
         model = _public_model(model, (start, record.revision) if record.revision else None)
     config = _public_config(record, card, model)
     library = "timm" if timm.architecture(changed.get(files.CONFIG, {})) else "transformers"
-    found[_README] = _model_card(repository, card, base, config, run.summary(), library).encode()
+    notes = list(differences(folder, as_adapter=bool(card.model.lora)))
+    readme = _model_card(repository, card, base, config, run.summary(), library, notes)
+    found[_README] = readme.encode()
     return found
 
 
@@ -295,6 +300,7 @@ def _model_card(
     config: Mapping[str, Any],
     summary: Mapping[str, Any],
     library: str,
+    notes: list[str],
 ) -> str:
     """`base` is a hub name and its commit. All of this must already be fit to publish."""
     about: dict[str, Any] = {"tags": ["jaxtrain"]}
@@ -314,6 +320,7 @@ def _model_card(
         f"{origin}. It was trained with jaxtrain for the task {_code(card.task)}, and these are "
         f"the weights of step {card.step:,}.",
         *_scores(summary, card.step),
+        *["## In other tools", _fenced("\n".join(notes) + "\n", "text")] * bool(notes),
         "## Config",
         _fenced(_yaml(config)),
     ]
@@ -352,6 +359,6 @@ def _code(text: str) -> str:
     return "`" + re.sub(r"[`|\s]+", " ", text) + "`"
 
 
-def _fenced(text: str) -> str:
+def _fenced(text: str, language: str = "yaml") -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}yaml\n{text}{fence}"
+    return f"{fence}{language}\n{text}{fence}"

@@ -16,7 +16,6 @@ from jaxtrain.config.model import ModelConfig
 from jaxtrain.data.encoders.embedding import EmbeddingInput
 from jaxtrain.data.encoders.encoder import Encoder, ModelNeeds
 from jaxtrain.data.encoders.quantities import ScaledTarget
-from jaxtrain.data.encoders.subwords import TokenInput
 from jaxtrain.data.order import seeded
 from jaxtrain.hf import saving
 from jaxtrain.hf.adapter import MODEL_CONFIG, Adapter, save_adapter
@@ -149,12 +148,6 @@ class HuggingFaceModel(ModelSource):
             )
         else:
             saving.save_model(base, folder, weights, *head)
-        if isinstance(encoder.inputs, TokenInput):
-            saving.tokenise_as_trained(folder, encoder.inputs)
-        if self.task.generates:
-            saving.stop_at(base, folder, encoder.end_ids)
-        if encoder.written and encoder.written.language:
-            saving.transcribe_in(folder, encoder.written.language)
         if isinstance(encoder.inputs, EmbeddingInput):
             write_sentence_files(folder, encoder.inputs.settings)
 

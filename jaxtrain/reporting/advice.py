@@ -1,5 +1,6 @@
 """A few lines of advice, each given only when the run's own figures support it."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,14 @@ def advise(summary: Mapping[str, Any], records: Sequence[Record]) -> list[str]:
         _truncated(summary),
     ]
     return [line for line in lines if line]
+
+
+def adapter_advice(run: str) -> str:
+    return (
+        "This model is a LoRA adapter, for which transformers and peft take labels and decoding "
+        "from the base. For a folder that gives the run's answers: "
+        f"jaxtrain export {shlex.quote(run)} --format hf --out FOLDER"
+    )
 
 
 def lookup(summary: Mapping[str, Any], path: str) -> Any:

@@ -31,8 +31,14 @@ def test_a_template_that_counts_turns_is_left_to_the_user(tmp_path, caplog):
 
     write_modelfile(tmp_path / "a.gguf", numbered, ["</>"])
     lines = (tmp_path / "Modelfile").read_text().splitlines()
-    assert lines[:-1] == ['FROM "./a.gguf"', 'PARAMETER stop """</>"""']
+    parameters = ['stop """</>"""', "temperature 0", "repeat_penalty 1", "num_predict 100"]
+    assert lines[:-1] == ['FROM "./a.gguf"', *(f"PARAMETER {each}" for each in parameters)]
     assert "Add a TEMPLATE" in caplog.text
+
+
+def test_a_run_on_long_texts_gets_room_for_them(tmp_path):
+    write_modelfile(tmp_path / "a.gguf", tagged, [], context=8292)
+    assert "PARAMETER num_ctx 8292\n" in (tmp_path / "Modelfile").read_text()
 
 
 def test_only_an_unedited_modelfile_of_ours_is_replaced(tmp_path):

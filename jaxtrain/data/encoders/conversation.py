@@ -50,6 +50,7 @@ class ConversationInput(LanguageModelInput):
     verdicts: str | None = None
     """A column that marks some answers as bad."""
     spells_lists: bool = False
+    prompts_end_in_space: bool = False
 
     @classmethod
     def fit(
@@ -78,6 +79,7 @@ class ConversationInput(LanguageModelInput):
         if verdict := bad_verdict(train, form):
             _, encoder.verdicts, _ = verdict
         encoder.spells_lists = any(spells_texts(train, name) for name in encoder.answer_columns)
+        encoder.prompts_end_in_space = any(encoder.leaves_space(e.turns[:1]) for e in sample)
         if has_template:
             encoder._find_closers()
         if not has_template or "strftime_now" not in str(has_template):
@@ -289,12 +291,12 @@ class ConversationInput(LanguageModelInput):
 
     def _apply(self, turns: list[Turn], tools: Any, **options: Any) -> Any:
         tokenizer = self.tokens.pretrained
-        # transformers passes no function of ours to a template, so the date goes into its text.
-        template = _NOW.sub(
-            lambda call: repr(self.today.strftime(call[2])),
-            tokenizer.get_chat_template(None, tools),
-        )
+        template = self.dated(tokenizer.get_chat_template(None, tools))
         return tokenizer.apply_chat_template(turns, tools=tools, chat_template=template, **options)
+
+    def dated(self, template: str) -> str:
+        """transformers passes no function of ours to a template, so the date goes into its text."""
+        return _NOW.sub(lambda call: repr(self.today.strftime(call[2])), template)
 
 
 def plain_pieces(turns: list[Turn]) -> list[str]:

@@ -258,13 +258,11 @@ class EmbeddingInput(TokenInput):
         note_blanks(rows, columns, tally)
         streams: Columns = {}
         prompt, is_cut = self.settings.prompt, np.zeros(len(rows), bool)
-        keeps_end = self.tokens.pretrained.truncation_side == "left" and self.room
-        kept = slice(-self.room, None) if keeps_end else slice(self.room)
         for number, column in enumerate(columns):
             given = [prompt + text for text in texts(rows, column)]
             whole = self.tokens.bare([t.lower() if self.settings.lower_case else t for t in given])
             is_cut |= [len(ids) > self.room for ids in whole]
-            streams[side(number)] = Ragged.of([self.tokens.wrap(ids[kept]) for ids in whole])
+            streams[side(number)] = Ragged.of([self.fitted(ids) for ids in whole])
         tally.truncated(rows, is_cut)
         return streams
 

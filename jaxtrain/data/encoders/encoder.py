@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
+from jaxtrain.config.schema import NEW_TOKENS, GenerationConfig
 from jaxtrain.data.cache import Store
 from jaxtrain.data.dataset import Dataset
 from jaxtrain.data.encoders.base import AnyInput, AnyTarget, Columns, Fitted, InputKind, Tally
@@ -93,6 +94,10 @@ class Encoder(Fitted):
     def end_ids(self) -> list[int]:
         """The tokens at which generation stops."""
         return getattr(self.written or self.inputs, "end_ids", [])
+
+    def max_new_tokens(self, settings: GenerationConfig) -> int:
+        """The longest answer that is scored."""
+        return settings.max_new_tokens or (self.written.max_length if self.written else NEW_TOKENS)
 
     def reading(self, source: Source) -> Source:
         """A source as this encoder's training data was read."""

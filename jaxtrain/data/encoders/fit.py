@@ -424,6 +424,8 @@ def fit_subwords(
     """The model's own tokenizer, or one learned from these columns, or from a `corpus`."""
     if needs.reads == "tokenizer":
         tokens = Subwords.pretrained_by(needs.tokenizer)
+        if needs.format_version == 1:
+            tokens.truncation_side = "right"
     elif needs.earlier and isinstance(needs.earlier.inputs, TokenInput):
         tokens = needs.earlier.inputs.tokens
     else:

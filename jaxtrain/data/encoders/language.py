@@ -129,6 +129,10 @@ class LanguageModelInput(TokenInput):
     def _apply(self, turns: list[Turn], tools: Any, **options: Any) -> Any:
         return self.tokens.pretrained.apply_chat_template(turns, tools=tools, **options)
 
+    def dated(self, template: str) -> str:
+        """A chat template with the date that the run gave it, if it fixed one."""
+        return template
+
     @property
     def outputs(self) -> int:
         return self.vocabulary_size
@@ -153,7 +157,7 @@ class LanguageInput(LanguageModelInput):
 
     def encode(self, rows: Chunk, columns: list[str], tally: Tally) -> Columns:
         documents = self.tokens.bare(texts(rows, columns[0]))
-        # A document that is cut short loses its end token, as it should: it has not ended.
+        # A document that loses its end loses its end token, as it should: it has not ended.
         if self.may_be_marked:
             documents = [
                 self.started(self.ended(ids))[len(self.tokens.prefix) :] for ids in documents
@@ -161,7 +165,7 @@ class LanguageInput(LanguageModelInput):
         elif self.causal:
             documents = [ids + self.end_ids for ids in documents]
         tally.truncated(rows, (len(ids) > self.room for ids in documents))
-        return self._examples([ids[: self.room] for ids in documents])
+        return self._examples([self.cut(ids) for ids in documents])
 
     def blocks(self, source: Source) -> Iterator[tuple[int, Columns]]:
         """Running text in blocks of `max_length`, with the number of pieces read for each lot."""

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field, PrivateAttr
@@ -28,6 +28,8 @@ class Subwords(Fitted):
     filler_id: int = 0
     """Stands in for a text or word that gives no tokens."""
     special_ids: list[int] = Field(default_factory=list)
+    truncation_side: Literal["left", "right"] = "right"
+    """The end from which a long text loses tokens."""
     learned: dict[str, Any] | None = None
     """The BPE, as `tokenizers` writes it. A pretrained tokenizer is saved with its model."""
     _load: Callable[[], Any] | None = PrivateAttr(None)
@@ -67,7 +69,7 @@ class Subwords(Fitted):
         text = [place for place, owner in enumerate(probe.sequence_ids) if owner is not None]
         if text:
             tokens.prefix, tokens.suffix = probe.ids[: text[0]], probe.ids[text[-1] + 1 :]
-        tokens.size = len(tokenizer)
+        tokens.size, tokens.truncation_side = len(tokenizer), tokenizer.truncation_side
         tokens.end_id, tokens.mask_id = tokenizer.eos_token_id, tokenizer.mask_token_id
         fillers = (tokenizer.unk_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id, 0)
         tokens.filler_id = next(token for token in fillers if token is not None)
@@ -147,9 +149,14 @@ class TokenInput(InputEncoder):
         """How many of a text's own tokens fit beside the special ones."""
         return self.shape[0] - len(self.tokens.prefix) - len(self.tokens.suffix)
 
+    def cut(self, ids: list[int]) -> list[int]:
+        """As much of a text as fits."""
+        is_left = self.tokens.truncation_side == "left"
+        return ids[max(len(ids) - self.room, 0) :] if is_left else ids[: self.room]
+
     def fitted(self, ids: list[int]) -> list[int]:
-        """As much of a text as fits, between the special tokens."""
-        return self.tokens.wrap(ids[: self.room])
+        """That, between the special tokens."""
+        return self.tokens.wrap(self.cut(ids))
 
     def truncated(self, whole: list[list[int]], rows: Chunk, tally: Tally) -> Ragged:
         tally.truncated(rows, (len(ids) > self.room for ids in whole))

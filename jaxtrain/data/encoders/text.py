@@ -62,7 +62,7 @@ class TextInput(TokenInput):
         too_long = [len(encoding) > self.shape[0] for encoding in encodings]
         tally.truncated(rows, too_long)
         # Encoding the long ones again leaves the rule for which text loses tokens to the library.
-        backend.enable_truncation(self.shape[0], strategy="longest_first")
+        backend.enable_truncation(self.shape[0], direction=self.tokens.truncation_side)
         try:
             for row in np.flatnonzero(too_long):
                 encodings[row] = backend.encode(*pairs[row])
@@ -138,6 +138,11 @@ class SentenceInput(TokenInput):
     def column_types(self) -> dict[str, str]:
         return dict.fromkeys(self.columns, "words")
 
+    @property
+    def space(self) -> str:
+        """A byte-level vocabulary, such as RoBERTa's, knows a word by the space before it."""
+        return " " if "ByteLevel" in repr(self.tokens.backend.pre_tokenizer) else ""
+
     def encode(self, rows: Chunk, columns: list[str], tally: Tally) -> Columns:
         """Cuts a long sentence into several examples, so that no word is lost."""
         sentences = [self._windows(words) for words in self._subwords(rows, columns[0])]
@@ -147,8 +152,7 @@ class SentenceInput(TokenInput):
     def _subwords(self, rows: Chunk, column: str) -> list[list[list[int]]]:
         """The ids of each word of each sentence. Every word gets at least one."""
         backend, sentences = self.tokens.backend, lists(rows, column, self.literals)
-        # A byte-level vocabulary, such as RoBERTa's, knows a word by the space before it.
-        space = " " if "ByteLevel" in repr(backend.pre_tokenizer) else ""
+        space = self.space
         spaced = [[space + word for word in words] for words in sentences]
         encodings = backend.encode_batch(spaced, is_pretokenized=True, add_special_tokens=False)
         result = []
