@@ -123,6 +123,11 @@ class ModelCard(BaseModel):
     def read(cls, folder: Path) -> "ModelCard":
         return _read(folder / CARD, cls)
 
+    @property
+    def lacks_scored_settings(self) -> bool:
+        """True of the first release's models. A later one's settings are the user's to edit."""
+        return "generation" not in self.model_fields_set
+
     def config(self) -> Config:
         """Enough of a config to encode, batch and score data."""
         data = self.data | {"train": "(not recorded)"}

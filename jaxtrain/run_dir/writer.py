@@ -41,6 +41,7 @@ from jaxtrain.reporting.advice import advise
 from jaxtrain.reporting.metrics_file import history
 from jaxtrain.reporting.report import write_report
 from jaxtrain.reporting.reporter import Reporter
+from jaxtrain.run_dir.as_scored import save_as_scored
 from jaxtrain.run_dir.folder import SUMMARY, RunDir
 from jaxtrain.run_dir.formats import CARD, ModelCard, RunRecord, Sample, versioned_json
 from jaxtrain.run_dir.group import make_way_for_run
@@ -254,6 +255,7 @@ class RunWriter(RunDir):
             with replacing_sealed(self.model) as unfinished:
                 files(unfinished)
                 (unfinished / CARD).write_text(card.model_dump_json(indent=2), encoding="utf-8")
+                save_as_scored(unfinished)
         except OSError as error:
             raise JaxtrainError(
                 f"Could not write {self.model}: {error.strerror or error}. The checkpoints are "
