@@ -55,7 +55,7 @@ def save_adapter(
         a, b = _fuse(row, adapted, given)
         tensors[f"{module}.lora_A.weight"], tensors[f"{module}.lora_B.weight"] = a, b
     fused = {m.rpartition(".")[2]: len(adapted) for _, m, adapted in rows if len(adapted) > 1}
-    config = {
+    config: dict[str, object] = {
         "peft_type": "LORA",
         "task_type": base.family.head(base.settings, head).peft_task,
         "base_model_name_or_path": base.name,
@@ -71,6 +71,9 @@ def save_adapter(
         "modules_to_save": head_modules or None,
     }
     model_config = base.family.with_head(base.config, head, labels, problem_type)
+    if config["task_type"] is None:  # AutoPeftModel then needs the class.
+        [named] = model_config["architectures"]
+        config["auto_mapping"] = {"base_model_class": named, "parent_library": "transformers"}
     folder.mkdir(parents=True, exist_ok=True)
     write_tensors(folder / ADAPTER_WEIGHTS, {_PREFIX + n: t for n, t in tensors.items()})
     write_preprocessor(base, folder)

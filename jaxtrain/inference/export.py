@@ -22,9 +22,11 @@ from jaxtrain.hardware.precision import matmul_precision
 from jaxtrain.hardware.sharding import to_host
 from jaxtrain.hf.adapter import Adapter, merge_adapter
 from jaxtrain.hf.files import ADAPTER_CONFIG, read_json, write_json
+from jaxtrain.inference.differences import warn_of_differences
 from jaxtrain.inference.predictor import Predictor
 from jaxtrain.loading.find import base_of
 from jaxtrain.models.pure_model import Mode
+from jaxtrain.run_dir.as_scored import save_as_scored
 from jaxtrain.run_dir.formats import CARD, ModelCard
 from jaxtrain.run_dir.outputs import check_out
 
@@ -58,6 +60,9 @@ def export_folder(folder: Path, format: str, out: Path) -> None:
         else:
             shutil.copytree(folder, unfinished, dirs_exist_ok=True)
         (unfinished / SEAL).unlink(missing_ok=True)
+        if card.lacks_scored_settings:
+            save_as_scored(unfinished)
+        warn_of_differences(unfinished, as_adapter=format == "peft")
         if format == "peft":  # The base's path has changed if the run was moved.
             base = base_of(Adapter(folder))
             named = {"base_model_name_or_path": base.name}

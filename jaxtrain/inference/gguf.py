@@ -9,14 +9,14 @@ from jinja2 import TemplateError
 
 from jaxtrain.atomic import clean_up, replacing_file
 from jaxtrain.data.encoders.encoder import Encoder
-from jaxtrain.data.encoders.language import layout_template, models_template
-from jaxtrain.data.encoders.subwords import TokenInput
+from jaxtrain.data.encoders.language import LanguageModelInput, layout_template, models_template
 from jaxtrain.errors import UserError
 from jaxtrain.hf.adapter import Adapter, merged_tensors
 from jaxtrain.hf.gguf.architecture import Translation
 from jaxtrain.hf.gguf.file import MARK, TYPES, new_writer, write_file
 from jaxtrain.hf.gguf.vocabulary import Vocabulary
 from jaxtrain.hf.pretrained import Pretrained
+from jaxtrain.inference.differences import warn_of_differences
 from jaxtrain.inference.ollama import write_modelfile
 from jaxtrain.loading.find import base_of
 from jaxtrain.run_dir.formats import ModelCard
@@ -55,15 +55,18 @@ def export_gguf(folder: Path, out: Path, type: str) -> None:
     with replacing_file(out.absolute()) as unfinished:
         write_file(writer, unfinished, tensors, type)
     decode = prompting.tokenizer.backend_tokenizer.decode
-    write_modelfile(out, prompting.render, [decode([token], False) for token in prompting.stops])
+    stops = [decode([token], False) for token in prompting.stops]
+    most = prompting.encoder.max_new_tokens(card.generation)
+    write_modelfile(out, prompting.render, stops, most, prompting.encoder.input_shape[0] + most)
+    warn_of_differences(folder, as_adapter=False)
 
 
 class _Prompting:
     """How the run turned a chat into tokens, and where its answers end."""
 
     def __init__(self, folder: Path, model: Pretrained) -> None:
-        encoder = Encoder.load(folder, model.tokenizer)
-        assert isinstance(encoder.inputs, TokenInput)
+        self.encoder = encoder = Encoder.load(folder, model.tokenizer)
+        assert isinstance(encoder.inputs, LanguageModelInput)
         self._tokens, self._placeholder = encoder.inputs.tokens, model.family.placeholder
         self.tokenizer = self._tokens.pretrained
         # The tokens that the run learned to end with come first.
@@ -78,7 +81,7 @@ class _Prompting:
         layout, self._lead = getattr(encoder.inputs, "layout", "joined"), ""
         # Texts that were not chats may have been through the model's template beforehand.
         if models_template(self._tokens) and layout != "plain":
-            self._template = self.tokenizer.get_chat_template()
+            self._template = encoder.inputs.dated(self.tokenizer.get_chat_template())
         else:
             self._template = layout_template(
                 "plain" if layout == "plain" else "joined", self._tokens
@@ -116,6 +119,7 @@ class _Prompting:
             writer.add_unk_token_id(self.tokenizer.unk_token_id)
         writer.add_add_bos_token(self._adds_start)
         writer.add_add_eos_token(False)
+        writer.add_sampling_temp(0.0)  # Answers were scored without sampling.
 
     def render(self, turns: Sequence[tuple[str, str]]) -> str | None:
         """The prompt for a chat, but for the start token if the file adds that."""
