@@ -26,7 +26,7 @@ from jaxtrain.errors import JaxtrainError
 
 logger = logging.getLogger(__name__)
 
-KEY_VERSION = 12
+KEY_VERSION = 13
 """Part of every key. Raise it when the same data and settings would be encoded differently."""
 _MANIFEST = "manifest.json"
 _SPILL_BYTES = 256 * 2**20

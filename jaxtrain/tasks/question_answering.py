@@ -112,6 +112,10 @@ class QuestionInput(TokenInput):
     def rows_at_once(self) -> int:
         return 128
 
+    @property
+    def overlap(self) -> int:
+        return min(self.shape[0] // 3, _MOST_OVERLAP)
+
     def find_columns(self, source: Source) -> list[str]:
         """Those of the answers follow, if there are any. JSON spreads an object over several."""
         name = self.answers
@@ -191,8 +195,8 @@ class QuestionInput(TokenInput):
             text[: question.offsets[most - 1][1]] if len(question) > most else text
             for text, question in zip(questions, alone, strict=True)
         ]
-        overlap = min(length // 3, _MOST_OVERLAP)
-        backend.enable_truncation(length, stride=overlap, strategy="only_second")
+        side, overlap = self.tokens.truncation_side, self.overlap
+        backend.enable_truncation(length, stride=overlap, strategy="only_second", direction=side)
         try:
             return backend.encode_batch(list(zip(questions, texts(rows, columns[1]), strict=True)))
         finally:

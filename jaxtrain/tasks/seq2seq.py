@@ -136,10 +136,6 @@ class Seq2Seq(LanguageModelling):
         return list(dict.fromkeys([usual, *self.config.text_metrics]))
 
     @property
-    def max_new_tokens(self) -> int:
-        return self.config.generation.max_new_tokens or self.target.max_length
-
-    @property
     def prompter(self) -> PromptReader:
         return _Texts(self.encoder, self.target)
 
@@ -221,7 +217,7 @@ class _Texts(WrittenAnswers):
         whole = self.inputs.whole(given)
         if warns and (cut := [row for row, ids in enumerate(whole) if len(ids) > self.inputs.room]):
             logger.warning(
-                "The model reads only the first %d tokens of %d of the texts, from %s on.",
+                "The model reads only %d tokens of %d of the texts, from %s on.",
                 *(self.inputs.shape[0], len(cut), locate(cut[0])),
             )
         if warns and (blank := [row for row, text in enumerate(given) if not text.strip()]):

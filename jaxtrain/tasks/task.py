@@ -22,7 +22,7 @@ from jaxtyping import Array, Float
 from jaxtrain.compiler import Compiler
 from jaxtrain.config.limits import check_limits
 from jaxtrain.config.reading import ReadOptions
-from jaxtrain.config.schema import NEW_TOKENS, Config, GenerationConfig
+from jaxtrain.config.schema import Config, GenerationConfig
 from jaxtrain.data.augment import NOT_IMAGES, Augmenter, TokenMasking
 from jaxtrain.data.batches import Batches, DenseBatches
 from jaxtrain.data.dataset import IGNORE, WEIGHT, Dataset
@@ -414,7 +414,7 @@ class Task(ABC):
 
     @property
     def max_new_tokens(self) -> int:
-        return self.config.generation.max_new_tokens or NEW_TOKENS
+        return self.encoder.max_new_tokens(self.config.generation)
 
     @property
     def prompter(self) -> PromptReader:
