@@ -12,6 +12,7 @@ from jaxtrain import api
 from jaxtrain.config.load import load_config, parse_overrides
 from jaxtrain.config.units import format_size
 from jaxtrain.errors import UserError
+from jaxtrain.reporting.advice import adapter_advice
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +31,8 @@ def train(options: Namespace) -> int:
     try:
         run, signal = api.train_command(config, options.restart, started)
         _print_outcome(run.summary, config.output)
+        if config.model.lora and not config.data.folds and (run.folder / "model").is_dir():
+            print(adapter_advice(config.output))
     finally:
         if advice := api.drive_advice(config):
             print(advice)
