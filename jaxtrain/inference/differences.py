@@ -39,7 +39,7 @@ def differences(folder: Path, as_adapter: bool) -> Iterator[str]:
         and model.family.causal
         and encoder.inputs.tokens.suffix
     ):
-        yield "The tokenizer ends a bare text with a special token. Take that off a prompt's ids."
+        yield "transformers ends a bare text with a special token. Take that off a prompt's ids."
     yield from _of_inputs(encoder)
 
 

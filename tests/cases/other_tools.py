@@ -34,7 +34,9 @@ def is_adapter(folder):
 def adapted(folder):
     """peft takes labels and decoding from the base, so it is given the adapter's."""
     peft, config = pytest.importorskip("peft"), read(folder / "model_config.json")
-    head = {key: config[key] for key in config.keys() & {"id2label", "problem_type"}}
+    head = {
+        key: config[key] for key in config.keys() & {"id2label", "problem_type", "pad_token_id"}
+    }
     if "id2label" in head:
         head["id2label"] = {int(index): name for index, name in head["id2label"].items()}
     kind = _PEFT_CLASSES[read(folder / "adapter_config.json")["task_type"]]
