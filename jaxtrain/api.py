@@ -20,6 +20,7 @@ from jaxtrain.atomic import write_text
 from jaxtrain.config.load import ConfigSource, load_config, read_tree
 from jaxtrain.config.schema import Config, named_files
 from jaxtrain.errors import JaxtrainError, UserError, interruption, listing
+from jaxtrain.reporting.advice import adapter_advice
 from jaxtrain.reporting.console import show_messages
 from jaxtrain.runs import FROM_PYTHON, PretrainedRun, Run, open_run
 from jaxtrain.runs import predict_to_file as predict_to_file
@@ -103,6 +104,8 @@ def train(
             )
         else:
             logger.info("The model and report.html are in %s.", checked.output)
+            if checked.model.lora and not checked.data.folds:
+                logger.info("%s", adapter_advice(checked.output))
         return run
     except JaxtrainError as error:
         error.args = (str(error).replace("--restart", "restart=True"),)

@@ -468,12 +468,16 @@ def test_a_tokenizer_that_would_end_a_prompt_gets_a_line(caplog):
     assert "Take that off a prompt's ids" in caplog.text
 
 
-def test_the_closing_line_says_how_to_hand_over_an_adapter(cli):
+def test_the_closing_line_says_how_to_hand_over_an_adapter(cli, caplog):
     CASES["text"].base(Path("start"))
     changes = {"model": {"pretrained": "start", "lora": {}}, "training.steps": 1}
     write_config(".", settings("my run", changes | {"data.train": "texts/verdict_at_end.csv"}))
     last = cli("train --config config.yaml").splitlines()[-1]
     assert last.endswith("jaxtrain export 'my run' --format hf --out FOLDER")
+    caplog.clear()
+    with caplog.at_level("INFO", "jaxtrain"), on_devices(1):
+        jaxtrain.train("config.yaml")
+    assert caplog.messages[-1] == last
 
 
 def test_the_saved_decoding_is_all_the_runs_own(trained):
