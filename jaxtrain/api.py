@@ -21,6 +21,7 @@ from jaxtrain.config.load import ConfigSource, load_config, read_tree
 from jaxtrain.config.schema import Config, named_files
 from jaxtrain.errors import JaxtrainError, UserError, interruption, listing
 from jaxtrain.passwords import without_passwords
+from jaxtrain.reporting.advice import adapter_advice
 from jaxtrain.reporting.console import show_messages
 from jaxtrain.runs import FROM_PYTHON, PretrainedRun, Run, leaving_no_folders, open_run
 from jaxtrain.runs import predict_to_file as predict_to_file
@@ -99,6 +100,8 @@ def train(
             )
         else:
             logger.info("The model and report.html are in %s.", checked.output)
+            if checked.model.lora and not checked.data.folds:
+                logger.info("%s", adapter_advice(checked.output))
         return run
     except JaxtrainError as error:
         error.args = (str(error).replace("--restart", "restart=True"),)
