@@ -71,6 +71,8 @@ class RunRecord(BaseModel):
     """Reused for as long as `machine` stays the same."""
     ending: Evaluation | None = None
     """Where it ended off the evaluation schedule with its best weights, before it grew."""
+    grown: list[tuple[int, int]] = []
+    """Each step at which it was made longer, and the new length. It tells copies apart."""
 
     @property
     def has_own_optimizer(self) -> bool:
