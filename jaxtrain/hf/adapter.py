@@ -58,7 +58,8 @@ def save_adapter(
     config = {
         "peft_type": "LORA",
         "task_type": base.family.head(base.settings, head).peft_task,
-        "base_model_name_or_path": base.name,
+        # A run that is recovered opens its base through a stand-in, which then links to it.
+        "base_model_name_or_path": str(base.files.folder.resolve()) if base.is_local else base.name,
         "revision": base.revision,
         "inference_mode": True,
         "r": rank,
