@@ -38,7 +38,7 @@ KINDS = {
     "data": Kind("encoded data", _ENTRY_OR_UNFINISHED, ("manifest.json", MARKER)),
     "compilation": Kind("compiled programs", r"jaxtrain-[0-9a-f]{32}\.zip|.+-[0-9a-f]{64}-cache"),
     "merged": Kind("adapters merged with their base", "[0-9a-f]{32}", ("config.json",)),
-    "fetched": Kind("models fetched from mirrors", _COPY, ("run.json",)),
+    "fetched": Kind("models fetched from mirrors", _COPY, ("run.json", MARKER)),
     "staged": Kind("local copies of runs on Drive", _COPY, (MARKER,)),
 }
 
