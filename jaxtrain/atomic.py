@@ -14,7 +14,7 @@ REPLACING = threading.Lock()
 """No folder is replaced while this is held, so a thread can open all of its files."""
 
 _UNFINISHED = ".unfinished"
-_PREVIOUS = ".previous"
+PREVIOUS = ".previous"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -65,13 +65,14 @@ def replacing_folder(path: Path) -> Iterator[Path]:
 def commit_folder(finished: Path, path: Path) -> None:
     """Flushes the folder `finished` to disk and makes it `path`."""
     for entry in [*finished.rglob("*"), finished]:
-        _flush(entry)
+        if entry.is_file() or entry.is_dir():  # Not a link that leads nowhere.
+            _flush(entry)
     with REPLACING:
         if not path.exists():
             finished.rename(path)
         elif not _exchange(finished, path):
             # A kill between these two renames is undone by `clean_up`.
-            previous = path.rename(path.with_name(f".{path.name}{_PREVIOUS}"))
+            previous = path.rename(path.with_name(f".{path.name}{PREVIOUS}"))
             finished.rename(path)
             previous.rename(finished)
     _flush(path.parent)
@@ -91,15 +92,15 @@ def unfinished_name(path: Path, tag: str | None = None) -> Path:
 def clean_up(folder: Path, name: str | None = None) -> None:
     """Removes what killed writes of `name`, or of anything, left in `folder`."""
     for entry in list(folder.glob(".*")):
-        if entry.name.endswith(_PREVIOUS):
-            target = entry.name[1:].removesuffix(_PREVIOUS)
+        if entry.name.endswith(PREVIOUS):
+            target = entry.name[1:].removesuffix(PREVIOUS)
         elif _UNFINISHED in entry.name:
             target = entry.name[1:].partition(_UNFINISHED)[0]
         else:
             continue
         if name not in (None, target):
             continue
-        if entry.name.endswith(_PREVIOUS) and not (folder / target).exists():
+        if entry.name.endswith(PREVIOUS) and not (folder / target).exists():
             entry.rename(folder / target)
         elif entry.is_dir():
             shutil.rmtree(entry, ignore_errors=True)

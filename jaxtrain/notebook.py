@@ -19,11 +19,11 @@ from typing import Literal
 from jaxtrain import atomic
 from jaxtrain.checkpoints.drive import Backlog, is_mounted, unmounted
 from jaxtrain.checkpoints.manifest import newest_whole, saved_steps
-from jaxtrain.checkpoints.ownership import is_run_folder
+from jaxtrain.checkpoints.ownership import INDEX, is_run_folder
 from jaxtrain.errors import JaxtrainError, UserError
 from jaxtrain.reporting.console import show_messages
 from jaxtrain.run_dir.folder import RunDir
-from jaxtrain.run_dir.group import INDEX, RunGroup
+from jaxtrain.run_dir.group import RunGroup
 from jaxtrain.versions import require_jax_and_flax
 
 __all__ = ["Runtime"]

@@ -31,8 +31,12 @@ class ArrayFiles:
     """Trees of arrays, each in a subfolder of `folder`. A stack is stored layer by layer."""
 
     def __init__(self, folder: Path, resources: ExitStack) -> None:
-        self._folder = _without_wildcards(folder, resources)
+        self._links = resources.enter_context(ExitStack())  # They must outlast any write.
         self._checkpointer = resources.enter_context(_checkpointer())
+        self.use(folder)
+
+    def use(self, folder: Path) -> None:
+        self._folder = _without_wildcards(folder, self._links)
 
     def start_writing(self, subfolder: str, tree: Any) -> None:
         """Returns once the arrays may be donated. A large tree has been written by then."""

@@ -8,14 +8,26 @@ At every instant, each file in the index is whole under one of its two names.
 """
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
 from jaxtrain.checkpoints.checksums import Checksum, DamagedError, checksum_of
+from jaxtrain.checkpoints.history import History
 from jaxtrain.checkpoints.manifest import CHECKPOINT_FILE, MANIFEST, Checkpoint, Listing
-from jaxtrain.checkpoints.ownership import BOOKKEEPING, DONE, FILES, FOLDERS, RECORD, is_run, parsed
+from jaxtrain.checkpoints.ownership import (
+    BOOKKEEPING,
+    CLAIM,
+    DONE,
+    FILES,
+    FOLDERS,
+    RECORD,
+    is_hidden,
+    is_run,
+    parsed,
+)
 from jaxtrain.checkpoints.remote import RemoteFolder
 
 SPARES = f"{BOOKKEEPING}/spare"
@@ -46,6 +58,8 @@ class Contents:
     def __init__(self, remote: RemoteFolder) -> None:
         remote.scan()
         self.remote = remote
+        self.download: Callable[[str, Checksum, Path], None] = remote.download
+        """A rehearsal of recovery puts its own here."""
         self.checkpoints = self._read_manifests()
         """By folder, newest first: those with a valid manifest. Their data may still be missing."""
         self.indexes = self._read_indexes() or [self._index_as_found()]
@@ -92,8 +106,24 @@ class Contents:
         for source in (name, spare_name(checksum)):
             if self.remote.sizes.get(source) == checksum.size:
                 with suppress(DamagedError):
-                    return self.remote.download(source, checksum, target)
+                    return self.download(source, checksum, target)
         raise DamagedError(f"{name} is missing or fails its checksum")
+
+    def record(self) -> bytes:
+        """Its `run.json`, or nothing if that is not whole."""
+        for folder, checkpoint in self.checkpoints.items():  # On Drive, one may outrun the index.
+            copy, name = checkpoint.files.get(RECORD), f"{folder}/{RECORD}"
+            if (
+                copy
+                and checkpoint.step > (self.index.covers or 0)
+                and self.remote.holds(name, copy)
+            ):
+                return self.remote.read(name)
+        return self._indexed(RECORD)
+
+    def history(self) -> History:
+        steps = [*self.index.steps, *map(step_of, self.checkpoints)]
+        return History.of(parsed(self.record()), parsed(self._indexed("summary.json")), steps)
 
     def final_step(self) -> int:
         """Where the run ended. 0 if it has not, or if its summary is not whole."""
@@ -105,6 +135,11 @@ class Contents:
         """The final step of a run whose checkpoints were deleted once it was done. Otherwise 0."""
         has_only_model = self.index.under("model") and not self.checkpoint_folders()
         return self.final_step() if has_only_model else 0
+
+    def _indexed(self, name: str) -> bytes:
+        checksum = self.index.files.get(name)
+        whole = self.whole_copy(name, checksum) if checksum else None
+        return self.remote.read(whole) if whole else b""
 
     def _read_manifests(self) -> dict[str, Checkpoint]:
         found = {f: self._read(Checkpoint, f"{f}/{MANIFEST}") for f in self.checkpoint_folders()}
@@ -124,7 +159,8 @@ class Contents:
     def _index_as_found(self) -> Index:
         """For a run folder that was copied here by other means, or whose index never arrived."""
         remote, folders = self.remote, self.checkpoint_folders()
-        if not self.checkpoints and any(n.startswith(f"{BOOKKEEPING}/") for n in remote.sizes):
+        has_begun = any(n.startswith(f"{BOOKKEEPING}/") for n in remote.sizes.keys() - {CLAIM})
+        if has_begun and not self.checkpoints:
             return Index()  # Our own first copy was cut off, so any file may be torn.
         names = [name for name in remote.sizes if name.partition("/")[0] in (*FILES, *FOLDERS)]
         steps = sorted(set(map(step_of, folders)))
@@ -134,7 +170,7 @@ class Contents:
             run_id=next(filter(None, ids), None),
             covers=max(steps, default=None),
             steps=steps,
-            files={name: checksum_of(remote.chunks(name)) for name in names},
+            files={name: checksum_of(remote.chunks(name)) for name in names if not is_hidden(name)},
         )
 
 

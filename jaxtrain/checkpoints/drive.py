@@ -7,8 +7,9 @@ What is pending is lost with the machine. So arrival can only be estimated.
 import hashlib
 import math
 import os
+import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -130,8 +131,32 @@ class Backlog:
             write_text(self._file, known.model_dump_json())
 
 
-def flush_advice(places: Iterable[Path | None]) -> str | None:
-    """What to tell the user last, if any of these is on a Drive that may still be uploading."""
+def lack_of_protection(places: Sequence[Path | None]) -> str | None:
+    """A warning, if a run's output and mirror all end with a Colab runtime. None is a URL."""
+    # Kaggle's GPU image is built on Colab's. A `!jaxtrain` line has only the variable.
+    is_colab = "COLAB_RELEASE_TAG" in os.environ or "google.colab" in sys.modules
+    if not is_colab or "KAGGLE_KERNEL_RUN_TYPE" in os.environ or any(map(_lasts, places)):
+        return None
+    return (
+        f"The run is not protected: {places[0]} is on Colab's own disk, which goes with the "
+        "runtime. Set checkpoint.mirror to a folder in /content/drive/MyDrive, or download the run."
+    )
+
+
+def _lasts(place: Path | None) -> bool:
+    import psutil
+
+    if place is None or drive_of(place):
+        return True
+    mounts = (m for m in psutil.disk_partitions(all=True) if m.fstype.startswith(("fuse", "nfs")))
+    return any(place.is_relative_to(m.mountpoint) for m in mounts if m.mountpoint != "/")
+
+
+def flush_advice(locations: Iterable[Path | None]) -> str | None:
+    """What to tell the user last, if the run in these places would not outlast the machine."""
+    places = list(locations)
+    if (warning := lack_of_protection(places)) and places[0] and places[0].exists():
+        return warning
     seconds = max((each.seconds_left() for each in map(Backlog.of, places) if each), default=0)
     if not seconds:
         return None

@@ -8,10 +8,9 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from jaxtrain import atomic
-from jaxtrain.checkpoints.ownership import CLUTTER, is_run_folder
+from jaxtrain.checkpoints.ownership import has_whole_record, read_run_id
 from jaxtrain.config.cache import MARKER
-from jaxtrain.errors import UserError
+from jaxtrain.errors import JaxtrainError, UserError
 
 logger = logging.getLogger(__name__)
 
@@ -33,14 +32,8 @@ def try_lock(folder: Path) -> int | None:
     return descriptor
 
 
-def lock_or_refuse(folder: Path, name: object) -> int:
-    """As `try_lock`, for a command that trains. `name` is what the user calls the folder."""
-    if (lock := try_lock(folder)) is None:
-        raise UserError(
-            f"output: another process is training in {name}. Stop it, wait for it, or name "
-            "another folder."
-        )
-    return lock
+class FolderLostError(JaxtrainError):
+    """The folder that a live command locked is no longer at its path."""
 
 
 def not_a_run(key: str, place: object, names: Collection[str]) -> UserError:
@@ -50,16 +43,61 @@ def not_a_run(key: str, place: object, names: Collection[str]) -> UserError:
     )
 
 
-def cannot_write(output: str, error: OSError) -> UserError:
-    return UserError(f"output: cannot write to {output} ({error.strerror}). Name another folder.")
+def check_writable(folder: Path, name: object) -> None:
+    """Finds out without writing. `name` is what the user calls the folder."""
+    nearest = next(level for level in (folder, *folder.parents) if os.path.exists(level))  # noqa: PTH110
+    if not nearest.is_dir():
+        raise _cannot_write(name, f"{nearest} is a file")
+    if not os.access(nearest, os.R_OK | os.W_OK | os.X_OK):
+        raise _cannot_write(name, f"{nearest} is read-only")
+
+
+def _cannot_write(name: object, reason: object) -> UserError:
+    return UserError(
+        f"output: cannot write to {name} ({reason}). Name a folder that can be written to. To "
+        "continue a run, first copy it there."
+    )
 
 
 class LockedFolder:
-    def __init__(self, path: Path, name: str) -> None:
-        """`name` is what the user calls the folder."""
+    def __init__(self, path: Path, name: object) -> None:
+        """Locks the folder if it exists, and writes nothing. `name` is what the user calls it."""
         self.path, self._name = path, name
-        self._created = [level for level in (path, *path.parents) if not level.exists()]
-        self._lock = self._claim()
+        self.run_ids: set[str | None] = set()
+        """Those that its run.json may have: the one that was there, and this command's."""
+        self._created: list[Path] = []
+        self._lock: int | None = None
+        check_writable(path, name)
+        if path.exists():
+            self._take_lock()
+
+    def create(self) -> None:
+        """Makes and locks the folder, if that is still to do."""
+        if self._lock is None:
+            self._created += [p for p in (self.path, *self.path.parents) if not p.exists()]
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise _cannot_write(self._name, error.strerror) from error
+            self._take_lock()
+
+    def is_in_place(self) -> bool:
+        """Whether the path still leads to the locked folder, and that to this command's run."""
+        try:
+            if self._lock is None or not os.path.samestat(os.fstat(self._lock), self.path.stat()):
+                return False
+            run_id = read_run_id(self.path) if has_whole_record(self.path) else None
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return not (run_id and self.run_ids) or run_id in self.run_ids
+
+    def check(self) -> None:
+        """Before anything is committed to the folder, deleted from it or copied out of it."""
+        if not self.is_in_place():
+            raise FolderLostError(
+                f"{self._name} was moved, deleted or replaced while this command was training in "
+                "it, so it has stopped. If you moved it, name the new place as output to continue."
+            )
 
     def has_run(self) -> bool:
         return any(path.is_file() and path.name != MARKER for path in self.path.rglob("*"))
@@ -68,29 +106,26 @@ class LockedFolder:
         """Renames the folder, and puts an empty one in its place."""
         names = (self.path.with_name(f"{self.path.name}.old-{n}") for n in itertools.count(1))
         aside = self.path.rename(next(name for name in names if not name.exists()))
-        old_lock, self._lock = self._lock, self._claim()
-        os.close(old_lock)
+        self.unlock()
+        self.create()
         return aside
 
-    def release(self) -> None:
-        """Unlocks the folder, and removes it if nothing was written."""
+    def remove_if_empty(self) -> None:
         with suppress(OSError):
-            if not self.has_run():
-                (self.path / MARKER).unlink()
+            if self.is_in_place() and not self.has_run():
+                (self.path / MARKER).unlink(missing_ok=True)
                 for empty in [*sorted(self.path.rglob("*"), reverse=True), *self._created]:
                     empty.rmdir()
-        os.close(self._lock)
 
-    def _claim(self) -> int:
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            names = {path.name for path in self.path.iterdir()} - CLUTTER
-            if names and not is_run_folder(self.path):
-                raise not_a_run("output", self._name, names)
-            (self.path / MARKER).touch()
-            lock = lock_or_refuse(self.path, self._name)
-        except OSError as error:
-            raise cannot_write(self._name, error) from error
-        for folder in (self.path, self.path / "checkpoints"):
-            atomic.clean_up(folder)
-        return lock
+    def unlock(self) -> None:
+        lock, self._lock = self._lock, None
+        if lock is not None:
+            os.close(lock)
+
+    def _take_lock(self) -> None:
+        self._lock = try_lock(self.path)
+        if self._lock is None:
+            raise UserError(
+                f"output: another process is training in {self._name}. Stop it, wait for it, or "
+                "name another folder."
+            )

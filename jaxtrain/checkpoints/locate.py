@@ -19,11 +19,15 @@ from jaxtrain.config.cache import MARKER, cache_folder, mark_used, prune
 from jaxtrain.errors import JaxtrainError, UserError
 
 
-def cached_copy(kind: str, location: str) -> Path:
-    """A folder in the cache that stands for `location`."""
+def place_in_cache(kind: str, location: str) -> Path:
+    """The folder that stands for `location`."""
     digest = hashlib.sha256(os.fsencode(location)).hexdigest()[:12]
-    folder = cache_folder(kind) / f"{PurePosixPath(location).name[:40]}-{digest}"
-    mark_used(folder)
+    return cache_folder(kind) / f"{PurePosixPath(location).name[:40]}-{digest}"
+
+
+def cached_copy(kind: str, location: str) -> Path:
+    """The same, for one that is about to be used."""
+    mark_used(folder := place_in_cache(kind, location))
     prune(kind, is_spare=is_on_drive if kind == "staged" else None)
     return folder
 

@@ -1,52 +1,64 @@
 """Keeps a mirror up to date from a background thread."""
 
 import logging
+import os
 import threading
 import time
 from contextlib import ExitStack
 from pathlib import Path
 
+from jaxtrain.checkpoints.claim import Claim, TakenError
 from jaxtrain.checkpoints.contents import Contents, holds_run
 from jaxtrain.checkpoints.drive import Backlog
-from jaxtrain.checkpoints.folder import not_a_run
+from jaxtrain.checkpoints.folder import FolderLostError, LockedFolder, not_a_run, try_lock
 from jaxtrain.checkpoints.manifest import saved_steps
-from jaxtrain.checkpoints.ownership import CLUTTER, read_run_id
+from jaxtrain.checkpoints.ownership import CLUTTER, INDEX, RECORDS
 from jaxtrain.checkpoints.remote import RemoteFolder
 from jaxtrain.checkpoints.snapshot import Snapshot
 from jaxtrain.checkpoints.upload import Upload
-from jaxtrain.errors import JaxtrainError
+from jaxtrain.config.cache import MARKER
+from jaxtrain.errors import JaxtrainError, UserError
 
 logger = logging.getLogger(__name__)
 
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.25, 60.0
 _FINAL_PAUSES_SECONDS = (0.0, 0.25, 1.0)
-_POLL_SECONDS, _LONG_WAIT_SECONDS = 1.0, 300.0
+_POLL_SECONDS, _LONG_WAIT_SECONDS, _REMINDER_SECONDS = 1.0, 300.0, 600.0
 _SLOW_SECONDS, _WORTH_ANNOUNCING_SECONDS = 2.0, 5.0
 
 
+def check_is_run(remote: RemoteFolder, key: str, or_group: bool = False) -> None:
+    names = remote.top_names() - CLUTTER
+    if names and not (or_group and INDEX in names) and not holds_run(remote):
+        raise not_a_run(key, remote, names)
+    if remote.path and MARKER in names:  # A working folder, which may be some command's output.
+        if (lock := try_lock(remote.path)) is None:
+            raise UserError(f"{key}: another process is training in {remote}. Name another folder.")
+        os.close(lock)
+
+
 class Mirror:
-    def __init__(self, folder: Path, remote: RemoteFolder, key: str) -> None:
-        self.remote = remote
+    def __init__(self, folder: LockedFolder, remote: RemoteFolder, key: str) -> None:
+        self.remote, self.claim = remote, Claim(remote)
         self.key = key
         """The config key that named this place."""
-        self._folder = folder
+        self._locked, self._folder = folder, folder.path
         self._checkpoints = Path(remote.location, "checkpoints")
-        self._run_ids: set[str | None] = set()
         self._wanted, self._closing = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._serve, name="mirror", daemon=True)
-        self._failing = self._warned_of_lag = False
+        self._warned_of_lag = False
+        self._warned_of_failure_at: float | None = None
         self._pass_ends_at_byte = self._model_bytes = 0
         self._fixed_seconds = 1.0
         self.backlog = Backlog.of(remote.path)
         """Only Drive has one."""
 
-    def check_is_run(self) -> None:
-        names = self.remote.top_names() - CLUTTER
-        if names and not holds_run(self.remote):
-            raise not_a_run(self.key, self.remote, names)
+    def look(self) -> Contents:
+        check_is_run(self.remote, self.key)
+        self.claim.look()
+        return Contents(self.remote)
 
     def start(self) -> None:
-        self._run_ids = {read_run_id(self._folder)}
         self._thread.start()
         self.sync()  # The last process may have been killed before it caught up.
 
@@ -75,13 +87,16 @@ class Mirror:
         except KeyboardInterrupt:
             self.remote.abandoned = True  # In a notebook the thread would outlive the lock.
             raise
+        self.remote.distrust(RECORDS)  # A command that lost the mirror may have ended a write.
         for pause in _FINAL_PAUSES_SECONDS:
             time.sleep(pause)
             if (failure := self._try_pass()) is None:
                 return
+            self._locked.check()
+        fix = "name another mirror" if isinstance(failure, TakenError) else "mend the mirror"
         raise JaxtrainError(
-            f"Could not copy the run to {self.remote}: {failure}\nThe local copy is in "
-            f"{self._folder}. Save it before this machine goes, or mend the mirror and run the "
+            f"Could not copy the run to {self.remote}, so it is not protected: {failure}\nThe local "
+            f"copy is in {self._folder}. Save it before this machine goes, or {fix} and run the "
             "same command again."
         ) from failure
 
@@ -119,27 +134,35 @@ class Mirror:
     def _try_pass(self) -> Exception | None:
         try:
             self._pass()
-        except Exception as failure:  # Each fsspec package has errors of its own.
-            if not self._failing:
-                logger.warning("Cannot copy to %s, and will keep trying: %s", self.remote, failure)
-            self._failing = True
+        except FolderLostError as failure:  # Training stops with it, at its next write.
             return failure
-        if self._failing:
+        except Exception as failure:  # Each fsspec package has errors of its own.
+            last = self._warned_of_failure_at
+            if last is None or time.monotonic() - last > _REMINDER_SECONDS:
+                self._warned_of_failure_at = time.monotonic()
+                logger.warning(
+                    "Cannot copy to %s, so the run is not protected. Will keep trying: %s",
+                    *(self.remote, failure),
+                )
+            return failure
+        if self._warned_of_failure_at is not None:
             logger.info("%s has caught up.", self.remote)
-        self._failing = False
+        self._warned_of_failure_at = None
         return None
 
     def _pass(self) -> None:
         started, first_byte = time.monotonic(), self.remote.bytes_written
         with ExitStack() as open_files:
             snapshot = Snapshot(self._folder, open_files)
+            self._locked.check()  # Afterwards, since the files that are open cannot change.
             if not (snapshot.groundwork or snapshot.checkpoints or snapshot.outcome):
                 return
-            self.check_is_run()
-            contents = Contents(self.remote)
-            self._run_ids.add(snapshot.run_id)
-            if contents.belongs_to_another(self._run_ids):
+            contents = self.look()
+            if contents.belongs_to_another({snapshot.run_id, *self._locked.run_ids}):
                 raise JaxtrainError("it holds a different run")
+            is_copy = contents.index.run_id == snapshot.run_id
+            if is_copy and snapshot.history.has_forked_from(contents.history()):
+                raise JaxtrainError("it holds a copy of this run that has trained differently")
             pending = self._pending() if self.backlog else None
             upload = Upload(snapshot, contents, pending)
             self._pass_ends_at_byte = first_byte + upload.size()
@@ -147,6 +170,7 @@ class Mirror:
             if upload.size():
                 self._queue(upload.size(), upload)  # First, in case the process is killed.
             upload.run()
+        self.claim.confirm()
         self._pass_ends_at_byte = self.remote.bytes_written
         if written := self.remote.bytes_written - first_byte:
             self._queue(0, upload)

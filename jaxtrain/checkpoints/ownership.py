@@ -7,6 +7,7 @@ to be ours is kept where it is, or moved to `replaced/` in the run, and never de
 import itertools
 import json
 import logging
+import os
 import shutil
 import zlib
 from collections.abc import Callable, Collection, Iterator
@@ -29,6 +30,7 @@ from jaxtrain.config.cache import MARKER
 logger = logging.getLogger(__name__)
 
 BOOKKEEPING = ".mirror"
+CLAIM = f"{BOOKKEEPING}/claim"
 RECORD = "run.json"
 RECORDS = (RECORD, "config.yaml", "metrics.jsonl", "summary.json")
 """The files that a run cannot continue without."""
@@ -50,6 +52,8 @@ SEALED = ("base", "model")
 SEAL = "checksums.json"
 """Lists what we wrote in a sealed folder. Runs of format 1 may have none."""
 REPLACED = "replaced"
+INDEX = "jaxtrain_runs.json"
+"""Lists the runs in a folder of folds, or of a sweep."""
 OWN_NAMES = frozenset({*FILES, *FOLDERS, MARKER, BOOKKEEPING, REPLACED, "checkpoints"})
 CLUTTER = {".DS_Store", ".ipynb_checkpoints", "lost+found"}
 
@@ -76,6 +80,11 @@ def is_run_folder(folder: Path) -> bool:
         lambda name: (folder / name).read_bytes(),
         lambda: [path.name for path in (folder / "checkpoints").glob("[0-9]*")],
     )
+
+
+def is_hidden(name: str) -> bool:
+    """Such a file, or all of a `.git`, is the user's. It is neither sealed nor mirrored."""
+    return "/." in f"/{name}"
 
 
 def signed(record: dict[str, Any]) -> str:
@@ -124,13 +133,13 @@ def changed_files(folder: Path) -> list[str]:
 
 
 @contextmanager
-def replacing_sealed(folder: Path) -> Iterator[Path]:
+def replacing_sealed(folder: Path, check: Callable[[], None] = lambda: None) -> Iterator[Path]:
     """Yields an empty folder, which is sealed and then takes the place of `folder`."""
     with atomic.replacing_folder(folder) as new:
         yield new
-        files = checksums_in(new)
-        files.pop(SEAL, None)
+        files = {n: c for n, c in checksums_in(new).items() if n != SEAL and not is_hidden(n)}
         (new / SEAL).write_bytes(seal(files))
+        check()
         rescue(folder, new)
 
 
@@ -138,13 +147,28 @@ def rescue(old: Path, new: Path) -> None:
     """Before `new` replaces `old`: carries over what a user added, and keeps what they changed."""
     listed = sealed_files(old)
     for name in _entries(old, listed) if old.is_dir() else ():
-        path = old / name
-        now = checksum_of_path(path) if name in listed else None
         if name not in listed and name != SEAL and not (new / name).exists():
-            (new / name).parent.mkdir(exist_ok=True)
-            (shutil.copytree if path.is_dir() else shutil.copyfile)(path, new / name)
-        elif now and now not in (listed[name], checksum_of_path(new / name)):
-            set_aside(old.parent, f"{old.name}/{name}")
+            carry_over(old / name, new / name)
+        elif listed and name != SEAL:
+            now = checksum_of_path(old / name)
+            if now and now not in (listed.get(name), checksum_of_path(new / name)):
+                set_aside(old.parent, f"{old.name}/{name}")
+
+
+def carry_over(source: Path, target: Path) -> None:
+    """By hard links where it can, since a `.git` may hold every earlier model."""
+    target.parent.mkdir(exist_ok=True)
+    if source.is_symlink():
+        target.symlink_to(source.readlink())
+    elif source.is_dir():
+        target.mkdir()
+        for path in source.iterdir():
+            carry_over(path, target / path.name)
+    else:
+        try:
+            os.link(source, target)
+        except OSError:
+            shutil.copy(source, target)
 
 
 def _entries(folder: Path, listed: Collection[str]) -> list[str]:

@@ -21,6 +21,7 @@ from jaxtrain.checkpoints.ownership import (
     RECORDS,
     SEAL,
     SEALED,
+    carry_over,
     changed_files,
     discard_checkpoint,
     has_whole_record,
@@ -66,7 +67,10 @@ class Download:
                 "Nothing was changed. If the files are still being uploaded, try again later. "
                 "Otherwise put back a good copy, or start again with --restart."
             )
-        elif self._contents.index.files and not (self._folder / "run.json").exists():
+        elif self._contents.index.files and (
+            not (self._folder / RECORD).exists()
+            or (self._contents.index.under("model") and not (self._folder / "model").exists())
+        ):
             with suppress(DamagedError):
                 self.files(self.sound_index())
         return False
@@ -149,7 +153,7 @@ class Download:
             if self._remote.sizes.get(f"{source}/{name}") != checksum.size:
                 raise DamagedError(f"{name} is missing or cut short")
         for name, checksum in checkpoint.files.items():
-            self._remote.download(f"{source}/{name}", checksum, target / name)
+            self._contents.download(f"{source}/{name}", checksum, target / name)
         (target / MANIFEST).write_bytes(checkpoint.to_bytes())
 
     def _entry(self, top: str, files: dict[str, Checksum]) -> None:
@@ -157,10 +161,11 @@ class Download:
         path = self._folder / top
         if path.is_file() and checksum_of_path(path) != files.get(top):
             spare_users_predictions(self._folder, top)
-        found = {p: checksum_of_path(p) for p in [path, *path.rglob("*")] if p.is_file()}
-        if found == {self._folder / name: checksum for name, checksum in files.items()}:
-            return
         is_kept = top in SEALED and not self._is_cache
+        wanted = {self._folder / name: checksum for name, checksum in files.items()}
+        paths = wanted if is_kept and files else [path, *path.rglob("*")]
+        if {p: checksum_of_path(p) for p in paths if p.is_file()} == wanted:
+            return
         if not files and is_kept:
             # An earlier model that is whole is better than none.
             if changed_files(path) or (self._is_in_place and not sealed_files(path)):
@@ -176,7 +181,7 @@ class Download:
                     rescue(path, target)
                 elif is_kept:  # Changed files are torn copies; only added ones are the user's.
                     for added in [p for p in path.glob("*") if not (target / p.name).exists()]:
-                        set_aside(self._folder, f"{top}/{added.name}")
+                        carry_over(added, target / added.name)
 
 
 def mend_from_checkpoint(folder: Path) -> None:

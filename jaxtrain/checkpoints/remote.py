@@ -6,7 +6,7 @@ import os
 import posixpath
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -37,6 +37,8 @@ class RemoteFolder:
         self.bytes_written = 0
         self.abandoned = False
         """Set from another thread to stop a copy."""
+        self.before_change: Callable[[str], None] = lambda name: None
+        """Called with each file that is about to be written or removed."""
         self._timed_bytes, self._timed_seconds = 0, 0.0
         self._folders: set[str] = set()
         self._verified: dict[str, Checksum] = {}
@@ -93,6 +95,16 @@ class RemoteFolder:
     def read(self, name: str) -> bytes:
         return b"".join(self.chunks(name))
 
+    def read_afresh(self, name: str) -> bytes:
+        """For a file that another machine may just have written."""
+        self._fs.invalidate_cache()
+        return self.read(name)
+
+    def distrust(self, names: Iterable[str]) -> None:
+        """`holds` will read these again."""
+        for name in names:
+            self._verified.pop(name, None)
+
     def holds(self, name: str, checksum: Checksum) -> bool:
         """Whether a file has this content. One that we wrote or read before is only measured."""
         if self.sizes.get(name) != checksum.size:
@@ -110,6 +122,7 @@ class RemoteFolder:
 
     def write(self, name: str, chunks: Iterable[bytes], checksum: Checksum) -> None:
         """In place, since a remote may refuse renames. `contents.py` copes with a torn file."""
+        self.before_change(name)
         self._make_folder(posixpath.dirname(name))
         self._verified.pop(name, None)
         started = time.monotonic()
@@ -132,6 +145,7 @@ class RemoteFolder:
 
     def remove(self, name: str) -> None:
         """Empties the file first: Drive's trash counts against the quota for 30 days."""
+        self.before_change(name)
         self._verified.pop(name, None)
         self._fs.open(self._full(name), "wb").close()
         self._fs.rm_file(self._full(name))
@@ -144,13 +158,15 @@ class RemoteFolder:
                 with suppress(OSError):  # Object stores have no folders to remove.
                     self._fs.rmdir(self._full(folder))
 
-    def move_aside(self, last: tuple[str, ...]) -> "RemoteFolder":
-        """Moves all to `NAME.old-N`. Without renames, names that start with `last` leave last."""
+    def check_movable(self) -> None:
         if not self.path and "/" not in self.location.partition("://")[2]:
             raise UserError(
                 "checkpoint.mirror: --restart cannot move aside a whole bucket. Name a folder in "
                 f"it, such as {self}/run."
             )
+
+    def move_aside(self, last: tuple[str, ...]) -> "RemoteFolder":
+        """Moves all to `NAME.old-N`. Without renames, names that start with `last` leave last."""
         candidates = (RemoteFolder(f"{self.location}.old-{n}") for n in itertools.count(1))
         other = next(candidate for candidate in candidates if not candidate.top_names())
         if self.path and other.path:

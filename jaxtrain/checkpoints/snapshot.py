@@ -7,10 +7,11 @@ once, and neither pruning nor a new `model/` disturbs it.
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from jaxtrain.atomic import REPLACING
 from jaxtrain.checkpoints.checksums import Checksum, DamagedError, checksum_of_file, read_chunks
+from jaxtrain.checkpoints.history import History
 from jaxtrain.checkpoints.manifest import Checkpoint, read_manifest, saved_steps
 from jaxtrain.checkpoints.ownership import (
     FILES,
@@ -18,6 +19,7 @@ from jaxtrain.checkpoints.ownership import (
     OUTCOME,
     RECORD,
     SEAL,
+    is_hidden,
     is_whole_record,
     parse_seal,
     parsed,
@@ -53,8 +55,16 @@ class Snapshot:
 
     @property
     def run_id(self) -> str | None:
-        record = self.groundwork.get(RECORD)
-        return parsed(record.read()).get("id") if record else None
+        return self._json(RECORD).get("id")
+
+    @property
+    def history(self) -> History:
+        steps = (checkpoint.step for checkpoint, _ in self.checkpoints)
+        return History.of(self._json(RECORD), self._json("summary.json"), steps)
+
+    def _json(self, name: str) -> dict[str, Any]:
+        file = (self.groundwork | self.outcome).get(name)
+        return parsed(file.read()) if file else {}
 
     def _best_and_newest(self) -> list[tuple[Checkpoint, dict[str, OpenFile]]]:
         while True:
@@ -86,9 +96,10 @@ class Snapshot:
         top = self._folder / name
         while True:
             with REPLACING:
-                paths = [p for p in [top, *top.rglob("*")] if p.is_file() and p.name[0] != "."]
+                paths = {p.relative_to(self._folder).as_posix(): p for p in [top, *top.rglob("*")]}
+                wanted = {n: p for n, p in paths.items() if not is_hidden(n) and p.is_file()}
                 try:
-                    files = self._open({p.relative_to(self._folder).as_posix(): p for p in paths})
+                    files = self._open(wanted)
                 except FileNotFoundError:
                     continue
             return _with_checksums(files)

@@ -1,31 +1,37 @@
-"""Where a run lives: a locked local folder, and the mirrors that outlast the machine."""
+"""Where a run lives: a locked local folder, and the mirrors that outlast the machine.
+
+Opening it only looks. Nothing is made, mended, moved or copied until `begin`, so a command that is
+refused before then leaves every byte as it was.
+"""
 
 import logging
 import shutil
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from jaxtrain.checkpoints.contents import Contents, final_step
+from jaxtrain import atomic
+from jaxtrain.checkpoints.claim import TakenError
+from jaxtrain.checkpoints.contents import Contents
 from jaxtrain.checkpoints.drive import check_mounted, drive_of
-from jaxtrain.checkpoints.folder import LockedFolder
-from jaxtrain.checkpoints.locate import cached_copy
+from jaxtrain.checkpoints.folder import LockedFolder, check_writable, not_a_run
+from jaxtrain.checkpoints.locate import cached_copy, place_in_cache
 from jaxtrain.checkpoints.manifest import saved_steps
-from jaxtrain.checkpoints.mirror import Mirror
+from jaxtrain.checkpoints.mirror import Mirror, check_is_run
 from jaxtrain.checkpoints.ownership import (
     BOOKKEEPING,
+    CLUTTER,
+    INDEX,
     OWN_NAMES,
     RECORD,
-    has_whole_record,
-    read_json,
+    is_run_folder,
     read_run_id,
 )
-from jaxtrain.checkpoints.recovery import (
-    Download,
-    adopt_copied_mirror,
-    mend_from_checkpoint,
-    mend_from_mirror,
-)
+from jaxtrain.checkpoints.reconcile import Admit, doing_without, reconcile
+from jaxtrain.checkpoints.recovery import adopt_copied_mirror, mend_from_checkpoint
+from jaxtrain.checkpoints.rehearsal import Downloads, Rehearsal, in_silence
 from jaxtrain.checkpoints.remote import RemoteFolder, local_path
 from jaxtrain.checkpoints.upload import FEWEST_KEPT
 from jaxtrain.config.cache import MARKER
@@ -34,10 +40,9 @@ from jaxtrain.errors import JaxtrainError, UserError
 
 logger = logging.getLogger(__name__)
 
-MIRRORED = "mirrored"
-"""What the marker holds once a command has ended with every mirror up to date."""
-Admit = Callable[[bytes, str], object]
-"""Given the `run.json` of a mirror, and that mirror's name, refuses a run that is not this one."""
+
+def admit_any(record: bytes, place: str) -> None:
+    return None
 
 
 class RunStorage:
@@ -49,38 +54,159 @@ class RunStorage:
         restart: bool,
         is_main: bool = True,
         inputs: Sequence[str] = (),
-        admit: Admit = lambda record, place: None,
+        admit: Admit = admit_any,
         drive_speed: int | None = None,
+        downloads: Downloads | None = None,
     ) -> None:
-        """Locks the run, and brings it back from the mirror if that is further on.
+        """Locks the run, and finds which of its copies is furthest on.
 
-        Other hosts than the main one only learn the folder, and must wait for it to open.
-        A restart leaves the user's `inputs` where they are, even inside the old run.
+        Other hosts than the main one only learn the folder. A restart leaves the user's `inputs`
+        where they are, even inside the old run.
         """
-        folder, remotes = resolve_places(output, mirror)
+        folder, self._remotes = resolve_places(output, mirror)
         self.folder = folder
         """The absolute local folder to work in."""
-        self.moved: dict[str, str] = {}
-        """Where a restart has put each place of the old run."""
-        self._mirrors = [Mirror(folder, place, key) for key, place in remotes.items() if is_main]
-        self._locked = LockedFolder(folder, output) if is_main else None
-        if self._locked is None:
+        self.view = folder
+        """To be read until `begin`: what `folder` will then hold."""
+        self._output, self._inputs, self._drive_speed = output, inputs, drive_speed
+        self._restart, self._has_begun = restart, False
+        self._mirrors: list[Mirror] = []
+        self._seen: dict[Mirror, Contents] = {}
+        self._exits = ExitStack()
+        if not is_main:
             return
-        with ExitStack() as on_failure:
-            on_failure.callback(self._locked.release)
+        with ExitStack() as exits:
+            self._locked = LockedFolder(folder, output)
+            exits.callback(self._locked.unlock)
+            self._check_folder()
+            self._rehearsal = exits.enter_context(Rehearsal(folder))
+            self._downloads = downloads or exits.enter_context(closing(Downloads()))
             if restart:
-                self.moved = _restart(self._locked, self._mirrors, inputs)
+                check_restart(self._locked, self._remotes)
+                self.view = self._rehearsal.folder
             else:
-                adopt_copied_mirror(folder)
-                mend_from_checkpoint(folder)
-                for each in self._mirrors:
-                    _reconcile(self._locked, each, admit)
-            (folder / MARKER).write_text("")
-            on_failure.pop_all()
-        for each in self._mirrors:
-            if each.backlog and drive_speed:
-                each.backlog.assume_speed(drive_speed)
-            each.start()
+                self._look(admit)
+            self._exits = exits.pop_all()
+
+    def _check_folder(self) -> None:
+        if (drive := self._remotes.get("output")) and drive.path:
+            check_writable(drive.path, self._output)
+        names = {path.name for path in self.folder.glob("*")} - CLUTTER
+        if names and not (self._restart and INDEX in names) and not is_run_folder(self.folder):
+            raise not_a_run("output", self._output, names)
+        if "checkpoints" in names:
+            check_writable(self.folder / "checkpoints", self._output)
+        for key, remote in self._remotes.items() if self._restart else ():
+            with _moving(remote):
+                check_is_run(remote, key, or_group=True)
+
+    def _look(self, admit: Admit) -> None:
+        self._mirrors = [Mirror(self._locked, r, key) for key, r in self._remotes.items()]
+        self._found = _standing(self.folder)
+        rehearsal = self._rehearsal
+        rehearsal.link_files()
+        with in_silence():
+            _mend(rehearsal.folder)
+        for mirror in self._mirrors:
+            with doing_without(rehearsal.folder, mirror.remote, mirror.key):
+                contents = mirror.look()
+                contents.download = partial(self._downloads.link, mirror.remote)
+                with in_silence():
+                    self._reconcile(rehearsal.folder, mirror, contents, rehearsal.empty, admit)
+                self._seen[mirror] = contents
+        if rehearsal.has_changed():
+            self.view = rehearsal.folder
+
+    def _reconcile(
+        self,
+        folder: Path,
+        mirror: Mirror,
+        contents: Contents,
+        move_aside: Callable[[], Path],
+        admit: Admit,
+    ) -> None:
+        # The marker lists the keys of the mirrors that the last command left up to date.
+        marker = folder / MARKER
+        synced = marker.is_file() and mirror.key.encode() in marker.read_bytes().split()
+        reconcile(folder, contents, mirror.key, synced, move_aside, admit)
+
+    def begin(self, run_id: str | None = None) -> None:
+        """Makes the folder what `view` showed. A command that will train gives its run's id."""
+        if not self._has_begun:
+            self._exits.callback(self._locked.remove_if_empty)
+            if self._restart:
+                self._move_aside()
+            else:
+                self._check_nothing_came()
+            if run_id:
+                self._claim_mirrors()
+            self._recover()
+            self._has_begun = True
+            for mirror in self._mirrors:
+                if mirror.backlog and self._drive_speed:
+                    mirror.backlog.assume_speed(self._drive_speed)
+                mirror.start()
+        if run_id:
+            self.check()
+            self._locked.run_ids.add(run_id)
+
+    def will_move(self, location: str) -> bool:
+        """Whether that lies in an old run which `begin` has yet to move aside."""
+        path = local_path(location) if self._restart and not self._has_begun else None
+        places = [self.folder, *(remote.path for remote in self._remotes.values())]
+        return path is not None and any(place in (path, *path.parents) for place in places)
+
+    def scratch(self) -> Path:
+        """A name for something large, which lasts until the command ends."""
+        return self._downloads.place("scratch")
+
+    def check(self) -> None:
+        """Raises unless the folder still holds this command's run. Any thread may call it."""
+        if self._has_begun:
+            self._locked.check()
+
+    def _move_aside(self) -> None:
+        self._locked.create()
+        _restart(self._locked, self._remotes, self._inputs)
+        for key, moved in self._remotes.items():  # Each of those would think it had vanished.
+            self._mirrors.append(Mirror(self._locked, RemoteFolder(moved.location), key))
+
+    def _check_nothing_came(self) -> None:
+        """Preparing the data and compiling may have taken minutes."""
+        for mirror in self._seen:
+            with _unless_taken(mirror):
+                mirror.claim.check()
+        self._locked.create()
+        if not self._locked.is_in_place() or _standing(self.folder) != self._found:
+            raise _has_changed("output", self._output)
+
+    def _claim_mirrors(self) -> None:
+        for mirror in self._mirrors if self._restart else self._seen:
+            with _unless_taken(mirror):
+                mirror.claim.look()
+                mirror.claim.take()
+
+    def _recover(self) -> None:
+        """Does what was rehearsed."""
+        folder, expected = self.folder, _standing(self.view)
+        if drive := self._remotes.get("output"):
+            cached_copy("staged", drive.location)
+        (folder / MARKER).touch()
+        _mend(folder)
+        for mirror, contents in self._seen.items():
+            contents.download = partial(self._downloads.move, mirror.remote)
+            with doing_without(folder, mirror.remote, mirror.key):
+                self._reconcile(folder, mirror, contents, self._displace, admit_any)
+        (folder / MARKER).write_text("")
+        if _standing(folder) != expected:
+            raise JaxtrainError(f"Could not bring {self._output} back. Run the command again.")
+        self._rehearsal.give_way()
+        self._locked.run_ids.update(filter(None, [read_run_id(folder)]))
+
+    def _displace(self) -> Path:
+        aside = self._locked.move_aside()
+        (self.folder / MARKER).touch()
+        return aside
 
     def sync(self) -> None:
         """Asks the mirror to catch up. Never blocks, and may be called from any thread."""
@@ -89,7 +215,7 @@ class RunStorage:
 
     def check_room(self, checkpoint_bytes: int, model_bytes: int, keep: int) -> None:
         """Warns if the run, at its largest, will not fit in the folder or the mirror."""
-        if self._locked is None:
+        if not self._has_begun:
             return
         remotes = [(self.folder, keep)]
         remotes += [(m.remote.path, max(keep, FEWEST_KEPT)) for m in self._mirrors if m.remote.path]
@@ -103,27 +229,32 @@ class RunStorage:
 
     def close(self) -> None:
         """Finishes mirroring and unlocks the run. Raises if a mirror is still failing."""
-        locked, self._locked = self._locked, None
-        if locked is None:
-            return
-        with ExitStack() as closing:
-            closing.callback(locked.release)
-            with ExitStack() as mirrors:
-                for mirror in self._mirrors:
-                    mirrors.callback(mirror.close)
-            if self._mirrors and locked.has_run():
-                (self.folder / MARKER).write_text(MIRRORED)
+        self.__exit__(None, None, None)
 
     def __enter__(self) -> "RunStorage":
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: Any) -> None:
         try:
-            self.close()
+            if self._has_begun:
+                self._has_begun = False
+                with ExitStack() as mirrors:
+                    synced: list[str] = []
+                    for mirror in self._mirrors:
+                        mirrors.callback(self._finish, mirror, synced)
+                self._locked.check()
         except JaxtrainError as failure:
             if error is None:
                 raise
-            logger.warning("%s", failure)  # The earlier error is the one to raise.
+            if str(failure) != str(error):
+                logger.warning("%s", failure)  # The earlier error is the one to raise.
+        finally:
+            self._exits.__exit__(kind, error, traceback)
+
+    def _finish(self, mirror: Mirror, synced: list[str]) -> None:
+        mirror.close()
+        synced.append(mirror.key)
+        (self.folder / MARKER).write_text(" ".join(synced))
 
 
 def resolve_places(output: str, mirror: str | None) -> tuple[Path, dict[str, RemoteFolder]]:
@@ -147,33 +278,45 @@ def resolve_places(output: str, mirror: str | None) -> tuple[Path, dict[str, Rem
                 f"checkpoint.mirror: {mirror} overlaps output, {output}. Name a separate folder."
             )
         remotes["checkpoint.mirror"] = remote
-    return cached_copy("staged", str(path)) if "output" in remotes else path, remotes
+    return place_in_cache("staged", str(path)) if "output" in remotes else path, remotes
 
 
-def _restart(locked: LockedFolder, mirrors: list[Mirror], inputs: Sequence[str]) -> dict[str, str]:
-    moved: dict[str, str] = {}
+def check_restart(locked: LockedFolder, remotes: Mapping[str, RemoteFolder]) -> None:
+    """Refuses what could not be moved aside. The lock is let go, for whatever moves the folder."""
+    locked.unlock()
+    if locked.path.is_dir() and locked.has_run():
+        check_writable(locked.path.parent, locked.path)
+    for remote in remotes.values():
+        with _moving(remote):
+            if remote.top_names():
+                remote.check_movable()
+
+
+def _restart(
+    locked: LockedFolder, remotes: Mapping[str, RemoteFolder], inputs: Sequence[str]
+) -> None:
     # Mirrors go first: one left behind would bring the old run back.
-    for mirror in mirrors:
-        try:
-            mirror.check_is_run()
-            if mirror.remote.top_names():
-                aside = mirror.remote.move_aside(last=(BOOKKEEPING, RECORD))
-                moved[mirror.remote.location] = aside.location
+    for remote in (RemoteFolder(each.location) for each in remotes.values()):
+        with _moving(remote):
+            if remote.top_names():
+                aside = remote.move_aside(last=(BOOKKEEPING, RECORD))
                 logger.info("Moved the old run to %s.", aside)
-                if mirror.remote.path and aside.path:
-                    _return_inputs(mirror.remote.path, aside.path, inputs, BOOKKEEPING)
-        except JaxtrainError:
-            raise
-        except Exception as error:  # Each fsspec package has errors of its own.
-            raise JaxtrainError(f"Cannot move {mirror.remote} aside: {error}") from error
+                if remote.path and aside.path:
+                    _return_inputs(remote.path, aside.path, inputs, BOOKKEEPING)
     if locked.has_run():
-        try:
-            moved[str(locked.path)] = str(old := locked.move_aside())
-            logger.info("Moved the old run to %s.", old)
+        with _moving(locked.path):
+            logger.info("Moved the old run to %s.", old := locked.move_aside())
             _return_inputs(locked.path, old, inputs, MARKER)
-        except OSError as error:
-            raise JaxtrainError(f"Cannot move {locked.path} aside: {error}") from error
-    return moved
+
+
+@contextmanager
+def _moving(place: object) -> Iterator[None]:
+    try:
+        yield
+    except JaxtrainError:
+        raise
+    except Exception as error:  # Each fsspec package has errors of its own.
+        raise JaxtrainError(f"Cannot move {place} aside: {error}") from error
 
 
 def _return_inputs(folder: Path, aside: Path, inputs: Sequence[str], mark: str) -> None:
@@ -186,73 +329,34 @@ def _return_inputs(folder: Path, aside: Path, inputs: Sequence[str], mark: str) 
             entry.rename(folder / entry.name)
 
 
-def _reconcile(locked: LockedFolder, mirror: Mirror, admit: Admit) -> None:
-    """Makes the local folder at least as new and as whole as the mirror."""
-    folder, remote = locked.path, mirror.remote
+def _mend(folder: Path) -> None:
+    """All of recovery that needs no mirror."""
+    for each in (folder, folder / "checkpoints"):
+        atomic.clean_up(each)
+    adopt_copied_mirror(folder)
+    mend_from_checkpoint(folder)
+
+
+def _standing(folder: Path) -> tuple[str | None, list[int]]:
+    return read_run_id(folder), saved_steps(folder / "checkpoints")[:1]
+
+
+@contextmanager
+def _unless_taken(mirror: Mirror) -> Iterator[None]:
+    """Any other failure is for the mirror's own thread to report, and to try again."""
     try:
-        mirror.check_is_run()
-        contents = Contents(remote)
-        is_known = has_whole_record(folder)
-        synced = (folder / MARKER).read_bytes() == MIRRORED.encode()
-        conflict = _conflict(folder, contents, mirror.key) if is_known else None
-        if mirror.key == "output" and (conflict or (synced and not remote.sizes)):
-            # The user knows only the folder on Drive, and may have deleted or replaced it.
-            aside, is_known = locked.move_aside(), False
-            logger.info("%s no longer holds the run staged here, now in %s.", remote, aside)
-        elif conflict:
-            raise conflict
-        if not is_known and contents.belongs_to_another(set()) and (found := _record(contents)):
-            admit(found, f"{mirror.key}: {remote}")
-        if Download(contents, folder).catch_up():
-            mend_from_checkpoint(folder)
-        if contents.index.run_id == read_run_id(folder) or not is_known:
-            mend_from_mirror(folder, contents, synced)
-        if is_known and contents.index.under("model"):  # Its last checkpoints may be damaged.
-            length = read_json(folder / RECORD).get("total_steps", 0)
-            if 0 < length < (ended := contents.final_step()):
-                raise _setback(mirror.key, remote, ended, folder, length)
-    except JaxtrainError:
-        raise
+        yield
+    except TakenError:
+        raise _has_changed(mirror.key, mirror.remote) from None
     except Exception as error:
-        if not saved_steps(folder / "checkpoints"):  # Starting afresh could repeat hours of work.
-            raise JaxtrainError(
-                f"{mirror.key}: cannot fetch from {remote}, which may hold this run: {error}"
-            ) from error
-        logger.warning("Cannot read %s (%s). Continuing from the local copy.", remote, error)
+        logger.debug("Cannot claim %s: %s", mirror.remote, error)
 
 
-def _conflict(folder: Path, contents: Contents, key: str) -> UserError | None:
-    """Why the local run cannot go on with this mirror, if it cannot."""
-    remote = contents.remote
-    if contents.belongs_to_another({read_run_id(folder)}):
-        return UserError(
-            f"{key}: {remote} holds a different run from {folder}. Name another mirror or another "
-            "output, or use --restart to move both aside."
-        )
-    if saved := saved_steps(folder / "checkpoints"):
-        here, there = max(saved), contents.step_without_checkpoints()
-        return _setback(key, remote, there, folder, here) if here < there else None
-    if key == "output" or not (folder / "model").is_dir():  # A staged copy gives way to Drive.
-        return None
-    here = final_step(read_json(folder / "summary.json"))
-    there = max((checkpoint.step for checkpoint in contents.checkpoints.values()), default=0)
-    return _setback(key, folder, here, remote, there) if 0 < there < here else None
-
-
-def _setback(key: str, ahead: object, later: int, behind: object, earlier: int) -> UserError:
-    """One place has a later model but no checkpoint to say so, and the other would replace it."""
+def _has_changed(key: str, place: object) -> UserError:
     return UserError(
-        f"{key}: {ahead} has this run's model after {later} steps, without its checkpoint. "
-        f"{behind} ends at step {earlier}, and would replace it. Name another mirror or another "
-        "output, or delete the copy that you do not want."
+        f"{key}: another command began to use {place} while this one was starting. Wait for it, "
+        "or name another folder."
     )
-
-
-def _record(contents: Contents) -> bytes | None:
-    """The mirror's `run.json`, if it has a whole one."""
-    checksum = contents.index.files.get(RECORD)
-    name = contents.whole_copy(RECORD, checksum) if checksum else None
-    return contents.remote.read(name) if name else None
 
 
 def _warn_of_room(folder: Path, needed: int) -> None:

@@ -37,13 +37,18 @@ class CheckpointStore:
     """A folder per step. With several hosts, all make the same calls on one shared folder."""
 
     def __init__(
-        self, folder: Path, keep: int, on_saved: Callable[[], None] = lambda: None
+        self,
+        folder: Path,
+        keep: int,
+        on_saved: Callable[[], None] = lambda: None,
+        check: Callable[[], None] = lambda: None,
     ) -> None:
+        """Writes nothing. `check` raises if the folder is no longer this run's."""
         self.folder = folder.absolute()
         self.last_save_seconds = 0.0
         """From the start of the last finished save to its commit."""
         self._keep = keep
-        self._on_saved = on_saved
+        self._on_saved, self._check = on_saved, check
         self._is_main = jax.process_index() == 0
         self._resources = ExitStack()
         self._arrays = ArrayFiles(self.folder, self._resources)
@@ -52,8 +57,11 @@ class CheckpointStore:
         self._saves = 0
         self._whole: dict[int, Checkpoint] = {}
         self._damaged: set[int] = set()
-        if self._is_main:
-            atomic.clean_up(self.folder)
+
+    def move_to(self, folder: Path) -> None:
+        """For a folder that holds the same checkpoints."""
+        self.folder = folder
+        self._arrays.use(folder)
 
     def newest(self) -> Checkpoint | None:
         """The newest whole checkpoint, or None if none was ever committed."""
@@ -108,6 +116,7 @@ class CheckpointStore:
         The checkpoint also holds `files`, and copies of the run's records.
         """
         self.wait()
+        self._check()
         started = time.monotonic()
         progress = json.loads(json.dumps(progress))  # The caller keeps changing the original.
         self._saves += 1
@@ -160,6 +169,7 @@ class CheckpointStore:
         if "manifest.ocdbt" not in files:
             raise DamagedError("Orbax wrote no list of arrays")
         (unfinished / MANIFEST).write_bytes(replace(checkpoint, files=files).to_bytes())
+        self._check()
         atomic.commit_folder(unfinished, self.folder / str(checkpoint.step))
 
     def _prune(self, newest: int) -> None:
@@ -169,10 +179,12 @@ class CheckpointStore:
             with suppress(DamagedError):
                 usable.append(read_manifest(self.folder / str(step)))
         for step in set(steps) - steps_to_keep(usable, self._keep) - {newest}:
+            self._check()
             discard_checkpoint(self.folder / str(step))
             self._whole.pop(step, None)
 
     def _failure(self, step: int, error: Exception) -> JaxtrainError:
+        self._check()  # That would be the cause, and the leftovers another run's.
         if self._is_main:
             atomic.clean_up(self.folder)
         return JaxtrainError(

@@ -8,7 +8,7 @@ from dataclasses import replace
 from jaxtrain.checkpoints.checksums import checksum_of, read_chunks
 from jaxtrain.checkpoints.contents import SPARES, Contents, spare_name
 from jaxtrain.checkpoints.manifest import CHECKPOINT_FILE, MANIFEST, Checkpoint, steps_to_keep
-from jaxtrain.checkpoints.ownership import RECORDS, REPLACED
+from jaxtrain.checkpoints.ownership import RECORDS, REPLACED, SEALED, is_hidden
 from jaxtrain.checkpoints.snapshot import OpenFile, Snapshot
 from jaxtrain.errors import JaxtrainError
 
@@ -24,7 +24,13 @@ class Upload:
     ) -> None:
         """For a place that uploads later, `pending` lists the steps that may not have arrived."""
         self._snapshot, self._remote, self._contents = snapshot, contents.remote, contents
-        self._once_ours = {name for index in contents.indexes for name in index.files}
+        self._once_ours = {
+            name
+            for index in contents.indexes
+            for name in index.files
+            # In a run that was copied here by hand, nothing says who added a file to model/.
+            if not is_hidden(name) and (index.generation or name.partition("/")[0] not in SEALED)
+        }
         self._pending = pending
         self._checkpoints = [pair for pair in snapshot.checkpoints if not self._must_stay(pair[0])]
         self.new_checkpoints = [c for c, _ in self._checkpoints if not self._is_there(c)]

@@ -8,19 +8,20 @@ import logging
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from jaxtrain import atomic
 from jaxtrain.checkpoints.contents import holds_run
 from jaxtrain.checkpoints.drive import Backlog, drive_of
-from jaxtrain.checkpoints.folder import LockedFolder, cannot_write, lock_or_refuse, not_a_run
-from jaxtrain.checkpoints.locate import cached_copy
-from jaxtrain.checkpoints.ownership import CLUTTER, RECORD, is_whole_record, parsed, read_json
+from jaxtrain.checkpoints.folder import LockedFolder, check_writable, not_a_run
+from jaxtrain.checkpoints.locate import cached_copy, place_in_cache
+from jaxtrain.checkpoints.ownership import CLUTTER, INDEX, parsed, read_json
 from jaxtrain.checkpoints.remote import RemoteFolder, local_path
-from jaxtrain.checkpoints.storage import RunStorage, resolve_places
+from jaxtrain.checkpoints.storage import RunStorage, check_restart, resolve_places
 from jaxtrain.config.schema import Config, named_files
 from jaxtrain.errors import JaxtrainError, UserError
 from jaxtrain.run_dir.folder import SUMMARY
@@ -30,7 +31,6 @@ from jaxtrain.versions import check_version
 logger = logging.getLogger(__name__)
 
 Kind = Literal["folds", "sweep"]
-INDEX = "jaxtrain_runs.json"
 OUT_OF_FOLD, SWEEP_TABLE = "out_of_fold.csv", "sweep.csv"
 FILES = (INDEX, SUMMARY, "config.yaml", "report.html", OUT_OF_FOLD, SWEEP_TABLE)
 _CALLED = {"run": "a run without folds", "folds": "a run with folds", "sweep": "a sweep"}
@@ -68,53 +68,53 @@ class RunGroup:
 
 
 class GroupWriter:
-    """As the main host of a training command writes it."""
+    """As the main host of a training command writes it. Like a run, it only looks until `begin`."""
 
-    def __init__(self, config: Config, kind: Kind, members: Sequence[str]) -> None:
+    def __init__(self, config: Config, kind: Kind, members: Sequence[str], restart: bool) -> None:
+        """Locks it, if the folder and the mirror hold nothing else or `restart` will move that."""
         self._index = versioned_json({"kind": kind, "members": list(members)})
-        self._places = _places(config)
+        self._config, self._members, self._places = config, members, _places(config)
+        self._restart, self._has_begun = restart, False
         self.folder = self._places["output"].path or Path()
-
-    @staticmethod
-    @contextmanager
-    def open(
-        config: Config, kind: Kind, members: Sequence[str], restart: bool
-    ) -> Iterator["GroupWriter"]:
-        """Locks it, if the folder and the mirror hold nothing else or `restart` moves that."""
-        writer = GroupWriter(config, kind, members)
-        found = {key: _holds(key, place, members) for key, place in writer._places.items()}
-        if restart:
-            _move_aside(config, found)
-            writer = GroupWriter(config, kind, members)  # The first would think they had vanished.
+        found = _found(self._places, members)
         for key, held in () if restart else found.items():
             if held not in (None, "members", kind):
-                raise _holds_another(key, writer._places[key], held, kind)
-        with ExitStack() as exits:
-            created = [p for p in (writer.folder, *writer.folder.parents) if not p.exists()]
-            try:
-                writer.folder.mkdir(parents=True, exist_ok=True)
-            except OSError as error:
-                raise cannot_write(config.output, error) from error
-            _lock(writer.folder, exits)
-            if restart or not found["output"]:  # Else its members may still refuse this command.
-                writer.write(INDEX, writer._index)
-                exits.callback(writer._undo_if_empty, created)
-            yield writer
+                raise _holds_another(key, self._places[key], held, kind)
+        check_writable(self.folder, config.output)
+        self._locked: LockedFolder | None = None
+        if restart:
+            _check_restart(config)
+        else:
+            self._lock()
 
-    def _undo_if_empty(self, created: Sequence[Path]) -> None:
-        """After a mistake that stopped the first run from starting."""
-        for place in self._places.values():
-            with suppress(Exception):
-                if place.top_names() == {INDEX}:
-                    place.scan()
-                    place.remove(INDEX)
-        with suppress(OSError):
-            for folder in created:
-                folder.rmdir()
+    def begin(self) -> None:
+        """Before anything is written here, or in a member."""
+        if self._has_begun:
+            if self._locked:
+                self._locked.check()
+            return
+        if self._restart:
+            _move_aside(self._config, self._members)
+            self._places = _places(self._config)  # The first would think they had vanished.
+            self._lock()
+        if self._locked:
+            self._locked.create()
+            self._locked.check()
+            atomic.clean_up(self.folder)
+        self._has_begun = True
+        self.write(INDEX, self._index)
+
+    def close(self) -> None:
+        if self._locked:
+            self._locked.unlock()
+
+    def _lock(self) -> None:
+        if not drive_of(self.folder):  # Drive has no locks. Each member locks its local copy.
+            self._locked = LockedFolder(self.folder, self._config.output)
 
     def summary(self) -> dict[str, Any]:
         """The last command's, from the mirror if the folder has none."""
-        for place in self._places.values():
+        for place in self._places.values() if self._has_begun or not self._restart else ():
             with suppress(Exception):  # Each fsspec package has errors of its own.
                 if summary := parsed(place.read(SUMMARY)):
                     return summary
@@ -127,8 +127,8 @@ class GroupWriter:
             self.write(SUMMARY, versioned_json(summary | outcome | {"status": "running"}))
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        self.write(INDEX, self._index)
         self.write(SUMMARY, versioned_json(summary))
+        self.write(INDEX, self._index)  # The mirror may have been away at first.
 
     def write_table(self, name: str, write: Callable[[Path], object]) -> None:
         with tempfile.TemporaryDirectory() as folder:
@@ -137,6 +137,7 @@ class GroupWriter:
 
     def write(self, name: str, content: bytes) -> None:
         """Here and in the mirror. A file that would not change is left alone."""
+        self.begin()
         for key, place in self._places.items():
             with suppress(Exception):
                 if place.read(name) == content:
@@ -152,26 +153,18 @@ class GroupWriter:
                 backlog.add(len(content))
 
 
-def record_of(member: Config) -> str | None:
-    """Its `run.json`, from its folder or its mirror. None if it has saved nothing, and is free."""
-    for place in _places(member).values():
-        with suppress(Exception):  # The run itself will say what is wrong with a place.
-            has_model = "model" in place.top_names()
-            has_saved = has_model or any(map(str.isdigit, place.names_in("checkpoints")))
-            if has_saved and is_whole_record(record := place.read(RECORD)):
-                return record.decode()
+def way_for_run(config: Config, restart: bool) -> Callable[[], None] | None:
+    """For an ordinary run. Refuses a group in its place, or returns what moves that aside."""
+    if restart and {"folds", "sweep"} & {*_found(_places(config), ()).values()}:
+        _check_restart(config)
+        return partial(_move_aside, config, ())
+    if not restart and local_path(config.output) and (group := RunGroup.at(config.output)):
+        raise _holds_another("output", config.output, group.kind, "run")
     return None
 
 
-def make_way_for_run(config: Config, restart: bool) -> None:
-    """Before an ordinary run opens its folder: refuses a group there, or moves it aside."""
-    if restart:
-        places = _places(config).items()
-        found = {key: _holds(key, place, ()) for key, place in places}
-        if {"folds", "sweep"} & {*found.values()}:
-            _move_aside(config, found)
-    elif local_path(config.output) and (group := RunGroup.at(config.output)):
-        raise _holds_another("output", config.output, group.kind, "run")
+def _found(places: dict[str, RemoteFolder], members: Sequence[str]) -> dict[str, str | None]:
+    return {key: _holds(key, place, members) for key, place in places.items()}
 
 
 def _places(config: Config) -> dict[str, RemoteFolder]:
@@ -206,17 +199,27 @@ def _members(index: dict[str, Any]) -> list[str]:
     return names if names and is_list and ".." not in "/".join(names).split("/") else []
 
 
-def _move_aside(config: Config, found: dict[str, str | None]) -> None:
+def _check_restart(config: Config) -> None:
     places = _places(config)
     for name, path in ((name, local_path(name)) for name in named_files(config)):
         if path and any(each.path in (path, *path.parents) for each in places.values()):
             raise UserError(f"--restart would move {name} with the old run. Choose another output.")
+    folder, remotes = resolve_places(config.output, config.checkpoint.mirror)
+    check_restart(LockedFolder(folder, config.output), remotes)
+    for member, staged in _staged(places["output"].path):
+        LockedFolder(staged, member).unlock()
+
+
+def _move_aside(config: Config, members: Sequence[str]) -> None:
+    places = _places(config)
+    found, folder = _found(places, members), places["output"].path
     with ExitStack() as exits:
-        folder = places["output"].path
-        if folder and found["output"] not in (None, "run"):
-            _lock(folder, exits)
-            if drive_of(folder):
-                _unstage(folder)
+        if folder and not drive_of(folder) and found["output"] not in (None, "run"):
+            exits.callback(LockedFolder(folder, config.output).unlock)
+        for member, staged in _staged(folder):
+            exits.callback((locked := LockedFolder(staged, member)).unlock)
+            locked.move_aside()
+            staged.rmdir()
         # The mirror goes first: one left behind would bring the old run back.
         for key in [key for key in reversed(found) if found[key] not in (None, "run")]:
             try:
@@ -225,23 +228,17 @@ def _move_aside(config: Config, found: dict[str, str | None]) -> None:
                 raise JaxtrainError(f"Cannot move {places[key]} aside: {error}") from error
             logger.info("Moved the old runs to %s.", aside)
     if "run" in found.values():
-        RunStorage(config.output, config.checkpoint.mirror, restart=True).close()
+        with closing(RunStorage(config.output, config.checkpoint.mirror, restart=True)) as storage:
+            storage.begin()
 
 
-def _unstage(folder: Path) -> None:
-    """Runs on Drive train in local copies, which would otherwise come back."""
-    for member in (folder / name for name in _members(read_json(folder / INDEX))):
-        _unstage(member)
-        if (staged := cached_copy("staged", str(member))).exists():
-            locked = LockedFolder(staged, str(member))
-            locked.move_aside()
-            locked.release()
-
-
-def _lock(folder: Path, exits: ExitStack) -> None:
-    if not drive_of(folder):  # Drive has no locks. Each member locks its local copy.
-        exits.callback(os.close, lock_or_refuse(folder, folder))
-        atomic.clean_up(folder)
+def _staged(folder: Path | None) -> Iterator[tuple[Path, Path]]:
+    """Each run on Drive with its local copy, which would come back if it were left behind."""
+    if folder and drive_of(folder):
+        for member in (folder / name for name in _members(read_json(folder / INDEX))):
+            yield from _staged(member)
+            if (staged := place_in_cache("staged", str(member))).exists():
+                yield member, staged
 
 
 def _holds_another(key: str, place: object, held: str, wanted: str) -> UserError:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from jaxtrain.checkpoints.drive import check_mounted
-from jaxtrain.checkpoints.ownership import OWN_NAMES, PREDICTIONS, is_run_folder
+from jaxtrain.checkpoints.ownership import INDEX, OWN_NAMES, PREDICTIONS, is_run_folder
 from jaxtrain.errors import UserError
 from jaxtrain.run_dir import group
 
@@ -24,9 +24,9 @@ def check_out(
     check_mounted(path)
     for run in path.parents:
         name = path.relative_to(run)
-        is_fold = run.parent.name == "folds" and (run.parent.parent / group.INDEX).exists()
+        is_fold = run.parent.name == "folds" and (run.parent.parent / INDEX).exists()
         is_runs = name.parts[0] in (OWN_NAMES if is_fold else _KEPT_FOR_RUNS) and is_run_folder(run)
-        is_groups = name.parts[0] in group.FILES and (run / group.INDEX).exists()
+        is_groups = name.parts[0] in group.FILES and (run / INDEX).exists()
         if (is_runs or is_groups) and str(name) != run_file:
             raise UserError(f"--out: {out} belongs to the run in {run}. Choose another name.")
     if path.exists() and any(each.exists() and path.samefile(each) for each in inputs):

@@ -1,6 +1,7 @@
 """A run folder, as the one command that holds its lock writes it.
 
 Every host makes the same calls. All write their parts of a checkpoint, and the main one the rest.
+Until `begin` or `settle`, it is only read, and shows the run as its furthest whole copy has it.
 """
 
 import json
@@ -16,7 +17,9 @@ from typing import Any
 
 import yaml
 
-from jaxtrain.atomic import write_bytes, write_text
+from jaxtrain.atomic import replacing_file, write_bytes, write_text
+from jaxtrain.checkpoints.folder import FolderLostError
+from jaxtrain.checkpoints.history import Growth, before
 from jaxtrain.checkpoints.manifest import saved_steps
 from jaxtrain.checkpoints.ownership import (
     MISTAKES,
@@ -30,8 +33,9 @@ from jaxtrain.checkpoints.ownership import (
     set_aside,
     signed,
 )
-from jaxtrain.checkpoints.remote import local_path
-from jaxtrain.checkpoints.storage import Admit, RunStorage
+from jaxtrain.checkpoints.reconcile import Admit
+from jaxtrain.checkpoints.rehearsal import Downloads
+from jaxtrain.checkpoints.storage import RunStorage, admit_any
 from jaxtrain.checkpoints.store import CheckpointStore
 from jaxtrain.config.schema import Config, named_files, settings_in_force
 from jaxtrain.config.units import parse_size
@@ -43,7 +47,7 @@ from jaxtrain.reporting.report import write_report
 from jaxtrain.reporting.reporter import Reporter
 from jaxtrain.run_dir.folder import SUMMARY, RunDir
 from jaxtrain.run_dir.formats import CARD, ModelCard, RunRecord, Sample, versioned_json
-from jaxtrain.run_dir.group import make_way_for_run
+from jaxtrain.run_dir.group import way_for_run
 
 logger = logging.getLogger(__name__)
 
@@ -96,77 +100,125 @@ class ModelWriter:
         started = time.monotonic()
         try:
             write()
+        except FolderLostError:
+            pass  # Training stops with it, at its next write.
         except Exception as error:  # The checkpoints hold the weights, and the end tries again.
             logger.warning("%s", error)
         self._last_ended = time.monotonic()
         self.last_seconds = self._last_ended - started
 
 
+BeforeWriting = Callable[[bool], None]
+"""Told whether the command will train, or only bring the run's copies up to date."""
+
+
 class RunWriter(RunDir):
-    def __init__(self, storage: RunStorage, store: CheckpointStore, models: ModelWriter) -> None:
-        super().__init__(storage.folder)
+    def __init__(
+        self,
+        storage: RunStorage,
+        store: CheckpointStore,
+        models: ModelWriter,
+        before_writing: BeforeWriting,
+    ) -> None:
+        super().__init__(storage.view)
+        self.folder = storage.folder
+        """Where the run is written. Until then, `path` may be a stand-in."""
         self.checkpoints, self._storage, self._models = store, storage, models
         self.check_room, self.stop_offering = storage.check_room, models.close
+        self._before_writing = before_writing
         self.results: list[str] = []
         """The files of predictions and mistakes that this run writes when it finishes."""
 
     @staticmethod
     @contextmanager
     def open(
-        config: Config, restart: bool = False, admit: Admit = lambda record, place: None
+        config: Config,
+        restart: bool = False,
+        admit: Admit = admit_any,
+        before_writing: BeforeWriting = lambda trains: None,
+        downloads: Downloads | None = None,
     ) -> Iterator["RunWriter"]:
-        """Locks the run, and brings it back from its mirror. Leaving waits for every copy."""
-        output, mirror, keep = config.output, config.checkpoint.mirror, config.checkpoint.keep
+        """Locks the run, and looks at its mirror. Leaving waits for every copy."""
         with ExitStack() as exits:
             with opened_by_main():
-                if is_main():
-                    make_way_for_run(config, restart)
-                storage = RunStorage(
-                    output,
-                    mirror,
-                    restart=restart,
-                    is_main=is_main(),
-                    inputs=named_files(config),
-                    admit=admit,
-                    drive_speed=parse_size(config.checkpoint.drive_speed),
-                )
-                exits.enter_context(storage)
+                make_way = way_for_run(config, restart) if is_main() else None
+                storage = exits.enter_context(open_storage(config, restart, admit, downloads))
             if host_count() > 1:
-                _require_shared(storage)
-                storage.moved = from_main(storage.moved)
-            store = CheckpointStore(storage.folder / "checkpoints", keep, storage.sync)
+                _require_shared(storage.folder)
+                if restart:
+                    storage.view = Path(from_main(str(storage.view)))  # It holds nothing.
+
+            def prepare(trains: bool) -> None:
+                nonlocal make_way
+                before_writing(trains)
+                if make_way:
+                    make_way()
+                make_way = None
+
+            keep = config.checkpoint.keep
+            store = CheckpointStore(storage.view / "checkpoints", keep, storage.sync, storage.check)
             with closing(store), closing(ModelWriter()) as models:
-                yield RunWriter(storage, store, models)
+                yield RunWriter(storage, store, models, prepare)
         barrier("done")  # No host may open the run before the main one has written it.
 
+    def settle(self, run_id: str | None = None) -> None:
+        """The first write of a command: recovers the run, or moves it aside for a restart."""
+        with opened_by_main():
+            self._before_writing(run_id is not None)
+            if is_main():
+                self._storage.begin(run_id)
+        RunDir.__init__(self, self.folder)
+        self.checkpoints.move_to(self.folder / "checkpoints")
+
     def begin(self, record: RunRecord, keep_base: WriteInto, *, is_new: bool) -> None:
-        """Writes what identifies the run. Until now, a mistake has left the folder untouched."""
-        if is_main():
+        """Writes what identifies the run. Until now, a mistake has left everything untouched."""
+        if (start := record.config.model.pretrained) and self._moves(start):
+            keep_base(self._storage.scratch())
+        self.settle(record.id)
+        checkpoint = self.checkpoints.newest()
+        if self._may_write():
             if self.base.is_dir() and (self._has_other_base(record) if is_new else self.lost_base):
                 discard(self.base)
+            if checkpoint:
+                record = record.model_copy(update={"grown": self._grown(record, checkpoint.step)})
             write_text(self.path / RECORD, signed(record.model_dump(mode="json")))
             if not self.base.is_dir():
                 keep_base(self.base)
-            write_text(self.path / "config.yaml", as_yaml(record.config, record.has_own_optimizer))
+            self._write_text("config.yaml", as_yaml(record.config, record.has_own_optimizer))
         barrier("folder")
 
     def mend_base(self, keep_base: WriteInto, is_needed: bool) -> None:
         """For a run that has nothing else to do. An adapter is of no use without its base."""
-        if is_main() and (self.lost_base or (is_needed and not self.base.is_dir())):
+        if self._may_write() and (self.lost_base or (is_needed and not self.base.is_dir())):
             if self.base.is_dir():
                 discard(self.base)
             keep_base(self.base)
             logger.info("Mended base/ from model.pretrained.")
 
-    def moved_to(self, location: str) -> str | None:
-        """Where a restart has put this part of the old run. None if it is still in place."""
-        path = local_path(location)
-        place = str(path or location.rstrip("/"))
-        for old, new in self._storage.moved.items():
-            is_gone = path is None or str(path) == old or not path.exists()
-            if f"{place}/".startswith(f"{old}/") and is_gone:
-                return new + place.removeprefix(old)
-        return None
+    def _may_write(self) -> bool:
+        """Only the main host does. Raises if another run has taken the folder's place."""
+        self._storage.check()
+        return is_main()
+
+    def _write_text(self, name: str, text: str) -> None:
+        self._storage.check()  # Again, as the text may have taken long to make.
+        write_text(self.path / name, text)
+
+    def _moves(self, start: str) -> bool:
+        """Whether a restart is about to move the starting weights."""
+        moves = self._storage.will_move(start)
+        if host_count() > 1 and from_main(moves):
+            raise UserError(
+                f"model.pretrained: --restart would move {start} while other hosts read it. Copy "
+                "it elsewhere and name that copy."
+            )
+        return moves and is_main()
+
+    def _grown(self, record: RunRecord, step: int) -> Growth:
+        last = self.record()
+        if record.total_steps == last.total_steps:
+            return last.grown
+        return [*before(step, last.grown), (step, record.total_steps)]
 
     def _has_other_base(self, record: RunRecord) -> bool:
         """A command that saved nothing may have left its own starting weights."""
@@ -176,10 +228,10 @@ class RunWriter(RunDir):
 
     def open_reporter(self, config: Config, **position: Any) -> Reporter | None:
         """Opens metrics.jsonl, the progress display and the loggers; on the main host only."""
-        return Reporter(self.path, config, **position) if is_main() else None
+        return Reporter(self.path, config, **position) if self._may_write() else None
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        if is_main():
+        if self._may_write():
             write_bytes(self.path / SUMMARY, versioned_json(summary))
             self._storage.sync()
 
@@ -197,32 +249,36 @@ class RunWriter(RunDir):
 
     def write_examples(self, name: str, find: Callable[[], list[dict[str, Any]]]) -> None:
         """Some that the report shows."""
-        if is_main():
-            write_text(self.path / name, json.dumps(find()))
+        if self._may_write():
+            self._write_text(name, json.dumps(find()))
 
     def write_predictions(self, split: str, write: Callable[[Path], None]) -> None:
-        if is_main():
+        if self._may_write():
             with replacing_predictions(self.path / PREDICTIONS[split]) as unfinished:
                 write(unfinished)
+                self._storage.check()
 
     def write_samples(self, samples: list[Sample]) -> None:
-        if is_main():
+        if self._may_write():
             if not self.samples():
                 set_aside(self.path, SAMPLES)
             content = [sample.model_dump() for sample in samples]
-            write_text(self.path / SAMPLES, json.dumps(content, indent=2, ensure_ascii=False))
+            self._write_text(SAMPLES, json.dumps(content, indent=2, ensure_ascii=False))
 
     def finish(self, summary: dict[str, Any], running_metrics: Iterable[str]) -> None:
         """Completes the summary from the records, and writes it, the report and any advice."""
-        if not is_main():
+        if not self._may_write():
             return
         records = self.read_metrics()
         latest = {name: values[-1] for name, values in history(records).items()}
         summary["train"] |= {name: latest.get(name) for name in running_metrics}
         self.write_summary(summary)
         try:
-            write_report([self.path], self.path / "report.html")
+            with replacing_file(self.path / "report.html") as page:
+                write_report([self.path], page)
+                self._storage.check()
         except Exception as error:  # A page must not fail a run that has been saved.
+            self._storage.check()
             logger.warning("Could not write report.html: %s", error)
         for line in advise(summary, records):
             logger.info("%s", line)
@@ -247,14 +303,15 @@ class RunWriter(RunDir):
         return disk + self._storage.seconds_to_finish(size)
 
     def write_model(self, card: ModelCard, files: WriteInto) -> None:
-        if not is_main():
+        if not self._may_write():
             return
         try:
             self._clear_results_unless_of(card.step)
-            with replacing_sealed(self.model) as unfinished:
+            with replacing_sealed(self.model, self._storage.check) as unfinished:
                 files(unfinished)
                 (unfinished / CARD).write_text(card.model_dump_json(indent=2), encoding="utf-8")
         except OSError as error:
+            self._storage.check()
             raise JaxtrainError(
                 f"Could not write {self.model}: {error.strerror or error}. The checkpoints are "
                 "untouched. Free some room, then run the same command."
@@ -274,16 +331,32 @@ class RunWriter(RunDir):
                 write_text(self.path / name, nothing)
 
 
+def open_storage(
+    config: Config, restart: bool, admit: Admit, downloads: Downloads | None
+) -> RunStorage:
+    return RunStorage(
+        config.output,
+        config.checkpoint.mirror,
+        restart=restart,
+        is_main=is_main(),
+        inputs=named_files(config),
+        admit=admit,
+        drive_speed=parse_size(config.checkpoint.drive_speed),
+        downloads=downloads,
+    )
+
+
 @contextmanager
 def opened_by_main() -> Iterator[None]:
     """If the main host cannot open a folder, the others fail too, and do not wait for ever."""
     try:
         yield
     except JaxtrainError as error:
-        from_main(str(error))
+        from_main([str(error), isinstance(error, UserError)])
         raise
     if failure := from_main(None):
-        raise JaxtrainError(f"The main host could not open the run: {failure}")
+        kind = UserError if failure[1] else JaxtrainError
+        raise kind(f"The main host could not open the run: {failure[0]}")
 
 
 def as_yaml(config: Config, own_optimizer: bool) -> str:
@@ -293,16 +366,17 @@ def as_yaml(config: Config, own_optimizer: bool) -> str:
     return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
 
 
-def _require_shared(storage: RunStorage) -> None:
-    token = storage.folder / f".shared-{from_main(secrets.token_hex(8))}"
+def _require_shared(folder: Path) -> None:
+    token = folder / f".shared-{from_main(secrets.token_hex(8))}"
+    made = [level for level in (token, *token.parents) if is_main() and not level.exists()]
     if is_main():
-        token.touch()
+        token.mkdir(parents=True)
     barrier("token")
     [unseen] = agree([not token.exists()])
-    if is_main():
-        token.unlink()
+    for level in made:
+        level.rmdir()
     if unseen:
         raise UserError(
-            f"output: not every host sees the same {storage.folder}. Put it on a file system that "
+            f"output: not every host sees the same {folder}. Put it on a file system that "
             "they share, such as NFS."
         )

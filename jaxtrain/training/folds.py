@@ -8,12 +8,17 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxtrain.checkpoints.ownership import DONE, PREDICTIONS
+from jaxtrain.checkpoints.drive import lack_of_protection
+from jaxtrain.checkpoints.folder import FolderLostError
+from jaxtrain.checkpoints.manifest import newest_whole
+from jaxtrain.checkpoints.ownership import DONE, PREDICTIONS, RECORD, has_whole_record
+from jaxtrain.checkpoints.rehearsal import Downloads, in_silence
 from jaxtrain.checkpoints.remote import local_path
 from jaxtrain.compiler import SharedPrograms
 from jaxtrain.config.load import load_config
@@ -29,8 +34,9 @@ from jaxtrain.inference.predictor import Predictor
 from jaxtrain.reporting.report import group_page
 from jaxtrain.run_dir.folder import RunDir
 from jaxtrain.run_dir.formats import RunRecord
-from jaxtrain.run_dir.group import OUT_OF_FOLD, GroupWriter, Kind, inside, record_of
-from jaxtrain.run_dir.writer import as_yaml, opened_by_main
+from jaxtrain.run_dir.group import OUT_OF_FOLD, GroupWriter, Kind, inside, way_for_run
+from jaxtrain.run_dir.writer import as_yaml, open_storage, opened_by_main
+from jaxtrain.tasks import TASKS
 from jaxtrain.training import start
 from jaxtrain.training.job import UserObjects, check_same_run
 from jaxtrain.training.start import Outcome
@@ -51,45 +57,77 @@ class Series:
     """Of the runs that have begun, by folder."""
     groups: list[GroupWriter | None] = field(default_factory=list)
     """Those that are open, the outermost first. Only the main host has their writers."""
+    downloads: Downloads = field(default_factory=Downloads)
+    restart: bool = False
+    """True until the old runs have been moved aside, which the first write does."""
 
     @contextmanager
     def open_group(
-        self, config: Config, kind: Kind, members: Mapping[str, Config], restart: bool
+        self, config: Config, kind: Kind, members: Mapping[str, Config]
     ) -> Iterator[GroupWriter | None]:
         start_backend(config.hardware)
         with ExitStack() as exits:
+            group, records = None, {}
             with opened_by_main():
-                opened = GroupWriter.open(config, kind, list(members), restart)
-                group = exits.enter_context(opened) if is_main() else None
-            if not self.groups:  # A sweep has admitted all of its folds.
-                self._admit(members.values())
+                if is_main():
+                    group = GroupWriter(config, kind, list(members), self.restart)
+                    exits.callback(group.close)
+                if is_main() and not self.groups:  # A sweep has admitted all of its folds.
+                    exits.callback(self.downloads.close)
+                    records = self._admit(members.values())
+            for place, record in from_main(records).items():
+                self.records[place] = RunRecord.model_validate_json(record)
             self.groups.append(group)
             exits.callback(self.groups.pop)
             yield group
         barrier("group")
 
-    def _admit(self, configs: Iterable[Config]) -> None:
-        """Refuses a changed command now, so that no run starts with what a later one refuses."""
-        for own in (each for config in configs for each in _folds(config).values() or [config]):
-            if found := from_main(record_of(own) if is_main() else None):
-                count = len(start_backend(own.hardware))
-                if record := check_same_run(own, count, self.given, found.encode(), own.output):
-                    self.records[own.output] = record
+    def _admit(self, configs: Iterable[Config]) -> dict[str, str]:
+        """Refuses now what any of the runs would, so that no earlier one writes. Gives the records
+        of those that have saved something.
 
-    def train(self, config: Config, restart: bool = False) -> Outcome:
+        A job is slow to make, so one stands for all the runs that are made of the same things.
+        """
+        runs: list[Config] = []
+        for config in configs:
+            if folds := _folds(config):
+                GroupWriter(config, "folds", list(folds), self.restart).close()
+            else:
+                way_for_run(config, self.restart)
+            runs += folds.values() or [config]
+        records: dict[str, RunRecord] = {}
+        tried: set[str] = set()
+        for own in runs:
+            count = len(start_backend(own.hardware))
+            admit = partial(check_same_run, own, count, self.given)
+            with in_silence(), open_storage(own, self.restart, admit, self.downloads) as storage:
+                run = RunDir(storage.view)
+                checkpoint = newest_whole(run.path / "checkpoints")
+                if (checkpoint or run.model.exists()) and has_whole_record(run.path):
+                    admit((run.path / RECORD).read_bytes(), own.output)
+                    records[own.output] = run.record()
+                made_of = _made_of(own, records.get(own.output), checkpoint is not None)
+                if own is not runs[0] and not tried >= made_of:  # The first decides next anyway.
+                    start.decide(own, count, self.given, run, records, checkpoint)
+                tried |= made_of
+        return {place: record.model_dump_json() for place, record in records.items()}
+
+    def train(self, config: Config) -> Outcome:
         if folds := _folds(config):
-            return _train_folds(self, config, folds, restart)
-
-        def reopen() -> None:
-            for group in filter(None, self.groups):
-                group.reopen()
-
+            return _train_folds(self, config, folds)
         self.programs.next_run()
-        shared = self.started, self.programs, self.records
-        outcome = start.train(config, self.given, restart, *shared, reopen)
+        shared = self.started, self.programs, self.records, self._before_writing, self.downloads
+        outcome = start.train(config, self.given, self.restart, *shared)
         self.records[config.output] = RunDir(outcome.folder).record()
         self.seconds_to_start = outcome.seconds_to_start or self.seconds_to_start
         return outcome
+
+    def _before_writing(self, trains: bool) -> None:
+        for group in filter(None, self.groups):
+            group.begin()
+            if trains:
+                group.reopen()
+        self.restart = False
 
     def is_out_of_time(self, config: Config) -> bool:
         """Whether another run could not start and be saved. The first one always may."""
@@ -100,9 +138,16 @@ class Series:
 
 def train(config: Config, given: UserObjects, restart: bool, started: float) -> Outcome:
     """One run, or its folds."""
+    warn_if_unprotected(config)
     if folds := _folds(config):
-        return _train_folds(Series(given, started), config, folds, restart)
+        return _train_folds(Series(given, started, restart=restart), config, folds)
     return start.train(config, given, restart, started)
+
+
+def warn_if_unprotected(config: Config) -> None:
+    places = filter(None, [config.output, config.checkpoint.mirror])
+    if warning := lack_of_protection(list(map(local_path, places))):
+        logger.warning("%s", warning)
 
 
 def member(config: Config, name: str, settings: dict[str, Any]) -> Config:
@@ -114,6 +159,8 @@ def member(config: Config, name: str, settings: dict[str, Any]) -> Config:
 def write_page(group: GroupWriter, summary: dict[str, Any], folders: dict[str, Path]) -> None:
     try:
         group.write("report.html", group_page(summary, folders).encode(errors="replace"))
+    except FolderLostError:
+        raise
     except Exception as error:  # A page must not fail runs that have been saved.
         logger.warning("Could not write report.html: %s", error)
 
@@ -125,10 +172,18 @@ def _folds(config: Config) -> dict[str, Config]:
     return {name: member(config, name, {"data.fold": number}) for number, name in names.items()}
 
 
-def _train_folds(
-    series: Series, config: Config, folds: Mapping[str, Config], restart: bool
-) -> Outcome:
-    start.check(folds["folds/1"], series.given, reading_data=restart)
+def _made_of(config: Config, record: RunRecord | None, has_checkpoint: bool) -> set[str]:
+    """All that making this run's job puts to the test."""
+    asked = config.model_dump_json(include={"data", "model"}, exclude={"data": {"fold"}})
+    if record is None:
+        return {asked}
+    saved = repr([asked, record.data, record.base, record.code, has_checkpoint or config.output])
+    reads_own_base = record.base and not record.revision  # And not the files that a new run would.
+    return {saved} if reads_own_base else {saved, asked}
+
+
+def _train_folds(series: Series, config: Config, folds: Mapping[str, Config]) -> Outcome:
+    TASKS[config.task].check(folds["folds/1"], series.given.loss)
     runs: list[RunDir] = []
     status, signal = "finished", None
 
@@ -136,7 +191,7 @@ def _train_folds(
         group.write("config.yaml", as_yaml(config, series.given.optimizer is not None).encode())
         group.write_summary(summary)
 
-    with series.open_group(config, "folds", folds, restart) as group:
+    with series.open_group(config, "folds", folds) as group:
         for number, own in enumerate(folds.values(), 1):
             if series.is_out_of_time(own):
                 status = "paused"

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
@@ -10,16 +10,19 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxtrain.checkpoints.manifest import Checkpoint
 from jaxtrain.checkpoints.ownership import PREDICTIONS
 from jaxtrain.checkpoints.program_folder import choose_folder, keeping_programs
+from jaxtrain.checkpoints.rehearsal import Downloads, in_silence
 from jaxtrain.compiler import Compiler, SharedPrograms, first_precision, rehearsed_target
 from jaxtrain.config.schema import Config, HardwareConfig, Precision
 from jaxtrain.errors import UserError
 from jaxtrain.hardware.devices import describe, start_backend, unused_gpu
-from jaxtrain.hardware.distributed import host_count, is_main
+from jaxtrain.hardware.distributed import from_main, host_count, is_main
 from jaxtrain.hardware.stopwatch import Stopwatch
+from jaxtrain.run_dir.folder import RunDir
 from jaxtrain.run_dir.formats import Plan, RunRecord
-from jaxtrain.run_dir.writer import RunWriter
+from jaxtrain.run_dir.writer import BeforeWriting, RunWriter, opened_by_main
 from jaxtrain.tasks import TASKS
 from jaxtrain.training.job import Job, UserObjects, check_same_run, continued_job, new_job
 from jaxtrain.training.summary import job_lines
@@ -40,11 +43,9 @@ class Outcome(NamedTuple):
     """Until its step had compiled. 0 if there was nothing to do."""
 
 
-def check(config: Config, given: UserObjects, reading_data: bool) -> None:
-    """Refuses what `train` would, and touches no folder."""
-    TASKS[config.task].check(config, given.loss)
-    if reading_data:
-        new_job(config, len(start_backend(config.hardware)), given)
+class Decision(NamedTuple):
+    job: Job
+    is_done: bool = False
 
 
 def train(
@@ -54,28 +55,35 @@ def train(
     started: float,
     shared: SharedPrograms | None = None,
     siblings: Mapping[str, RunRecord] = {},
-    before_training: Callable[[], None] = lambda: None,
+    before_writing: BeforeWriting = lambda trains: None,
+    downloads: Downloads | None = None,
 ) -> Outcome:
-    """`hardware.time_limit` counts from `started`. Runs that take turns have `shared` programs."""
+    """`hardware.time_limit` counts from `started`. Runs that take turns have `shared` programs.
+
+    Nothing is written until `Trainer.fit` has its state and its programs, so no refusal writes.
+    """
     began = time.monotonic() if shared else started
     TASKS[config.task].check(config, given.loss)
     hardware, devices = config.hardware, _open_devices(config.hardware)
     mirror, platform = config.checkpoint.mirror, devices[0].platform
     programs = choose_folder(hardware.program_cache, config.output, mirror, platform)
-    # A mistake in the data or the model must be found before the old run is moved.
-    job = new_job(config, len(devices), given) if restart else None
     admit = partial(check_same_run, config, len(devices), given)
     with (
-        RunWriter.open(config, restart, admit) as run_dir,
-        keeping_programs(programs, run_dir.path, devices[0]),
+        RunWriter.open(config, restart, admit, before_writing, downloads) as run_dir,
+        keeping_programs(programs, run_dir.folder, devices[0]),
     ):
-        if job is None:
-            job = _find_job(config, len(devices), given, run_dir, siblings)
-        elif moved := config.model.pretrained and run_dir.moved_to(config.model.pretrained):
-            job = new_job(config, len(devices), given, start=moved)
-        if job is None:
+        find = partial(decide, config, len(devices), given, run_dir, siblings)
+        if host_count() > 1 and from_main(run_dir.path != run_dir.folder and not restart):
+            with opened_by_main(), in_silence():  # No other host can see the run until it settles.
+                if is_main():
+                    find(run_dir.checkpoints.newest())
+            run_dir.settle()
+        job, is_done = find(run_dir.checkpoints.newest())
+        if is_done:
+            run_dir.settle()
+            source = job.model.source
+            run_dir.mend_base(source.keep_base, bool(config.model.lora) and not source.revision)
             return Outcome(run_dir.path, None)
-        before_training()
         is_later_fold = shared is not None and (config.data.fold or 1) > 1
         logger.info("%s", "\n".join(job_lines(job, layers=not is_later_fold)))
         machine, stopwatch = _describe_machine(hardware, devices), Stopwatch(began)
@@ -115,25 +123,27 @@ def _open_devices(hardware: HardwareConfig) -> list[jax.Device]:
     return devices
 
 
-def _find_job(
+def decide(
     config: Config,
     device_count: int,
     given: UserObjects,
-    run_dir: RunWriter,
+    run_dir: RunDir,
     siblings: Mapping[str, RunRecord],
-) -> Job | None:
-    """The job to train, or None if the run has nothing left to do."""
-    checkpoint, summary = run_dir.checkpoints.newest(), run_dir.summary()
+    checkpoint: Checkpoint | None,
+) -> Decision:
+    """What the command has to do with this run, or else its refusal. It only reads."""
+    summary = run_dir.summary()
     status, steps = summary.get("status"), summary.get("steps")
     is_under_way = status in (None, "running", "failed") or not steps
     if checkpoint is None and is_under_way and not run_dir.model.exists():
-        # There is nothing to lose.
-        return new_job(config, device_count, given, run_dir.id, siblings=siblings)
+        # There is nothing to lose. The id is new, since a copy of the folder may have the old one.
+        return Decision(new_job(config, device_count, given, siblings=siblings))
 
     first, job = run_dir.record(), continued_job(config, device_count, given, run_dir)
     is_unchanged = (job.record.total_steps, job.record.code) == (first.total_steps, first.code)
     if checkpoint is None and is_under_way and is_unchanged:
-        return job  # It was killed in its first save, or has lost all but a model it will remake.
+        # It was killed in its first save, or has lost all but a model that it will make again.
+        return Decision(job)
     is_last = checkpoint is None or checkpoint.step == steps
     is_done = status == "early_stopped" or (status == "finished" and steps == job.calendar.total)
     # Without a checkpoint to make it again from, a model that the user has edited will do.
@@ -147,8 +157,6 @@ def _find_job(
             result = "The results are the old one's" if is_done else "Continuing with the new one"
             logger.warning("Your %s has been edited since this run last trained. %s.", name, result)
     if is_done:
-        source = job.model.source
-        run_dir.mend_base(source.keep_base, bool(config.model.lora) and not source.revision)
         message = "%s %s at step %d, so there is nothing to do. %s --restart to train again"
         message += " (in Python, restart=True)."
         if status == "early_stopped":
@@ -156,7 +164,7 @@ def _find_job(
         else:
             advice = f"Raise training.{'steps' if job.config.training.steps else 'epochs'}"
             logger.info(message, config.output, "finished", steps, f"{advice} to go on, or use")
-        return None
+        return Decision(job, is_done=True)
     if checkpoint is None and run_dir.model_step(strictly=False) is None:
         raise UserError(
             f"{config.output} has trained, but its checkpoints are gone and it has no whole model. "
@@ -174,7 +182,7 @@ def _find_job(
             *(first.total_steps, job.calendar.total, first.warmup_steps),
         )
     logger.info("Continuing from step %d.", checkpoint.step)
-    return job
+    return Decision(job)
 
 
 def _describe_machine(hardware: HardwareConfig, devices: Sequence[jax.Device]) -> dict[str, Any]:

@@ -21,8 +21,7 @@ from jaxtrain.hardware.distributed import from_main
 from jaxtrain.run_dir.folder import RunDir
 from jaxtrain.run_dir.group import SWEEP_TABLE
 from jaxtrain.tasks import TASKS
-from jaxtrain.training import start
-from jaxtrain.training.folds import Series, member, write_page
+from jaxtrain.training.folds import Series, member, warn_if_unprotected, write_page
 from jaxtrain.training.job import UserObjects
 from jaxtrain.training.trainer import DivergedError
 
@@ -43,10 +42,12 @@ def sweep(
     config: Config, tries: Mapping[str, Any], restart: bool, started: float
 ) -> tuple[dict[str, Any], int | None]:
     """The summary, and the signal that stopped the sweep, if one did."""
-    combinations, series = _combinations(config, tries), Series(UserObjects(), started)
+    combinations = _combinations(config, tries)
+    series = Series(UserObjects(), started, restart=restart)
     configs = {name: member(config, name, settings) for name, settings in combinations.items()}
-    for number, own in enumerate(configs.values()):
-        start.check(own, series.given, reading_data=restart and not number)
+    for own in configs.values():
+        TASKS[own.task].check(own, None)
+    warn_if_unprotected(config)
     _check_comparable(list(configs.values()))
     rows = {
         name: {"run": own.output, "settings": combinations[name], "status": "waiting"}
@@ -56,7 +57,7 @@ def sweep(
     summary: dict[str, Any] = {"status": "running", "monitor": config.training.monitor}
     summary |= {"maximize": None, "best": None, "runs": list(rows.values())}
     folders, signal = {}, None
-    with series.open_group(config, "sweep", configs, restart) as group:
+    with series.open_group(config, "sweep", configs) as group:
         earlier: dict[str, Any] = from_main(group.summary() if group else {})
         summary["maximize"] = earlier.get("maximize")
         outcomes = {(Path(r["run"]).name, r.get("digest")): r for r in earlier.get("runs", [])}

@@ -2,7 +2,7 @@
 
 import json
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import jax
 import numpy as np
@@ -14,8 +14,12 @@ from jaxtrain.checkpoints.store import CheckpointStore
 SIZE = 4096
 
 
-def open_run(output, mirror=None, restart=False):
-    return RunStorage(str(output), mirror and str(mirror), restart=restart)
+def open_run(output, mirror=None, restart=False, **options):
+    with ExitStack() as on_failure:
+        storage = RunStorage(str(output), mirror and str(mirror), restart=restart, **options)
+        on_failure.enter_context(storage).begin()
+        on_failure.pop_all()
+    return storage
 
 
 def weights(step, size=SIZE):

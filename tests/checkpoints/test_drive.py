@@ -10,8 +10,8 @@ from jaxtrain.checkpoints import mirror
 from jaxtrain.checkpoints.drive import DELAY_SECONDS, Backlog
 from jaxtrain.checkpoints.locate import is_on_drive
 from jaxtrain.checkpoints.manifest import newest_whole
-from jaxtrain.checkpoints.storage import RunStorage
 from jaxtrain.cli.main import run as run_command
+from tests.checkpoints import runs as stand_in
 from tests.checkpoints.late_drive import LateDrive, whole_steps
 from tests.checkpoints.runs import eventually, steps_in, train, tree
 from tests.run import runs
@@ -21,7 +21,7 @@ SPEED = 200
 
 
 def open_run(output):
-    return RunStorage(str(output), None, restart=False, drive_speed=SPEED)
+    return stand_in.open_run(output, drive_speed=SPEED)
 
 
 @pytest.fixture

@@ -24,6 +24,7 @@ HOLDER = """
 import sys
 from jaxtrain.checkpoints.storage import RunStorage
 storage = RunStorage(sys.argv[1], None, restart=False)
+storage.begin()
 print("locked", flush=True)
 sys.stdin.read()
 """

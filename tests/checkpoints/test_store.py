@@ -17,7 +17,7 @@ from jaxtrain.checkpoints.store import CheckpointStore
 from jaxtrain.errors import JaxtrainError
 from jaxtrain.hardware import transfers
 from tests.checkpoints.faults import damage, full_disk, largest_file
-from tests.checkpoints.runs import save, steps_in, tree
+from tests.checkpoints.runs import open_run, save, steps_in, tree
 
 
 @pytest.fixture(params=["at once", "in pieces"])
@@ -275,7 +275,9 @@ def test_when_every_checkpoint_is_damaged_nothing_is_overwritten(open_store, tmp
 def test_an_unfinished_first_save_is_no_checkpoint(open_store, tmp_path):
     save(open_store(), 1)
     (tmp_path / "checkpoints" / "1").rename(tmp_path / "checkpoints" / ".1.unfinished-1")
+    (tmp_path / ".jaxtrain").touch()
     assert open_store().newest() is None
+    open_run(tmp_path).close()
     assert tree(tmp_path) == {}
 
 
