@@ -95,9 +95,9 @@ class Mirror:
             self._locked.check()
         fix = "name another mirror" if isinstance(failure, TakenError) else "mend the mirror"
         raise JaxtrainError(
-            f"Could not copy the run to {self.remote}, so it is not protected: {failure}\nThe local "
-            f"copy is in {self._folder}. Save it before this machine goes, or {fix} and run the "
-            "same command again."
+            f"Could not copy the run to {self.remote}, so it is not protected: {failure}\nThe "
+            f"local copy is in {self._folder}. Save it before this machine goes, or {fix} and run "
+            "the same command again."
         ) from failure
 
     def _serve(self) -> None:

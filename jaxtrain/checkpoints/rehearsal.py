@@ -74,7 +74,7 @@ class Rehearsal:
         return self.folder
 
     def give_way(self) -> None:
-        """From now on its paths lead to the real folder, since a model may have been opened here."""
+        """Its paths now lead to the real folder, since a model may have been opened here."""
         shutil.rmtree(self.folder)
         self.folder.symlink_to(self._real)
 

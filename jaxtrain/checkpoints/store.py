@@ -6,6 +6,8 @@ commits the step. So a folder named after a step was once whole, and anything el
 
 import json
 import logging
+import secrets
+import shutil
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -29,6 +31,7 @@ from jaxtrain.checkpoints.manifest import (
 )
 from jaxtrain.checkpoints.ownership import COPIED, discard_checkpoint
 from jaxtrain.errors import JaxtrainError
+from jaxtrain.hardware.distributed import from_main
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +57,7 @@ class CheckpointStore:
         self._arrays = ArrayFiles(self.folder, self._resources)
         self._committer = self._resources.enter_context(ThreadPoolExecutor(1, "checkpoint"))
         self._pending: Future[None] | None = None
-        self._saves = 0
+        self._saves, self._tag = 0, from_main(secrets.token_hex(4))
         self._whole: dict[int, Checkpoint] = {}
         self._damaged: set[int] = set()
 
@@ -120,7 +123,7 @@ class CheckpointStore:
         started = time.monotonic()
         progress = json.loads(json.dumps(progress))  # The caller keeps changing the original.
         self._saves += 1
-        unfinished = atomic.unfinished_name(self.folder / str(step), tag=str(self._saves))
+        unfinished = atomic.unfinished_name(self.folder / str(step), f"{self._tag}{self._saves}")
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             self._arrays.start_writing(unfinished.name, arrays)
@@ -184,9 +187,13 @@ class CheckpointStore:
             self._whole.pop(step, None)
 
     def _failure(self, step: int, error: Exception) -> JaxtrainError:
-        self._check()  # That would be the cause, and the leftovers another run's.
-        if self._is_main:
-            atomic.clean_up(self.folder)
+        # Only our own, as another run may have taken the folder's place. Orbax makes any folder
+        # that has gone, and that must not stand in the next run's way.
+        for leftover in self.folder.glob(f".*-{self._tag}*") if self._is_main else ():
+            shutil.rmtree(leftover, ignore_errors=True)
+        with suppress(OSError):
+            self.folder.rmdir()
+        self._check()
         return JaxtrainError(
             f"Could not save step {step} in {self.folder}: {_brief(error)}\n"
             "Earlier checkpoints are untouched. If the disk is full, free some room or lower "

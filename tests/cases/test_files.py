@@ -188,7 +188,7 @@ def test_an_old_runs_mirror_is_refused_before_any_download(cli, quick, monkeypat
     cli(TRAIN)
     before = contents("mirror")
     with monkeypatch.context() as patch:
-        patch.delattr("jaxtrain.checkpoints.remote.RemoteFolder.download")
+        patch.setattr("jaxtrain.checkpoints.remote.RemoteFolder.download", None)
         said = cli(f"{TRAIN} --set output=new --set {change}", status=2)
     assert f"checkpoint.mirror: {Path('mirror').absolute()} holds a run" in said
     assert contents("mirror") == before and not Path("new").exists()

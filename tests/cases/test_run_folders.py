@@ -1,0 +1,409 @@
+"""A refused command writes nothing, and no run is written over another."""
+
+import json
+import os
+import shutil
+import stat
+from pathlib import Path
+
+import pytest
+import yaml
+
+import jaxtrain
+from jaxtrain import JaxtrainError, UserError
+from jaxtrain.checkpoints.locate import place_in_cache
+from jaxtrain.checkpoints.ownership import read_run_id
+from jaxtrain.checkpoints.storage import RunStorage
+from jaxtrain.config.cache import cache_folder
+from jaxtrain.config.load import load_config
+from jaxtrain.run_dir.writer import RunWriter
+from tests.checkpoints import runs as stand_in
+from tests.checkpoints.faults import Remote
+from tests.checkpoints.runs import eventually, tree
+from tests.hf.tiny import tiny_folder
+from tests.run.runs import assert_same_run, on_devices, summary
+
+TRAIN = "train --config a.yaml"
+DRIVE = Path("drive/MyDrive")
+ON_DRIVE = f"{TRAIN} --set output={DRIVE}/run --set checkpoint.mirror=null"
+SETTINGS = {
+    "output": "run",
+    "model": {"name": "mlp", "hidden": [4]},
+    "data": {"train": str(Path(__file__).parent / "inputs/tables/category_na.csv")},
+    "optimizer": {"schedule": "linear"},
+    "training": {"epochs": 3, "batch_size": 32},
+    "checkpoint": {"mirror": "mirror", "every": "epoch"},
+    "logging": {"tensorboard": False, "every": 1},
+}
+"""Two steps an epoch."""
+
+
+@pytest.fixture(autouse=True)
+def config(inputs, monkeypatch):
+    Path("a.yaml").write_text(yaml.safe_dump(SETTINGS))
+    DRIVE.mkdir(parents=True)
+    monkeypatch.setenv("JAXTRAIN_DRIVE", str(DRIVE.parent.absolute()))
+    monkeypatch.setattr("jaxtrain.checkpoints.mirror._FINAL_PAUSES_SECONDS", (0,))
+    # Drawing the charts is most of a tiny run's time.
+    monkeypatch.setattr(
+        "jaxtrain.run_dir.writer.write_report", lambda _, out: out.write_text("page")
+    )
+
+
+@pytest.fixture
+def trained(shared_run):
+    """`run` and `mirror`, after three epochs."""
+    shared_run(train)
+
+
+def train(changes=None, **arguments):
+    with on_devices(1):
+        return jaxtrain.train(load_config(SETTINGS, changes), **arguments)
+
+
+def at_step(step, action):
+    def callback(record):
+        if record["step"] == step:
+            action()
+
+    return [callback]
+
+
+def staged():
+    return place_in_cache("staged", str((DRIVE / "run").absolute()))
+
+
+def everything():
+    """Each folder and byte that the test has, with any local copy of its run on Drive."""
+    copies = staged().parent.glob(f"{staged().name}*")
+    paths = (path for top in (Path(), *copies) for path in (top, *top.rglob("*")))
+    return {path: path.is_file() and path.read_bytes() for path in paths}
+
+
+@pytest.fixture
+def refused(cli):
+    def command(line):
+        before, pending = everything(), {*cache_folder("fetched").glob("pending-*")}
+        said = cli(line, status=2)
+        assert everything() == before
+        assert {*cache_folder("fetched").glob("pending-*")} <= pending
+        return said
+
+    return command
+
+
+def test_a_backup_that_is_put_back_on_drive_is_the_run(cli, refused, trained):
+    shutil.copytree("mirror", DRIVE / "run")
+    cli(f"{ON_DRIVE} --set training.epochs=8")
+    longer = tree(DRIVE / "run/model")
+    shutil.rmtree(DRIVE / "run")
+    shutil.copytree("mirror", DRIVE / "run")
+
+    assert "seed: 0 -> 1" in refused(f"{ON_DRIVE} --set seed=1")
+    assert "finished at step 6, so there is nothing to do" in cli(ON_DRIVE)
+    assert tree(DRIVE / "run") == tree(Path("mirror"))
+    assert tree(Path(f"{staged()}.old-1/model")) == longer
+
+
+def test_a_backup_is_not_written_over_by_a_refused_command_after_a_kill(cli, refused, trained):
+    shutil.copytree("mirror", DRIVE / "run")
+    cli(f"{ON_DRIVE} --set training.epochs=4")
+    (staged() / ".jaxtrain").write_text("")  # So Drive may merely be behind.
+    shutil.rmtree(DRIVE / "run")
+    shutil.copytree("mirror", DRIVE / "run")
+    assert "8 steps -> 6" in refused(ON_DRIVE)
+
+
+def test_the_original_outlives_a_copy_that_took_their_mirror_further(cli, refused, trained):
+    shutil.copytree("run", "copy")
+    cli(f"{TRAIN} --set output=copy --set training.epochs=8")
+    assert "16 steps -> 6" in refused(TRAIN)
+    assert "nothing to do" in cli(f"{TRAIN} --set training.epochs=8")
+    assert_same_run("run", "copy")
+
+
+@pytest.mark.slow
+def test_copies_that_grew_apart_are_two_runs(cli, refused, trained):
+    shutil.copytree("run", "copy")
+    cli(f"{TRAIN} --set output=copy --set training.epochs=5")
+    for epochs in (4, 5, 6):  # Behind the mirror, level with it, and ahead.
+        cli(f"{TRAIN} --set checkpoint.mirror=null --set training.epochs={epochs}")
+        assert "trained differently" in refused(f"{TRAIN} --set training.epochs=6")
+
+    shutil.copytree("run", staged())
+    shutil.copytree("mirror", DRIVE / "run")
+    assert "finished at step 10" in cli(f"{ON_DRIVE} --set training.epochs=5")
+    assert_same_run(staged(), "copy")
+    assert_same_run(f"{staged()}.old-1", "run")
+
+    remote = Remote("far")  # One that cannot be seen at the start is compared when it returns.
+    before = tree(shutil.copytree("mirror", remote.folder / "run"))
+    remote.set(down=True)
+    with pytest.raises(JaxtrainError, match="trained differently"):
+        changes = {"checkpoint.mirror": remote.url(), "training.epochs": 7}
+        train(changes, callbacks=at_step(13, remote.set))
+    assert tree(remote.folder / "run") == before
+
+
+def lose_the_machine():
+    shutil.rmtree("run")
+
+
+def lose_the_mirror():
+    shutil.rmtree("mirror")
+
+
+def use_the_mirror_as_output():
+    shutil.rmtree("run")
+    Path("mirror").rename("run")
+
+
+def kill_in_a_write():
+    Path("run/model").rename("run/.model.previous")
+    Path("run/checkpoints/.8.unfinished-1").mkdir()
+    Path("run/run.json").write_text("{")
+
+
+@pytest.mark.parametrize(
+    "mishap", [lose_the_machine, lose_the_mirror, use_the_mirror_as_output, kill_in_a_write]
+)
+def test_nothing_is_recovered_for_a_command_that_is_refused(cli, refused, trained, mishap):
+    shutil.copytree("run", "whole")
+    mishap()
+    assert "seed: 0 -> 1" in refused(f"{TRAIN} --set seed=1")
+    assert "6 steps -> 2" in refused(f"{TRAIN} --set training.epochs=1")
+    assert "nothing to do" in cli(TRAIN)
+    assert_same_run("run", "whole")
+    assert_same_run("mirror", "whole")
+
+
+def test_data_changed_in_place_is_refused_before_the_mirror_is_brought_back(cli, refused):
+    command = f"{TRAIN} --set data.train=tables/category_na.csv"
+    cli(command)
+    shutil.rmtree("run")
+    with Path("tables/category_na.csv").open("a") as file:
+        file.write("Gd,pool\n")
+    assert "data.train: has other content" in refused(command)
+
+
+@pytest.mark.product
+@pytest.mark.parametrize("flags", ["--restart", "--restart --set data.folds=2", "--set output=new"])
+def test_a_refusal_that_needs_the_devices_writes_nothing(refused, trained, flags):
+    more = "--set training.epochs=4 --set hardware.memory_limit=100B"
+    assert "each device has" in refused(f"{TRAIN} {flags} {more}")
+
+
+def test_a_restart_checks_every_place_before_it_moves_one(refused, trained):
+    shutil.copytree("mirror", DRIVE / "run")
+    command = f"{TRAIN} --restart --set output={DRIVE}/run --set checkpoint.mirror=tables"
+    assert "holds other files" in refused(command)
+
+
+@pytest.mark.slow
+def test_a_later_fold_refuses_before_an_earlier_one_writes(cli, refused):
+    command = f"{TRAIN} --set data.folds=2"
+    cli(command)
+    for side in ("run", "mirror"):
+        shutil.rmtree(f"{side}/folds/2/checkpoints")
+    assert "checkpoints are gone" in refused(f"{command} --set training.epochs=4")
+    shutil.rmtree("run")
+    assert "checkpoints are gone" in refused(f"{command} --set training.epochs=4")
+    assert "nothing to do" in cli(command)
+
+
+@pytest.mark.parametrize("flags", ["--restart", "--set output=new --set checkpoint.mirror=far"])
+def test_a_later_run_of_a_sweep_refuses_before_an_earlier_one_writes(refused, trained, flags):
+    command = f"sweep --config a.yaml --set data.validation=0.25 {flags}"
+    assert "nothing" in refused(f"{command} --try data.inputs=[[pool],[nothing]]")
+
+
+@pytest.mark.slow
+def test_an_adapter_that_continues_on_a_new_machine_names_the_runs_base(cli):
+    tiny_folder(Path("base"), "bert")
+    model = "'model={pretrained: base, lora: true}'"
+    command = f"{TRAIN} --set data.train=labels/fasttext.txt --set {model} --set training.steps="
+    cli(f"{command}1")
+    for folder in ("run", "base"):
+        shutil.rmtree(folder)
+    assert "Continuing from step 1" in cli(f"{command}2")
+    saved = json.loads(Path("run/model/adapter_config.json").read_text())
+    assert saved["base_model_name_or_path"] == str(Path("run/base").absolute())
+    assert not any(path.is_symlink() for path in Path("run").rglob("*"))
+
+
+def test_of_two_commands_that_found_a_mirror_empty_the_second_is_refused():
+    with (
+        RunStorage("first", "mirror", restart=False) as first,
+        RunStorage("second", "mirror", restart=False) as second,
+    ):
+        first.begin("one")
+        with pytest.raises(UserError, match="another command began to use"):
+            second.begin("two")
+        stand_in.train(first, [1])
+    assert read_run_id(Path("mirror")) == "one" and not Path("second").exists()
+
+
+@pytest.mark.parametrize("kind", ["folder", "url"])
+def test_the_run_that_exits_0_is_the_one_in_the_mirror(kind):
+    """The second starts when the first has sent its run.json, and no checkpoint yet."""
+    remote = Remote("far")
+    place = remote.folder / "run"
+    changes = {"checkpoint.mirror": remote.url() if kind == "url" else str(place)}
+
+    def second():
+        eventually((place / "config.yaml").exists)
+        train(changes | {"output": "second", "seed": 1})
+
+    with pytest.raises(JaxtrainError, match=r"(?s)not protected.*The local copy is in"):
+        train(changes, callbacks=at_step(1, second))
+    assert read_run_id(place) == read_run_id(Path("second")) != read_run_id(Path("run"))
+    assert_same_run(place, "second")
+    assert summary("run")["status"] == "finished"
+
+
+def test_a_copy_under_way_stops_at_the_next_file_once_the_mirror_is_taken():
+    remote, written = Remote("far"), []
+
+    def take_over(event, path):
+        if event == "open":
+            written.append(path.name)
+        if path.name == "manifest.ocdbt":
+            (remote.folder / "run/.mirror/claim").write_text("another command")
+
+    with stand_in.open_run("run") as storage:
+        stand_in.train(storage, [1])
+    with remote.watch(take_over), pytest.raises(JaxtrainError, match="has taken it over"):
+        stand_in.open_run("run", remote.url()).close()
+    assert written[0] == "claim" and written[-1] == "manifest.ocdbt"
+
+
+@pytest.mark.product
+@pytest.mark.parametrize(
+    "fate", ["renamed", "deleted", "replaced by itself", "copied over", "in a save"]
+)
+def test_a_live_run_stops_when_another_is_in_its_place(trained, fate):
+    """The other is `run` as it was trained before."""
+    Path("run").rename("other")
+    found = {}
+
+    def replace():
+        eventually(lambda: summary("run")["steps"] == 2)
+        eventually(lambda: fate == "in a save" or Path("run/checkpoints/2").exists())
+        if fate in ("renamed", "replaced by itself", "in a save"):
+            Path("run").rename("moved")
+        elif fate == "deleted":
+            shutil.rmtree("run")
+        source = "moved" if fate == "replaced by itself" else "other"
+        shutil.copytree(source, "run", dirs_exist_ok=True)
+        found.update(tree(Path("run" if fate == "copied over" else source)))
+
+    changes = {"seed": 1, "checkpoint.mirror": "far", "checkpoint.keep": 1}
+    with pytest.raises(JaxtrainError, match="run was moved, deleted or replaced"):
+        train(changes, callbacks=at_step(3, replace))
+    logs = {"metrics.jsonl", "system.jsonl"} if fate == "copied over" else set()  # They are open.
+    assert {name for name, _ in tree(Path("run")).items() ^ found.items()} <= logs
+    assert read_run_id(Path("far")) != read_run_id(Path("other"))
+    if fate == "renamed":
+        assert train(changes | {"output": "moved"}).summary["resumed_from"] == 2
+
+
+def test_no_kind_of_write_reaches_a_folder_that_has_been_replaced(trained):
+    config = load_config(SETTINGS)
+    with pytest.raises(JaxtrainError, match="was moved"), RunWriter.open(config) as run_dir:
+        record = run_dir.record()
+        run_dir.begin(record, print, is_new=False)
+        shutil.copytree(Path("run").rename("moved"), "run")
+        before = everything()
+        for write in (
+            lambda: run_dir.begin(record, print, is_new=True),
+            lambda: run_dir.checkpoints.save(7, {}, {}, None),
+            lambda: run_dir.write_model(None, print),
+            lambda: run_dir.write_summary({}),
+            lambda: run_dir.write_predictions("validation", Path.touch),
+            lambda: run_dir.write_examples("mistakes.json", list),
+            lambda: run_dir.write_samples([]),
+            lambda: run_dir.open_reporter(config),
+            lambda: run_dir.mend_base(print, is_needed=True),
+            lambda: run_dir.finish({"train": {}}, []),
+        ):
+            with pytest.raises(JaxtrainError, match="was moved"):
+                write()
+    assert everything() == before
+
+
+@pytest.mark.parametrize("side", ["run", "mirror", "mirror as output", "run as mirror"])
+def test_a_readme_and_a_git_folder_in_the_model_outlive_growth(cli, trained, side):
+    folder = Path(side.split()[0])
+    mine = {"README.md": b"mine", ".gitattributes": b"lfs", ".git/objects/a/b": b"blob"}
+    for name, content in mine.items():
+        (folder / "model" / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / "model" / name).write_bytes(content)
+    (folder / "model/.git/link").symlink_to("nowhere")
+    flags = ""
+    if " as " in side:
+        shutil.rmtree(other := "run" if folder.name == "mirror" else "mirror")
+        output, mirror = (folder, other) if side.endswith("output") else (other, folder)
+        flags = f"--set output={output} --set checkpoint.mirror={mirror}"
+    cli(f"{TRAIN} {flags} --set training.epochs=4")
+    assert summary(folder)["model_step"] == 8
+    assert mine.items() <= tree(folder / "model").items()
+    assert (folder / "model/.git/link").readlink() == Path("nowhere")
+    assert [*Path().glob("*/model/.git")] == [folder / "model/.git"]  # It may hold a token.
+
+
+@pytest.mark.parametrize(
+    ("flags", "service", "is_protected"),
+    [
+        ("", "colab", False),
+        ("--set checkpoint.mirror=null", "colab", False),
+        (f"--set checkpoint.mirror={DRIVE}/run", "colab", True),
+        ("--set checkpoint.mirror=memory://protected/run", "colab", True),
+        ("", "kaggle", True),
+    ],
+)
+def test_a_run_on_colabs_own_disk_says_so_first_and_last(
+    cli, trained, monkeypatch, flags, service, is_protected
+):
+    monkeypatch.setenv("COLAB_RELEASE_TAG", "release")
+    if service == "kaggle":
+        monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Batch")
+    said = cli(f"{TRAIN} {flags}")
+    if is_protected:
+        assert "not protected" not in said
+    else:
+        first, *_, last = said.splitlines()
+        assert "is not protected" in first and "is not protected" in last
+
+
+def test_a_mirror_that_keeps_failing_says_so_first_and_last(cli, trained):
+    remote = Remote("far")
+    remote.set(down=True)
+    said = cli(f"{TRAIN} --set checkpoint.mirror={remote.url()} --set training.epochs=4", status=1)
+    start, _, end = said.partition("Error: ")
+    assert "not protected" in start.partition("Epoch")[0]
+    assert "not protected" in end and f"local copy is in {Path('run').absolute()}" in end
+
+
+@pytest.mark.parametrize(
+    ("read_only", "flags"),
+    [
+        ("run", ""),
+        ("run/checkpoints", ""),
+        ("tables", "--set output=tables/new/run"),
+        ("tables", "--set output=tables/run --set data.folds=2 --set checkpoint.mirror=null"),
+        (DRIVE, f"--set output={DRIVE}/run"),
+        (".", "--restart"),
+    ],
+)
+def test_a_read_only_output_is_named_with_the_fix(refused, trained, monkeypatch, read_only, flags):
+    if os.geteuid() == 0:  # Root may write anywhere, so ask as the owner would.
+        access = os.access
+        may_write = lambda path: Path(path).stat().st_mode & stat.S_IWUSR  # noqa: E731
+        monkeypatch.setattr(
+            "os.access", lambda p, m, **k: access(p, m, **k) and (not m & os.W_OK or may_write(p))
+        )
+    Path(read_only).chmod(0o555)
+    said = refused(f"{TRAIN} {flags}")
+    Path(read_only).chmod(0o755)
+    assert f"({Path(read_only).absolute()} is read-only). Name a folder that can be" in said
+    assert "output: cannot write to" in said
