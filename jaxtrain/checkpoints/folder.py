@@ -8,7 +8,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from jaxtrain.checkpoints.ownership import has_whole_record, read_run_id
+from jaxtrain.checkpoints.ownership import RECORD, has_whole_record, read_run_id
 from jaxtrain.config.cache import MARKER
 from jaxtrain.errors import JaxtrainError, UserError
 
@@ -67,6 +67,7 @@ class LockedFolder:
         """Those that its run.json may have: the one that was there, and this command's."""
         self._created: list[Path] = []
         self._lock: int | None = None
+        self._last_read: tuple[object, str | None] = None, None
         check_writable(path, name)
         if path.exists():
             self._take_lock()
@@ -86,9 +87,9 @@ class LockedFolder:
         try:
             if self._lock is None or not os.path.samestat(os.fstat(self._lock), self.path.stat()):
                 return False
-            run_id = read_run_id(self.path) if has_whole_record(self.path) else None
         except (FileNotFoundError, NotADirectoryError):
             return False
+        run_id = self._run_id()
         return not (run_id and self.run_ids) or run_id in self.run_ids
 
     def check(self) -> None:
@@ -121,6 +122,18 @@ class LockedFolder:
         lock, self._lock = self._lock, None
         if lock is not None:
             os.close(lock)
+
+    def _run_id(self) -> str | None:
+        """None unless run.json is whole. Each record asks, so it is read only if it changes."""
+        try:
+            status = (self.path / RECORD).stat()
+        except FileNotFoundError:
+            return None
+        stamp, (last, run_id) = (status.st_ino, status.st_ctime_ns, status.st_size), self._last_read
+        if stamp != last:
+            run_id = read_run_id(self.path) if has_whole_record(self.path) else None
+            self._last_read = stamp, run_id
+        return run_id
 
     def _take_lock(self) -> None:
         self._lock = try_lock(self.path)

@@ -58,6 +58,13 @@ class Mirror:
         self.claim.look()
         return Contents(self.remote)
 
+    def steps(self) -> set[str]:
+        """The names of its checkpoints, which is quicker to learn than `look`."""
+        try:
+            return set(self.remote.names_in("checkpoints"))
+        except FileNotFoundError:
+            return set()
+
     def start(self) -> None:
         self._thread.start()
         self.sync()  # The last process may have been killed before it caught up.

@@ -8,7 +8,7 @@ share one bundle for each chip and JAX version, as Drive is slow to open a file.
 import atexit
 import logging
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from pathlib import Path
@@ -39,6 +39,8 @@ THREAD = "jaxtrain-programs"
 class ProgramFolder:
     def __init__(self, path: Path, device: jax.Device) -> None:
         self.path = path
+        self.is_held = False
+        """Programs then wait for `release`."""
         self._versions = program_cache.chip_and_versions(device)
         self._bundle_file = path / files.file_name(self._versions)
         self._bundle: dict[str, bytes] = {}
@@ -69,9 +71,17 @@ class ProgramFolder:
                 return
             self._seen.add(key)
             self._pending[key] = value, is_new
-            if self._writer is None:
-                self._writer = in_background(self._write_all, THREAD)
-                atexit.register(self.finish)
+            self._start_writing()
+
+    def release(self) -> None:
+        with self._lock:
+            self.is_held = False
+            self._start_writing()
+
+    def _start_writing(self) -> None:
+        if self._pending and self._writer is None and not self.is_held:
+            self._writer = in_background(self._write_all, THREAD)
+            atexit.register(self.finish)
 
     def finish(self) -> None:
         """Gives the copies that are under way a last few seconds."""
@@ -202,10 +212,21 @@ def _outside_runs(location: str, homes: list[Path]) -> Path | None:
 
 
 @contextmanager
-def keeping_programs(path: Path | None, run: Path, device: jax.Device) -> Iterator[None]:
-    """Uses the lasting folder `path` while the run that works in `run` trains."""
+def keeping_programs(
+    path: Path | None,
+    run: Path,
+    device: jax.Device,
+    once_decided: list[Callable[[], None]] | None = None,
+) -> Iterator[None]:
+    """Uses the lasting folder `path` while the run that works in `run` trains.
+
+    A refused command must not write to Drive, so the first write waits for `once_decided`.
+    """
     _of_runs[run] = path
     folder = _open(path, device)
+    if folder and once_decided is not None:
+        folder.is_held = True
+        once_decided.append(folder.release)
     with program_cache.backed_by(folder):
         yield
     if folder:

@@ -71,7 +71,7 @@ class RunStorage:
         self._output, self._inputs, self._drive_speed = output, inputs, drive_speed
         self._restart, self._has_begun = restart, False
         self._mirrors: list[Mirror] = []
-        self._seen: dict[Mirror, Contents] = {}
+        self._seen: dict[Mirror, tuple[Contents, set[str]]] = {}
         self._exits = ExitStack()
         if not is_main:
             return
@@ -109,11 +109,11 @@ class RunStorage:
             _mend(rehearsal.folder)
         for mirror in self._mirrors:
             with doing_without(rehearsal.folder, mirror.remote, mirror.key):
-                contents = mirror.look()
+                contents, steps = mirror.look(), mirror.steps()
                 contents.download = partial(self._downloads.link, mirror.remote)
                 with in_silence():
                     self._reconcile(rehearsal.folder, mirror, contents, rehearsal.empty, admit)
-                self._seen[mirror] = contents
+                self._seen[mirror] = contents, steps
         if rehearsal.has_changed():
             self.view = rehearsal.folder
 
@@ -173,9 +173,11 @@ class RunStorage:
 
     def _check_nothing_came(self) -> None:
         """Preparing the data and compiling may have taken minutes."""
-        for mirror in self._seen:
+        for mirror, (_, steps) in self._seen.items():
             with _unless_taken(mirror):
                 mirror.claim.check()
+                if mirror.steps() != steps:  # The command that has it is alive.
+                    raise TakenError
         self._locked.create()
         if not self._locked.is_in_place() or _standing(self.folder) != self._found:
             raise _has_changed("output", self._output)
@@ -193,7 +195,7 @@ class RunStorage:
             cached_copy("staged", drive.location)
         (folder / MARKER).touch()
         _mend(folder)
-        for mirror, contents in self._seen.items():
+        for mirror, (contents, _) in self._seen.items():
             contents.download = partial(self._downloads.move, mirror.remote)
             with doing_without(folder, mirror.remote, mirror.key):
                 self._reconcile(folder, mirror, contents, self._displace, admit_any)
@@ -354,7 +356,7 @@ def _unless_taken(mirror: Mirror) -> Iterator[None]:
 
 def _has_changed(key: str, place: object) -> UserError:
     return UserError(
-        f"{key}: another command began to use {place} while this one was starting. Wait for it, "
+        f"{key}: another command wrote to {place} while this one was starting. Wait for it, "
         "or name another folder."
     )
 

@@ -42,7 +42,7 @@ from jaxtrain.config.units import parse_size
 from jaxtrain.errors import JaxtrainError, UserError
 from jaxtrain.hardware.distributed import agree, barrier, from_main, host_count, is_main
 from jaxtrain.reporting.advice import advise
-from jaxtrain.reporting.metrics_file import history
+from jaxtrain.reporting.metrics_file import Record, history
 from jaxtrain.reporting.report import write_report
 from jaxtrain.reporting.reporter import Reporter
 from jaxtrain.run_dir.folder import SUMMARY, RunDir
@@ -108,6 +108,16 @@ class ModelWriter:
         self.last_seconds = self._last_ended - started
 
 
+class _CheckedReporter(Reporter):
+    def __init__(self, check: Callable[[], None], *arguments: Any, **position: Any) -> None:
+        super().__init__(*arguments, **position)
+        self._check = check
+
+    def record(self, record: Record) -> None:
+        self._check()
+        super().record(record)
+
+
 BeforeWriting = Callable[[bool], None]
 """Told whether the command will train, or only bring the run's copies up to date."""
 
@@ -126,6 +136,7 @@ class RunWriter(RunDir):
         self.checkpoints, self._storage, self._models = store, storage, models
         self.check_room, self.stop_offering = storage.check_room, models.close
         self._before_writing = before_writing
+        self.once_settled: list[Callable[[], None]] = []
         self.results: list[str] = []
         """The files of predictions and mistakes that this run writes when it finishes."""
 
@@ -169,6 +180,8 @@ class RunWriter(RunDir):
                 self._storage.begin(run_id)
         RunDir.__init__(self, self.folder)
         self.checkpoints.move_to(self.folder / "checkpoints")
+        while self.once_settled:
+            self.once_settled.pop()()
 
     def begin(self, record: RunRecord, keep_base: WriteInto, *, is_new: bool) -> None:
         """Writes what identifies the run. Until now, a mistake has left everything untouched."""
@@ -228,7 +241,9 @@ class RunWriter(RunDir):
 
     def open_reporter(self, config: Config, **position: Any) -> Reporter | None:
         """Opens metrics.jsonl, the progress display and the loggers; on the main host only."""
-        return Reporter(self.path, config, **position) if self._may_write() else None
+        if not self._may_write():
+            return None
+        return _CheckedReporter(self._storage.check, self.path, config, **position)
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         if self._may_write():

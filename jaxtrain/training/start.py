@@ -70,7 +70,7 @@ def train(
     admit = partial(check_same_run, config, len(devices), given)
     with (
         RunWriter.open(config, restart, admit, before_writing, downloads) as run_dir,
-        keeping_programs(programs, run_dir.folder, devices[0]),
+        keeping_programs(programs, run_dir.folder, devices[0], run_dir.once_settled),
     ):
         find = partial(decide, config, len(devices), given, run_dir, siblings)
         if host_count() > 1 and from_main(run_dir.path != run_dir.folder and not restart):

@@ -187,8 +187,11 @@ def test_data_changed_in_place_is_refused_before_the_mirror_is_brought_back(cli,
 
 
 @pytest.mark.product
-@pytest.mark.parametrize("flags", ["--restart", "--restart --set data.folds=2", "--set output=new"])
-def test_a_refusal_that_needs_the_devices_writes_nothing(refused, trained, flags):
+@pytest.mark.parametrize(
+    "flags", [f"--set output={DRIVE}/run", "--restart", "--restart --set data.folds=2"]
+)
+def test_a_refusal_that_needs_the_devices_writes_nothing(refused, trained, flags, monkeypatch):
+    monkeypatch.setattr("jaxtrain.checkpoints.program_folder.GATHER_SECONDS", 0)
     more = "--set training.epochs=4 --set hardware.memory_limit=100B"
     assert "each device has" in refused(f"{TRAIN} {flags} {more}")
 
@@ -237,10 +240,21 @@ def test_of_two_commands_that_found_a_mirror_empty_the_second_is_refused():
         RunStorage("second", "mirror", restart=False) as second,
     ):
         first.begin("one")
-        with pytest.raises(UserError, match="another command began to use"):
+        with pytest.raises(UserError, match="another command wrote to"):
             second.begin("two")
         stand_in.train(first, [1])
     assert read_run_id(Path("mirror")) == "one" and not Path("second").exists()
+
+
+def test_a_mirror_that_got_a_checkpoint_while_a_command_started_is_not_taken():
+    with RunStorage("first", "mirror", restart=False) as first:
+        first.begin("one")
+        with RunStorage("second", "mirror", restart=False) as second:
+            stand_in.train(first, [1], sync=True)
+            eventually(Path("mirror/summary.json").exists)
+            with pytest.raises(UserError, match="another command wrote to"):
+                second.begin("two")
+    assert stand_in.restored_step(Path("mirror")) == 1
 
 
 @pytest.mark.parametrize("kind", ["folder", "url"])
