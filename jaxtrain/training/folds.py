@@ -37,6 +37,7 @@ from jaxtrain.run_dir.formats import RunRecord
 from jaxtrain.run_dir.group import OUT_OF_FOLD, GroupWriter, Kind, inside, way_for_run
 from jaxtrain.run_dir.writer import as_yaml, open_storage, opened_by_main
 from jaxtrain.tasks import TASKS
+from jaxtrain.tasks.task import Task
 from jaxtrain.training import start
 from jaxtrain.training.job import UserObjects, check_same_run
 from jaxtrain.training.start import Outcome
@@ -204,8 +205,11 @@ def _train_folds(series: Series, config: Config, folds: Mapping[str, Config]) ->
                 break
             if group and number < len(folds) and not group.summary().get("validation"):
                 write(group, _summary(runs, "running"))
+        given, task = series.given, None
+        if status == "finished":  # Every host takes part in opening a model.
+            task = Predictor.saved_in(runs[0].model, given.factory, given.loss, given.metrics).task
         if group and runs:
-            scores = _score(group, config, series.given, runs) if status == "finished" else {}
+            scores = _score(group, replace(task, config=config), given, runs) if task else {}
             write(group, summary := _summary(runs, status) | scores)
             write_page(group, summary, {n: run.path for n, run in zip(folds, runs, strict=False)})
     return Outcome(local_path(config.output) or Path(), signal)
@@ -225,11 +229,10 @@ def _summary(runs: Sequence[RunDir], status: str) -> dict[str, Any]:
 
 
 def _score(
-    group: GroupWriter, config: Config, given: UserObjects, runs: Sequence[RunDir]
+    group: GroupWriter, task: Task, given: UserObjects, runs: Sequence[RunDir]
 ) -> dict[str, Any]:
     """Writes the out-of-fold predictions and scores them, and the mean of those for test."""
-    predictor = Predictor.saved_in(runs[0].model, given.factory, given.loss, given.metrics)
-    task, scores = replace(predictor.task, config=config), {}
+    config, scores = task.config, {}
 
     def predicted(split: str, named: str) -> tuple[Any, list[np.ndarray], list[np.ndarray]]:
         data = given.splits.get(named, getattr(config.data, named))

@@ -109,13 +109,13 @@ def test_an_output_on_drive_is_staged_and_survives_the_machine(tmp_path, monkeyp
     assert_same_run(train(tmp_path / "straight", SMALL).folder, output)
 
 
-def on_two_hosts(config, working_folders, status=0):
+def on_two_hosts(config, working_folders, status=0, flags=()):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
     join = f"hardware.distributed={{coordinator: '{address}', processes: 2, process_id: %d}}"
     hosts = [
-        command("train", "--config", config, "--set", join % host, devices=2, cwd=folder)
+        command("train", "--config", config, "--set", join % host, *flags, devices=2, cwd=folder)
         for host, folder in enumerate(working_folders)
     ]
     try:
@@ -152,6 +152,20 @@ def test_two_hosts_match_one_and_their_run_continues_on_one(tmp_path):
         np.testing.assert_allclose(
             records(tmp_path / "one", split), records(tmp_path / "two", split), atol=1e-5
         )
+
+
+def test_two_hosts_bring_a_run_back_from_its_mirror_and_then_restart_it_with_folds(tmp_path):
+    changes = SMALL | {"checkpoint.mirror": tmp_path / "mirror", "training.steps": 2}
+    train(tmp_path / "lost", changes)
+    config = write_config(tmp_path, settings(tmp_path / "two", changes | {"training.steps": 4}))
+    on_two_hosts(config, [tmp_path] * 2)
+    assert (summary(tmp_path / "two")["resumed_from"], summary(tmp_path / "mirror")["steps"]) == (
+        2,
+        4,
+    )
+    on_two_hosts(config, [tmp_path] * 2, flags=["--restart", "--set", "data.folds=2"])
+    assert len(summary(tmp_path / "mirror")["folds"]) == 2
+    assert_same_run(tmp_path / "two.old-1", tmp_path / "mirror.old-1")
 
 
 def test_two_hosts_save_and_restore_stacked_blocks(tmp_path):
