@@ -6,6 +6,8 @@ commits the step. So a folder named after a step was once whole, and anything el
 
 import json
 import logging
+import secrets
+import shutil
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -29,6 +31,7 @@ from jaxtrain.checkpoints.manifest import (
 )
 from jaxtrain.checkpoints.ownership import COPIED, discard_checkpoint
 from jaxtrain.errors import JaxtrainError
+from jaxtrain.hardware.distributed import from_main
 
 logger = logging.getLogger(__name__)
 
@@ -37,23 +40,31 @@ class CheckpointStore:
     """A folder per step. With several hosts, all make the same calls on one shared folder."""
 
     def __init__(
-        self, folder: Path, keep: int, on_saved: Callable[[], None] = lambda: None
+        self,
+        folder: Path,
+        keep: int,
+        on_saved: Callable[[], None] = lambda: None,
+        check: Callable[[], None] = lambda: None,
     ) -> None:
+        """Writes nothing. `check` raises if the folder is no longer this run's."""
         self.folder = folder.absolute()
         self.last_save_seconds = 0.0
         """From the start of the last finished save to its commit."""
         self._keep = keep
-        self._on_saved = on_saved
+        self._on_saved, self._check = on_saved, check
         self._is_main = jax.process_index() == 0
         self._resources = ExitStack()
         self._arrays = ArrayFiles(self.folder, self._resources)
         self._committer = self._resources.enter_context(ThreadPoolExecutor(1, "checkpoint"))
         self._pending: Future[None] | None = None
-        self._saves = 0
+        self._saves, self._tag = 0, from_main(secrets.token_hex(4))
         self._whole: dict[int, Checkpoint] = {}
         self._damaged: set[int] = set()
-        if self._is_main:
-            atomic.clean_up(self.folder)
+
+    def move_to(self, folder: Path) -> None:
+        """For a folder that holds the same checkpoints."""
+        self.folder = folder
+        self._arrays.use(folder)
 
     def newest(self) -> Checkpoint | None:
         """The newest whole checkpoint, or None if none was ever committed."""
@@ -108,10 +119,11 @@ class CheckpointStore:
         The checkpoint also holds `files`, and copies of the run's records.
         """
         self.wait()
+        self._check()
         started = time.monotonic()
         progress = json.loads(json.dumps(progress))  # The caller keeps changing the original.
         self._saves += 1
-        unfinished = atomic.unfinished_name(self.folder / str(step), tag=str(self._saves))
+        unfinished = atomic.unfinished_name(self.folder / str(step), f"{self._tag}{self._saves}")
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             self._arrays.start_writing(unfinished.name, arrays)
@@ -160,6 +172,7 @@ class CheckpointStore:
         if "manifest.ocdbt" not in files:
             raise DamagedError("Orbax wrote no list of arrays")
         (unfinished / MANIFEST).write_bytes(replace(checkpoint, files=files).to_bytes())
+        self._check()
         atomic.commit_folder(unfinished, self.folder / str(checkpoint.step))
 
     def _prune(self, newest: int) -> None:
@@ -169,12 +182,18 @@ class CheckpointStore:
             with suppress(DamagedError):
                 usable.append(read_manifest(self.folder / str(step)))
         for step in set(steps) - steps_to_keep(usable, self._keep) - {newest}:
+            self._check()
             discard_checkpoint(self.folder / str(step))
             self._whole.pop(step, None)
 
     def _failure(self, step: int, error: Exception) -> JaxtrainError:
-        if self._is_main:
-            atomic.clean_up(self.folder)
+        # Only our own, as another run may have taken the folder's place. Orbax makes any folder
+        # that has gone, and that must not stand in the next run's way.
+        for leftover in self.folder.glob(f".*-{self._tag}*") if self._is_main else ():
+            shutil.rmtree(leftover, ignore_errors=True)
+        with suppress(OSError):
+            self.folder.rmdir()
+        self._check()
         return JaxtrainError(
             f"Could not save step {step} in {self.folder}: {_brief(error)}\n"
             "Earlier checkpoints are untouched. If the disk is full, free some room or lower "

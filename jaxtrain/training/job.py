@@ -175,27 +175,22 @@ def new_job(
     asked: Config,
     device_count: int,
     given: UserObjects | None = None,
-    run_id: str | None = None,
-    start: str | None = None,
     siblings: Mapping[str, RunRecord] = {},
 ) -> Job:
-    """`start` is where the files of `model.pretrained` are, if they have just been moved.
-
-    `siblings` may have started on another machine or another day, and the same settings must mean
-    to this run what they meant to them.
-    """
+    """`siblings` may have started on another machine or another day, and the same settings must
+    mean to this run what they meant to them."""
     config = resolve(asked, first_device_count(siblings) or device_count)
     given = _checked(asked, given)
-    source = source_beside(config, given.factory, start, siblings)
+    source = source_beside(config, given.factory, siblings)
     data, model, task, metrics, order, calendar, code = _assemble(
         config, source, given, check=partial(check_data_beside, config, siblings)
     )
-    for warning in rows_seen_before(config, data, start or config.model.pretrained):
+    for warning in rows_seen_before(config, data):
         logger.warning("%s", warning)
     if config.training.ema:
         _warn_if_ema_is_too_slow(config.training.ema, calendar.total)
     record = RunRecord(
-        id=run_id or secrets.token_hex(8),
+        id=secrets.token_hex(8),
         config=config,
         given=given_settings(asked),
         data=data.fingerprints,

@@ -53,19 +53,19 @@ def first_device_count(siblings: Mapping[str, RunRecord]) -> int | None:
 
 
 def source_beside(
-    config: Config, factory: Build | None, start: str | None, siblings: Mapping[str, RunRecord]
+    config: Config, factory: Build | None, siblings: Mapping[str, RunRecord]
 ) -> ModelSource:
     named = attrgetter("model.pretrained", "model.revision")
     for place, first in siblings.items():
         if config.model.pretrained and named(first.config) == named(config):
-            source = theirs = find_source(config, factory, start, first.revision)
+            source = theirs = find_source(config, factory, revision=first.revision)
             if first.config.model.lora != config.model.lora:  # That decides if an adapter merges.
-                theirs = find_source(first.config, factory, start, first.revision)
+                theirs = find_source(first.config, factory, revision=first.revision)
             if first.base and not is_start_of(first, theirs):
                 change = f"model.pretrained: the files in {config.model.pretrained} have changed"
                 raise refusal(place, [change])
             return source
-    return find_source(config, factory, start)
+    return find_source(config, factory)
 
 
 def check_data_beside(

@@ -12,9 +12,9 @@ from jaxtrain.errors import UserError
 from jaxtrain.run_dir.formats import RunRecord
 
 
-def rows_seen_before(config: Config, data: PreparedData, start: str | None) -> Iterator[str]:
+def rows_seen_before(config: Config, data: PreparedData) -> Iterator[str]:
     """Warnings. A record knows its data only by fingerprint, so of other data it cannot be sure."""
-    earlier = _record_of(start) if start else None
+    earlier = _record_of(start) if (start := config.model.pretrained) else None
     if earlier is None or _problem(earlier.config) != _problem(config):
         return
     in_blocks = data.train.source is not None and data.train.source.layout == "text"
