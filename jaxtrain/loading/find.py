@@ -56,10 +56,12 @@ def find_source(
         return HuggingFaceModel(task, settings, Pretrained.of(files))
     card = ModelCard.read(earlier)
     if card.model.pretrained:
-        whole = _merged(earlier, rounding) if card.model.lora else earlier
-        base, encoder = Pretrained.open(whole), None
+        encoder = None
         with suppress(UserError):  # The weights are of use without it.
             encoder = Encoder.load(earlier)
+        if start := _to_train_on(earlier, card.model, settings):
+            return AdaptedModel(task, settings, start, tuned_with=encoder, earlier_task=card.task)
+        base = Pretrained.open(_merged(earlier, rounding) if card.model.lora else earlier)
         return HuggingFaceModel(task, settings, base, tuned_with=encoder, earlier_task=card.task)
     if settings.lora:
         raise UserError(
@@ -202,6 +204,19 @@ def _from_peft(task: type[Task], settings: ModelConfig, adapter: PeftAdapter) ->
     return HuggingFaceModel(task, settings, _merged_peft(adapter))
 
 
+def _to_train_on(folder: Path, first: ModelConfig, then: ModelConfig) -> PeftAdapter | None:
+    """A run's adapter, for a run that quantises alike. A merge would be rounded a second time."""
+    if not (first.lora and then.lora and first.quantize and first.quantize == then.quantize):
+        return None
+    adapter = PeftAdapter.of_run(folder, base_of(Adapter(folder)))
+    if obstacle := adapter.obstacle(then.lora.rank, adapter.base.lora_targets(then.lora.targets)):
+        logger.warning(
+            "%s is merged into its base and quantised again, since %s. That adds some noise.",
+            *(folder, obstacle),
+        )
+    return None if obstacle else adapter
+
+
 def _merged_peft(adapter: PeftAdapter) -> Pretrained:
     return Pretrained.open(_cached_merge(adapter_identity(adapter), adapter.merge))
 
@@ -209,8 +224,9 @@ def _merged_peft(adapter: PeftAdapter) -> Pretrained:
 def _merged(folder: Path, rounding: Rounding) -> Path:
     adapter, files = Adapter(folder), hash_files([folder / ADAPTER_WEIGHTS, folder / CARD])
     identity = hashlib.sha256(f"{files} {rounding}".encode()).hexdigest()
+    scheme = ModelCard.read(folder).model.quantize
     return _cached_merge(
-        identity, lambda out: merge_adapter(folder, base_of(adapter), out, rounding)
+        identity, lambda out: merge_adapter(folder, base_of(adapter), out, rounding, scheme)
     )
 
 

@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from flax import nnx
@@ -22,6 +23,7 @@ from jaxtrain.hf import saving
 from jaxtrain.hf.adapter import MODEL_CONFIG, Adapter, save_adapter
 from jaxtrain.hf.files import CONFIG
 from jaxtrain.hf.heads import EMBEDDING, OUTPUT_BIAS, OUTPUT_KERNEL
+from jaxtrain.hf.merge import needs_dither, with_frozen_as_held
 from jaxtrain.hf.peft_adapter import PeftAdapter
 from jaxtrain.hf.pretrained import Pretrained
 from jaxtrain.hf.sentence_files import (
@@ -62,6 +64,7 @@ class HuggingFaceModel(ModelSource):
         self._tuned_with, self._earlier_task = tuned_with, earlier_task
         self.task, self.settings, self.base, self._adapter = task, settings, base, adapter
         self.revision, self.fresh_weight, family = base.revision, _fresh_weight, base.family
+        self.dithers = needs_dither(base, settings.quantize)
         self._pooling = family.pooling_settings(base.settings, task.head, settings.pooling)
         head = family.head({**base.settings, **self._pooling}, task.head)  # Or it refuses.
         self.traits = ModelTraits(
@@ -148,6 +151,7 @@ class HuggingFaceModel(ModelSource):
                 base_weights=sealed_weights(base.files.folder),
             )
         else:
+            base, weights = with_frozen_as_held(base, head[0], weights, self.settings.quantize)
             saving.save_model(base, folder, weights, *head)
         if isinstance(encoder.inputs, TokenInput):
             saving.tokenise_as_trained(folder, encoder.inputs)
@@ -203,8 +207,10 @@ class Backbone(HuggingFaceModel):
 class AdaptedModel(HuggingFaceModel):
     """Its LoRA starts as an adapter that peft made, so the result is for that adapter's base."""
 
-    def __init__(self, task: type[Task], settings: ModelConfig, start: PeftAdapter) -> None:
-        super().__init__(task, settings, start.base)
+    def __init__(
+        self, task: type[Task], settings: ModelConfig, start: PeftAdapter, **earlier: Any
+    ) -> None:
+        super().__init__(task, settings, start.base, **earlier)
         self._start, self.revision, self.fresh_weight = start, start.files.commit, self._weight
 
     def stored_weights(self, encoder: Encoder, shapes: Shapes) -> dict[str, Reader]:

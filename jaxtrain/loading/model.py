@@ -215,15 +215,16 @@ class Model(PureModel):
 
     def _upload(self, path: str, like: jax.ShapeDtypeStruct) -> jax.Array:
         if stack_of(path):
-            return upload_stack(layer_paths(path), like, self._read)
-        array = np.asarray(self._read(path), like.dtype, order="C")
+            return upload_stack(layer_paths(path), like, self.read)
+        array = np.asarray(self.read(path), like.dtype, order="C")
         return to_device(array, like.sharding).block_until_ready()
 
-    def _read(self, path: str) -> np.ndarray:
+    def read(self, path: str) -> np.ndarray:
+        """One weight on the host: as it is stored, or its codes or scales."""
         if self._scheme and (kernel := path.removesuffix(SCALES)) in self._quantized:
             if path in self._unloaded_scales:
                 return self._unloaded_scales.pop(path)
-            codes, scales = quantize(self.stored[kernel](), self._scheme)
+            codes, scales = quantize(self.stored[kernel](), self._scheme, self.source.dithers)
             if path == kernel:
                 self._unloaded_scales[path + SCALES] = scales
             return codes if path == kernel else scales

@@ -22,6 +22,8 @@ class ModelSource(ABC):
     traits: ModelTraits
     revision: str | None = None
     """The hub commit that the weights come from."""
+    dithers = False
+    """Whether quantising to the nearest code would lose an earlier run's update."""
     fresh_weight: Callable[[str, tuple[int, ...], int], np.ndarray] | None = None
     """Makes a new weight on the host, from its path, shape and seed. Without it the module's own
     code does, which has to be compiled."""
