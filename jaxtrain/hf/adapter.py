@@ -15,12 +15,14 @@ from jaxtrain.config.model import Rounding
 from jaxtrain.data.encoders.image_processor import processor_settings
 from jaxtrain.errors import JaxtrainError, UserError
 from jaxtrain.hf import files
+from jaxtrain.hf.merge import NEAR_GRID, merged_matrices
 from jaxtrain.hf.pretrained import Pretrained
 from jaxtrain.hf.saving import write_model, write_preprocessor
 from jaxtrain.hf.sentence_files import copy_sentence_files
 from jaxtrain.hf.state_dict import some
-from jaxtrain.hf.tensors import Tensor, narrowed, open_tensors, round_stochastically, write_tensors
+from jaxtrain.hf.tensors import Tensor, narrowed, open_tensors, write_tensors
 from jaxtrain.hf.weight_map import SAME, Row
+from jaxtrain.kernels.quantized import Scheme
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 MODEL_CONFIG = "model_config.json"
@@ -94,10 +96,11 @@ class Adapter:
             )
         peft = files.read_json(folder / files.ADAPTER_CONFIG)
         self.folder, self.model_config = folder, files.read_json(folder / MODEL_CONFIG)
-        self.base_name: str = peft["base_model_name_or_path"]
-        self.base_revision: str | None = peft["revision"]
-        self.scale: float = peft["lora_alpha"] / peft["r"]
         ours = self.model_config.pop("jaxtrain")
+        name, revision = ours.get("base") or (peft["base_model_name_or_path"], peft["revision"])
+        self.base_name: str = name
+        self.base_revision: str | None = revision
+        self.scale: float = peft["lora_alpha"] / peft["r"]
         self.head = "classification" if ours["task"] == "regression" else ours["task"]  # Format 1.
         self.targets: list[str] = ours["lora_targets"]
         self.base_weights: list[int] | None = ours.get("base_weights")
@@ -124,14 +127,25 @@ class Adapter:
 
 
 def merge_adapter(
-    adapter_folder: Path, base: Pretrained, out: Path, rounding: Rounding = "stochastic"
+    adapter_folder: Path,
+    base: Pretrained,
+    out: Path,
+    rounding: Rounding = "stochastic",
+    scheme: Scheme | None = None,
+    *,
+    adapts: bool = True,
 ) -> None:
-    """Writes the adapted model as a whole one, at the base's precision."""
+    """Writes the adapted model as a whole one, at the base's precision.
+
+    `scheme` is the run's `quantize`. Unless it `adapts`, that is the model under the adapter.
+    """
     adapter = Adapter(adapter_folder)
     if base.family.modality == "image":  # It may have been trained at another resolution.
         processor = files.read_json(adapter_folder / files.IMAGE_PROCESSOR)
         base = base.with_resolution(processor_settings(processor)["shape"])
-    write_model(base, out, merged_tensors(adapter, base, rounding), adapter.model_config)
+    tensors = merged_tensors(adapter, base, rounding, scheme, adapts=adapts)
+    marked = {NEAR_GRID: scheme} if scheme and adapts else {}
+    write_model(base, out, tensors, adapter.model_config | marked)
     tokenizer = files.TOKENIZER, files.TOKENIZER_CONFIG, files.CHAT_TEMPLATE
     for name in (files.GENERATION_CONFIG, *tokenizer):
         if (adapter_folder / name).is_file():
@@ -140,32 +154,42 @@ def merge_adapter(
 
 
 def merged_tensors(
-    adapter: Adapter, base: Pretrained, rounding: Rounding | None
+    adapter: Adapter,
+    base: Pretrained,
+    rounding: Rounding | None,
+    scheme: Scheme | None,
+    *,
+    adapts: bool = True,
 ) -> dict[str, Tensor]:
-    """The adapted model by transformers' names. A tensor is merged when it is read.
-
-    Without `rounding`, the sums stay in float32.
-    """
+    """The adapted model by transformers' names. A tensor is merged when it is read."""
     base = base.with_vocabulary(base.family.settings(adapter.model_config).get("vocab_size", 0))
     trained, stored = adapter.tensors(base), base.state_dict.load(adapter.head)
     dtype = max(stored.values(), key=lambda tensor: np.prod(tensor.shape)).dtype
-    cast = narrowed if rounding == "stochastic" else Tensor.astype
-    merged = {path: cast(t, dtype) for path, t in trained.items() if path.startswith("head/")}
+    head = {path: tensor for path, tensor in trained.items() if path.startswith("head/")}
+    if rounding == "nearest":
+        head = {path: tensor.astype(dtype) for path, tensor in head.items()}
+    # A regression's bias is in the user's units, and bfloat16 counts years in eights.
+    elif rounding and adapter.model_config.get("problem_type") != "regression":
+        head = {path: narrowed(tensor, dtype) for path, tensor in head.items()}
 
-    def merge(layer: str) -> np.ndarray:
-        change = trained[f"{layer}/lora_a"].read() @ trained[f"{layer}/lora_b"].read()
-        kernel = stored[f"{layer}/kernel"].read()
-        total = kernel.astype(np.float32) + adapter.scale * change
-        if rounding == "stochastic":
-            return round_stochastically(total, kernel.dtype)
-        return total.astype(kernel.dtype) if rounding else total
+    def change(layer: str) -> np.ndarray:
+        a, b = (trained[f"{layer}/lora_{factor}"].read() for factor in "ab")
+        return adapter.scale * (a @ b)
 
-    for _, _, adapted in _adapted_rows(base, adapter.head, adapter.targets):
-        for layer in adapted:
-            path = f"{layer}/kernel"
-            like = stored[path] if rounding else stored[path].astype(np.dtype(np.float32))
-            merged[path] = like._replace(read=partial(merge, layer))
-    return base.state_dict.save(adapter.head, merged)
+    layers = [path.removesuffix("/lora_a") for path in trained if path.endswith("/lora_a")]
+    changes = {f"{layer}/kernel": partial(change, layer) for layer in layers if adapts}
+    matrices = merged_matrices(base, adapter.head, changes, scheme, rounding)
+    return base.state_dict.save(adapter.head, head | matrices)
+
+
+def name_base(folder: Path, base: Pretrained, rounded: Path | None) -> None:
+    """Says where an exported adapter's base is. peft is sent to the `rounded` copy, if any."""
+    peft, config = (files.read_json(folder / n) for n in (files.ADAPTER_CONFIG, MODEL_CONFIG))
+    peft["base_model_name_or_path"] = str(rounded or base.name)
+    if rounded:
+        peft["revision"], config["jaxtrain"]["base"] = None, [base.name, base.revision]
+        files.write_json(folder / MODEL_CONFIG, config)
+    files.write_json(folder / files.ADAPTER_CONFIG, peft)
 
 
 def _adapted_rows(

@@ -18,11 +18,12 @@ from jaxtrain.hf.adapter import ADAPTER_WEIGHTS, MODEL_CONFIG, open_adapter
 from jaxtrain.hf.family import TOKEN_EMBEDDING
 from jaxtrain.hf.files import ADAPTER_CONFIG, CONFIG, ModelFiles, read_json, write_json
 from jaxtrain.hf.heads import NO_HEAD, OUTPUT_KERNEL
+from jaxtrain.hf.merge import merged
 from jaxtrain.hf.pretrained import Pretrained
 from jaxtrain.hf.saving import write_model
 from jaxtrain.hf.sentence_files import copy_sentence_files, sentence_holder
 from jaxtrain.hf.state_dict import some
-from jaxtrain.hf.tensors import Tensor, narrowed, round_stochastically
+from jaxtrain.hf.tensors import Tensor, narrowed
 from jaxtrain.hf.weight_map import SAME, Row
 
 KEPT_CONFIG, _KEPT_WEIGHTS = "starting_adapter.json", "starting_adapter.safetensors"
@@ -57,13 +58,9 @@ class _Change(NamedTuple):
         a, b = (factor.read().astype(np.float32).T for factor in (self.a, self.b))
         return a, b * self.scale
 
-    def applied_to(self, stored: Tensor) -> Tensor:
-        def read() -> np.ndarray:
-            change = np.matmul(*self.factors())
-            change = change if self.is_stored_by_input else change.T
-            return round_stochastically(stored.read().astype(np.float32) + change, stored.dtype)
-
-        return stored._replace(read=read)
+    def product(self) -> np.ndarray:
+        change = np.matmul(*self.factors())
+        return change if self.is_stored_by_input else change.T
 
     @property
     def is_stored_by_input(self) -> bool:
@@ -111,6 +108,13 @@ class PeftAdapter:
         name = config["base_model_name_or_path"] if config["revision"] else folder
         base = Pretrained.open(name, config["revision"]).with_tokenizer_of(files)
         return cls(files, config, folder / _KEPT_WEIGHTS, base)
+
+    @classmethod
+    def of_run(cls, folder: Path, base: Pretrained) -> "PeftAdapter":
+        """A `model/`, whose base has been found already."""
+        files = ModelFiles(str(folder), folder, None)
+        config = read_json(folder / ADAPTER_CONFIG) | {"base_model_name_or_path": base.name}
+        return cls(files, config, folder / ADAPTER_WEIGHTS, base.with_tokenizer_of(files))
 
     def keep(self, folder: Path) -> None:
         shutil.copyfile(self.weight_file, folder / _KEPT_WEIGHTS)
@@ -167,7 +171,8 @@ class PeftAdapter:
                 tensors.pop(spelling, None)
             for name in names:
                 if tensor := narrowed(whole[name], dtype) if name in whole else stored:
-                    tensors[name] = changes[name].applied_to(tensor) if name in changes else tensor
+                    change = changes.get(name)
+                    tensors[name] = merged(tensor, change.product) if change else tensor
             if row.ours == (TOKEN_EMBEDDING,):
                 first, *others = (tensors[name] for name in names)
                 settings["vocab_size"] = first.shape[0]

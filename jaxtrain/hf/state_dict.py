@@ -14,6 +14,9 @@ from jaxtrain.hf.tensors import Tensor
 from jaxtrain.hf.weight_map import Row
 from jaxtrain.models.positions import resample_positions
 
+BY_TOKEN = {TOKEN_EMBEDDING, "decoder/tokens/embedding", "head/embedding", "head/bias"}
+"""The weights that have a row for each token."""
+
 
 def some(names: Iterable[str]) -> str:
     names = sorted(names)
@@ -91,10 +94,8 @@ class StateDict:
 
     def with_resized_embeddings(self) -> "StateDict":
         """With each tensor that has a row for each token padded to `vocab_size`."""
-        by_token = {(TOKEN_EMBEDDING,), ("decoder/tokens/embedding",)}
-        by_token |= {("head/embedding",), ("head/bias",)}
         size, rows = self.settings["vocab_size"], self.family.all_rows(self.settings)
-        names = {name for row in rows if row.ours in by_token for name in self._spellings(row)}
+        names = {name for row in rows if row.ours[0] in BY_TOKEN for name in self._spellings(row)}
         padded = {name: _padded(self.tensors[name], size) for name in names & self.tensors.keys()}
         return replace(self, tensors={**self.tensors, **padded})
 

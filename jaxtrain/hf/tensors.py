@@ -98,9 +98,12 @@ def open_tensors(file: Path) -> dict[str, Tensor]:
 
 
 def _read(file: Path, name: str) -> np.ndarray:
-    # Closing the file after each tensor releases the pages that were mapped for it.
-    with safe_open(file, framework="np") as opened:
-        return opened.get_tensor(name)
+    # The library maps the file and copies from it, and so holds the tensor twice.
+    with file.open("rb") as stream:
+        entry = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))[name]
+        start, end = entry["data_offsets"]
+        found = np.fromfile(stream, np.uint8, end - start, offset=start)
+    return found.view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
 
 
 def write_tensors(file: Path, tensors: Mapping[str, Tensor]) -> None:

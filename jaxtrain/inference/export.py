@@ -3,6 +3,7 @@
 import logging
 import shutil
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,14 @@ from jaxtrain.errors import UserError
 from jaxtrain.hardware.devices import free_host_memory
 from jaxtrain.hardware.precision import matmul_precision
 from jaxtrain.hardware.sharding import to_host
-from jaxtrain.hf.adapter import Adapter, merge_adapter
-from jaxtrain.hf.files import ADAPTER_CONFIG, read_json, write_json
+from jaxtrain.hf.adapter import Adapter, merge_adapter, name_base
+from jaxtrain.hf.files import ADAPTER_CONFIG, write_json
+from jaxtrain.hf.pretrained import Pretrained
+from jaxtrain.inference.comparison import check_folder, check_program
 from jaxtrain.inference.predictor import Predictor
+from jaxtrain.kernels.quantized import Scheme
 from jaxtrain.loading.find import base_of
-from jaxtrain.models.pure_model import Mode
+from jaxtrain.models.pure_model import Mode, Weights
 from jaxtrain.run_dir.formats import CARD, ModelCard
 from jaxtrain.run_dir.outputs import check_out
 
@@ -33,6 +37,7 @@ logger = logging.getLogger(__name__)
 _COPIES_TO_EXPORT = 7
 """JAX, MLIR and the serialiser each hold the weights, some twice."""
 _LARGEST_FLATBUFFER = 2 * 10**9
+_BASE = "base"
 
 
 def export_folder(folder: Path, format: str, out: Path) -> None:
@@ -48,22 +53,40 @@ def export_folder(folder: Path, format: str, out: Path) -> None:
     if out.exists() and out.samefile("."):
         raise UserError("--out: the working folder cannot be replaced. Name a new folder in it.")
     check_out(out)
+    base = base_of(Adapter(folder)) if settings.lora else None
     with replacing_folder(out.resolve()) as unfinished:
-        if format == "hf" and settings.lora:
-            merge_adapter(folder, base_of(Adapter(folder)), unfinished)
-            # With these, jaxtrain reads rows for the export as it does for the run.
+        if format == "hf" and base:
+            merge_adapter(folder, base, unfinished, scheme=settings.quantize)
+            # With this and the card, jaxtrain reads rows for the export as it does for the run.
             shutil.copyfile(folder / PREPROCESSING, unfinished / PREPROCESSING)
-            card.model = settings.model_copy(update={"lora": None, "quantize": None})
-            write_json(unfinished / CARD, card.model_dump(mode="json"))
         else:
             shutil.copytree(folder, unfinished, dirs_exist_ok=True)
+        if format == "hf" and (base or settings.quantize):
+            card.model = settings.model_copy(update={"lora": None, "quantize": None})
+            write_json(unfinished / CARD, card.model_dump(mode="json"))
         (unfinished / SEAL).unlink(missing_ok=True)
-        if format == "peft":  # The base's path has changed if the run was moved.
-            base = base_of(Adapter(folder))
-            named = {"base_model_name_or_path": base.name}
-            write_json(unfinished / ADAPTER_CONFIG, read_json(folder / ADAPTER_CONFIG) | named)
-            if base.is_local:
-                logger.warning("The adapter needs %s. Keep that, or use --format hf.", base.name)
+        if format == "peft" and base:
+            base = _provide_base(unfinished, out.resolve(), base, settings.quantize)
+        check_folder(folder, unfinished, base if format == "peft" else None)
+
+
+def _provide_base(
+    unfinished: Path, out: Path, base: Pretrained, scheme: Scheme | None
+) -> Pretrained:
+    """The one that peft will load. Its path has changed if the run was moved."""
+    if not scheme:
+        name_base(unfinished, base, None)
+        if base.is_local:
+            logger.warning("The adapter needs %s. Keep that, or use --format hf.", base.name)
+        return base
+    logger.warning(
+        "The adapter was trained on the %s rounding of its base, so that is written too, in %s. "
+        "If you move it, correct the path in %s.",
+        *(scheme, out / _BASE, ADAPTER_CONFIG),
+    )
+    merge_adapter(unfinished, base, unfinished / _BASE, "nearest", scheme, adapts=False)
+    name_base(unfinished, base, out / _BASE)
+    return Pretrained.open(unfinished / _BASE)
 
 
 def export_stablehlo(predictor: Predictor, out: Path) -> None:
@@ -71,7 +94,8 @@ def export_stablehlo(predictor: Predictor, out: Path) -> None:
     if out.is_dir():
         raise UserError(f"--out: {out} is a folder. Name a file, such as model.stablehlo.")
     check_out(out, is_earlier_output=_is_exported)
-    size, room = total_bytes(predictor.model.params), free_host_memory() // _COPIES_TO_EXPORT
+    size = total_bytes(predictor.model.params | predictor.model.buffers)
+    room = free_host_memory() // _COPIES_TO_EXPORT
     if size > (most := min(room, _LARGEST_FLATBUFFER)):
         raise UserError(
             f"--format stablehlo builds its file in memory, which here allows {format_size(most)} "
@@ -82,13 +106,16 @@ def export_stablehlo(predictor: Predictor, out: Path) -> None:
     packs = task.traits.reads_at is not None and encoder.input_kind == "tokens"
     reads_at = task.traits.reads_at if packs and task.outputs_at == "example" else None
 
-    def model(inputs: Any, mask: jax.Array | None = None, types: jax.Array | None = None) -> Any:
+    def trained(weights: Weights, inputs: Any, mask: Any = None, types: Any = None) -> Any:
         stream = inputs if mask is None else _tokens(inputs, mask, types, reads_at)
         shape = jax.tree.leaves(inputs)[0].shape
         rows = (shape[0], 1) if reads_at else shape[: 1 + packs]
         module = predictor.model.module(jax.tree.map(jnp.asarray, weights), Mode())
         outputs = task.exported(module, Batch(encoder.inputs.to_streams(stream), jnp.ones(rows)))
         return outputs[:, 0] if reads_at else outputs
+
+    def model(*arguments: Any) -> Any:
+        return trained(weights, *arguments)
 
     (rows,) = export.symbolic_shape("batch")
     like = encoder.inputs.each(lambda part: jax.ShapeDtypeStruct((rows, *part.shape), part.dtype))
@@ -105,6 +132,12 @@ def export_stablehlo(predictor: Predictor, out: Path) -> None:
         ) from error
     with replacing_file(out.absolute()) as unfinished:
         unfinished.write_bytes(exported.serialize())
+        del exported  # It holds the weights, as the one that is read back will.
+        check_program(partial(jax.jit(trained), weights), unfinished, encoder.vocabulary_size)
+    logger.info(
+        "This file is for jax %s. An older one may not read it, nor one over six months newer.",
+        jax.__version__,
+    )
 
 
 def _is_exported(path: Path) -> bool:

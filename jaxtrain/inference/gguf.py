@@ -14,9 +14,11 @@ from jaxtrain.data.encoders.subwords import TokenInput
 from jaxtrain.errors import UserError
 from jaxtrain.hf.adapter import Adapter, merged_tensors
 from jaxtrain.hf.gguf.architecture import Translation
-from jaxtrain.hf.gguf.file import MARK, TYPES, new_writer, write_file
+from jaxtrain.hf.gguf.file import MARK, STEPS, TYPES, new_writer, write_file
 from jaxtrain.hf.gguf.vocabulary import Vocabulary
+from jaxtrain.hf.merge import NEAR_GRID
 from jaxtrain.hf.pretrained import Pretrained
+from jaxtrain.inference.comparison import check_tensors
 from jaxtrain.inference.ollama import write_modelfile
 from jaxtrain.loading.find import base_of
 from jaxtrain.run_dir.formats import ModelCard
@@ -45,7 +47,7 @@ def export_gguf(folder: Path, out: Path, type: str) -> None:
     writer = new_writer(translation.architecture.name, model.family.name, type)
     translation.describe(writer)
     if adapter:
-        stored = merged_tensors(adapter, model, rounding=None)
+        stored = merged_tensors(adapter, model, None, card.model.quantize)
     else:
         stored = model.state_dict.save("causal_lm", model.state_dict.load("causal_lm"))
     tensors = translation.tensors(stored)
@@ -53,7 +55,10 @@ def export_gguf(folder: Path, out: Path, type: str) -> None:
 
     clean_up(out.absolute().parent, out.name)  # A killed export leaves gigabytes.
     with replacing_file(out.absolute()) as unfinished:
-        write_file(writer, unfinished, tensors, type)
+        was_quantised = bool(card.model.quantize or model.config.get(NEAR_GRID))
+        written = write_file(writer, unfinished, tensors, type, dithers=was_quantised)
+        fix = "Use --type f16." if type == "q8_0" else "Use --format hf."
+        check_tensors(folder, translation.weights(written), STEPS[type], fix)
     decode = prompting.tokenizer.backend_tokenizer.decode
     write_modelfile(out, prompting.render, [decode([token], False) for token in prompting.stops])
 

@@ -5,7 +5,7 @@ That code fixes much that a config.json may vary. What it would compute differen
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from jaxtrain.hf import rotary
 from jaxtrain.hf.families.llama import Llama
 from jaxtrain.hf.pretrained import Pretrained
 from jaxtrain.hf.tensors import Tensor
+from jaxtrain.hf.weight_map import Row
 from jaxtrain.models.layers import TransformerSpec
 from jaxtrain.models.positions import frequencies
 
@@ -105,27 +106,40 @@ class Translation:
 
     def tensors(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """By llama.cpp's names, from those of transformers. None is read yet."""
-        family, rope = self._family, self._rope()
-        names = gguf.get_tensor_name_map(self.architecture.key, self._spec.layers)
-        found = {}
+        rope, found = self._rope(), {}
         if rope["rope_type"] == "llama3":  # The file holds what each pair's speed is divided by.
             plain = frequencies(self._spec.head_width, float(rope["rope_theta"]))
             found["rope_freqs.weight"] = Tensor.of(plain / self._spec.rotary)
-        for row in family.rows(self.model.settings, "causal_lm"):
-            inner = row.theirs.removeprefix(f"{family.prefix}.")
+        for row, name, layer in self._names():
+            found[name] = self._converted(layer, stored[row.theirs])
+        return found
+
+    def weights(self, written: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """By our paths, from a file's tensors."""
+        found: dict[str, Tensor] = {}
+        for row, name, layer in self._names():
+            if name in written:
+                found |= row.load(self._converted(layer, written[name], back=True))
+        return found
+
+    def _names(self) -> Iterator[tuple[Row, str, str]]:
+        """Each row of the weight map, with llama.cpp's names for its tensor and its layer."""
+        names = gguf.get_tensor_name_map(self.architecture.key, self._spec.layers)
+        for row in self._family.rows(self.model.settings, "causal_lm"):
+            inner = row.theirs.removeprefix(f"{self._family.prefix}.")
             usual = "lm_head.weight" if row.ours[0].startswith("head/") else f"model.{inner}"
             name = names.get_name(usual, try_suffixes=(".weight", ".bias")) or "."
             layer, role = name.split(".")[-2:]
             if not layer or (role == "bias" and layer not in self.architecture.biased):
                 raise self._refusal(f"has no place for the tensor {row.theirs}")
-            found[name] = self._converted(layer, stored[row.theirs])
-        return found
+            yield row, name, layer
 
-    def _converted(self, layer: str, tensor: Tensor) -> Tensor:
+    def _converted(self, layer: str, tensor: Tensor, back: bool = False) -> Tensor:
         spec = self._spec
         if self.architecture.pairs_neighbours and layer in ("attn_q", "attn_k"):
             halves = np.arange(tensor.shape[0]).reshape(-1, 2, spec.head_width // 2)
-            return tensor._replace(read=lambda: tensor.read()[halves.swapaxes(1, 2).ravel()])
+            order = halves.swapaxes(1, 2).ravel()
+            return tensor._replace(read=lambda: tensor.read()[order.argsort() if back else order])
         # Gemma stores a norm's scale less one. Its own scale for scores goes into the queries.
         shift = 1 if spec.norm == "offset_rms" and layer.endswith("norm") else 0
         last_of_queries = "attn_q_norm" if spec.query_key_norm else "attn_q"
@@ -133,6 +147,8 @@ class Translation:
         if shift == 0 and math.isclose(scale, 1):
             return tensor
         wide = tensor.astype(np.dtype(np.float32))
+        if back:
+            return wide._replace(read=lambda: wide.read() / scale - shift)
         return wide._replace(read=lambda: (wide.read() + shift) * scale)
 
     def _query_correction(self) -> float:

@@ -1,9 +1,10 @@
-"""Writes a GGUF file, with one tensor in memory at a time."""
+"""Writes a GGUF file and reads it back, with one tensor in memory at a time."""
 
 import math
 import struct
 from collections.abc import Iterator, Mapping
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import gguf
@@ -12,12 +13,15 @@ from gguf import GGMLQuantizationType as Storage
 
 from jaxtrain.data.progress import with_progress
 from jaxtrain.errors import UserError
-from jaxtrain.hf.tensors import Tensor
+from jaxtrain.hf.tensors import Tensor, round_stochastically
+from jaxtrain.kernels.quantized import Draws, dither
 
 TYPES = {
     "f16": (Storage.F16, gguf.LlamaFileType.MOSTLY_F16),
     "q8_0": (Storage.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0),
 }
+STEPS = {"f16": 2**-10, "q8_0": 0.025}
+"""The most that each type's rounding moves a tensor, as a share of its size."""
 _NEXT_KEY = gguf.Keys.General.FILE_TYPE.encode()
 MARK = b"jaxtrain" + struct.pack("<Q", len(_NEXT_KEY)) + _NEXT_KEY
 """In our files only. llama-quantize copies our name, but moves the key that follows it."""
@@ -35,8 +39,17 @@ def new_writer(architecture: str, name: str, type: str) -> gguf.GGUFWriter:
 
 
 def write_file(
-    writer: gguf.GGUFWriter, path: Path, tensors: Mapping[str, Tensor], type: str
-) -> None:
+    writer: gguf.GGUFWriter,
+    path: Path,
+    tensors: Mapping[str, Tensor],
+    type: str,
+    dithers: bool = False,
+) -> dict[str, Tensor]:
+    """Returns the tensors as the file holds them. `dithers` is for weights that were quantised.
+
+    Most of those lie on q8_0's own steps, or halfway, where the nearest step hides a small change
+    or magnifies it. Other weights lie anywhere, and dither would only add noise.
+    """
     storages = {name: _storage(tensor, TYPES[type][0]) for name, tensor in tensors.items()}
     for name, storage in storages.items():
         shape = gguf.quant_shape_to_byte_shape(tensors[name].shape, storage)
@@ -45,17 +58,24 @@ def write_file(
         writer.write_header_to_file(path)
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
+    written, draws = {}, np.random.PCG64(0) if dithers else None
 
     # The library would take each tensor whole, and would not say that the disk is full.
     def work() -> Iterator[tuple[int, None]]:
         for name, tensor in tensors.items():
             writer.write_padding(stream, stream.tell())
-            stream.writelines(_slabs(name, tensor, storages[name]))
+            read = partial(_read, path, stream.tell(), tensor.shape, storages[name])
+            written[name] = Tensor(tensor.shape, np.dtype(np.float32), read)
+            # Only the blocks were quantised.
+            stream.writelines(
+                _slabs(name, tensor, storages[name], draws if "blk." in name else None)
+            )
             yield tensor.shape[0], None
         writer.write_padding(stream, stream.tell())
 
     with path.open("ab") as stream:
         list(with_progress(work(), "Exporting", sum(t.shape[0] for t in tensors.values())))
+    return written
 
 
 def _storage(tensor: Tensor, wanted: Storage) -> Storage:
@@ -64,14 +84,36 @@ def _storage(tensor: Tensor, wanted: Storage) -> Storage:
     return Storage.F16 if tensor.shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0] else wanted
 
 
-def _slabs(name: str, tensor: Tensor, storage: Storage) -> Iterator[bytes]:
-    array = np.atleast_2d(tensor.read())
-    rows = max(1, _SLAB_NUMBERS // array.shape[1])
-    for start in range(0, len(array), rows):
-        slab = np.ascontiguousarray(array[start : start + rows], np.float32)
+def _slabs(name: str, tensor: Tensor, storage: Storage, draws: Draws) -> Iterator[bytes]:
+    for rows in _split(tensor.read()):
+        slab = np.array(rows, np.float32, order="C")
         largest = float(np.abs(slab).max())
         if not math.isfinite(largest):
             raise UserError(f"The weight {name} is not finite. Train again at a lower rate.")
-        if storage == Storage.F16 and largest > float(np.finfo(np.float16).max):
-            raise UserError(f"The weight {name} holds {largest:g}, beyond f16. Try --type q8_0.")
+        if storage == Storage.F16:
+            if largest > float(np.finfo(np.float16).max):
+                raise UserError(
+                    f"The weight {name} holds {largest:g}, beyond f16. Try --type q8_0."
+                )
+            slab = round_stochastically(slab, np.dtype(np.float16))
+        elif storage == Storage.Q8_0 and draws:
+            slab = slab.reshape(-1, gguf.GGML_QUANT_SIZES[storage][0])
+            slab += dither(draws, slab.shape) * np.abs(slab).max(axis=1, keepdims=True) / 127
         yield gguf.quantize(slab, storage).tobytes()
+
+
+def _read(path: Path, start: int, shape: tuple[int, ...], storage: Storage) -> np.ndarray:
+    """The library's reader makes arrays for each token of the vocabulary, which is slow."""
+    array = np.empty(shape, np.float32)
+    with path.open("rb") as stream:
+        stream.seek(start)
+        for rows in _split(array):
+            sizes = gguf.quant_shape_to_byte_shape(rows.shape, storage)
+            stored = np.fromfile(stream, np.uint8, math.prod(sizes)).reshape(sizes)
+            rows[...] = gguf.dequantize(stored, storage)
+    return array
+
+
+def _split(array: np.ndarray) -> list[np.ndarray]:
+    rows = np.atleast_2d(array)
+    return np.array_split(rows, min(rows.size // _SLAB_NUMBERS + 1, len(rows)))
