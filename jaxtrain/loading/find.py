@@ -209,6 +209,8 @@ def _to_train_on(folder: Path, first: ModelConfig, then: ModelConfig) -> PeftAda
     if not (first.lora and then.lora and first.quantize and first.quantize == then.quantize):
         return None
     adapter = PeftAdapter.of_run(folder, base_of(Adapter(folder)))
+    if adapter.base.family.modality != "text":  # Only a merge has its language or resolution.
+        return None
     if obstacle := adapter.obstacle(then.lora.rank, adapter.base.lora_targets(then.lora.targets)):
         logger.warning(
             "%s is merged into its base and quantised again, since %s. That adds some noise.",
