@@ -42,6 +42,8 @@ _FLOAT32_STEP = 1e-5
 _MOST_LOST = 0.1
 _USE_THE_RUN = "Export it again, to another disk; or use the run's model/ folder."
 
+_expand = jax.jit(expand, static_argnums=(1, 2))
+
 
 def check_folder(trained: Path, written: Path, base: Pretrained | None) -> None:
     """`written` is read as transformers would; or, given its `base`, as peft would."""
@@ -93,7 +95,8 @@ class _Side:
     def __init__(self, source: HuggingFaceModel, encoder: Encoder, trains: bool) -> None:
         self.source, self.encoder = source, encoder
         self.model = Model(source, encoder, 0, trains)
-        self.shapes = {p: like for part in self.model.held("float32") for p, like in part.items()}
+        self.shapes = self.model.params | self.model.buffers
+        self._frozen = self.model.held("float32")[-1]
         lora = source.settings.lora
         self.scale = lora.alpha / lora.rank if lora else 0.0
 
@@ -121,14 +124,17 @@ class _Side:
 
     def read(self, block: str | None) -> Weights:
         """A block's weights, by their paths inside it; or all that are outside the blocks."""
-        weights = {}
-        for path in self.shapes:
-            if path.startswith(block) if block else "/blocks/layers/" not in path:
-                array = self.model.read(path)
-                if path in BY_TOKEN:
-                    array = array[:: math.ceil(len(array) / _TOKENS)].copy()
-                weights[path.removeprefix(block or "")] = jax.device_put(array)
-        return weights
+        paths = [p for p in self.shapes if (p.startswith(block) if block else "/blocks/" not in p)]
+        return {path.removeprefix(block or ""): self._weight(path) for path in paths}
+
+    def _weight(self, path: str) -> Array:
+        array = self.model.read(path)
+        if path + SCALES in self._frozen:
+            matrix: Any = Quantized(array, self.model.read(path + SCALES))  # type: ignore[arg-type]
+            return _expand(matrix, self.shapes[path].shape[0], "float32")
+        if path in BY_TOKEN:
+            array = array[:: math.ceil(len(array) / _TOKENS)].copy()
+        return jax.device_put(array)
 
     def module(self, weights: Weights, block: str = "") -> Any:
         """Any weight that is not given is only a shape."""
@@ -197,15 +203,15 @@ class _Comparison:
         return_freed_memory()
         ours, theirs = self._ours.read(block), self._theirs.read(block)
         for path in theirs:
-            if path + SCALES not in ours and theirs[path].shape != ours[path].shape:
+            if theirs[path].shape != ours[path].shape:
                 raise _disagreement(f"{block or ''}{path} has another shape", self._fix)
         return ours, theirs
 
     def _summed(self, ours: Weights, theirs: Weights) -> dict[str, _Sums]:
         sums = {}
         for path in (path for path in theirs if "lora_" not in path):
-            written = sum(_as_applied(theirs, path, len(theirs[path]), self._theirs.scale))
-            frozen, update = _as_applied(ours, path, len(theirs[path]), self._ours.scale)
+            written = sum(_as_applied(theirs, path, self._theirs.scale))
+            frozen, update = _as_applied(ours, path, self._ours.scale)
             weight = frozen + update
             error = written - weight
             terms = weight**2, error**2, update**2, error * update, (weight * update) ** 2
@@ -231,11 +237,9 @@ class _Comparison:
             raise _disagreement(f"it holds {kept:.0%} of the adapter's update", self._fix)
 
 
-def _as_applied(weights: Weights, path: str, inputs: int, scale: float) -> tuple[Array, Array]:
-    """A weight as its layer uses it, and what an adapter adds to that."""
+def _as_applied(weights: Weights, path: str, scale: float) -> tuple[Array, Array]:
+    """A weight, and what an adapter adds to that."""
     frozen, layer = _widened(weights[path]), path.removesuffix("/kernel")
-    if path + SCALES in weights:
-        frozen = expand(Quantized(frozen, weights[path + SCALES]), inputs, jnp.float32)
     if f"{layer}/lora_a" not in weights:
         return frozen, jnp.zeros(())
     return frozen, weights[f"{layer}/lora_a"] @ (scale * weights[f"{layer}/lora_b"])

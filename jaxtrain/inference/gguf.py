@@ -56,7 +56,7 @@ def export_gguf(folder: Path, out: Path, type: str) -> None:
     clean_up(out.absolute().parent, out.name)  # A killed export leaves gigabytes.
     with replacing_file(out.absolute()) as unfinished:
         was_quantised = bool(card.model.quantize or model.config.get(NEAR_GRID))
-        written = write_file(writer, unfinished, tensors, type, dithers=was_quantised)
+        written = write_file(writer, unfinished, tensors, type, was_quantised)
         fix = "Use --type f16." if type == "q8_0" else "Use --format hf."
         check_tensors(folder, translation.weights(written), STEPS[type], fix)
     decode = prompting.tokenizer.backend_tokenizer.decode

@@ -9,8 +9,10 @@ import os
 import re
 import shutil
 from importlib import import_module
+from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from time import process_time
 from typing import Any
 
 from inputs import DECODER
@@ -82,17 +84,50 @@ def load(config: dict[str, Any]) -> int:
     return _status("VmHWM") - before - sum(array.nbytes for array in jax.live_arrays())
 
 
-def export(config: dict[str, Any], form: str) -> int:
+def train(config: dict[str, Any]) -> None:
     import jaxtrain
 
-    run = jaxtrain.train(config)
-    before = _start_measuring()
-    run.export(f"{config['output']}-merged.{form}", form)
-    return _status("VmHWM") - before
+    jaxtrain.train(config)
+
+
+def export(config: dict[str, Any], form: str, kind: str | None) -> tuple[list[int], list[float]]:
+    """The peaks and the CPU seconds of writing, and then of the check. Nothing is left out."""
+    import jax
+
+    import jaxtrain
+    from jaxtrain.inference import comparison
+
+    run = jaxtrain.load(config["output"])
+    import_module("jaxtrain.inference.export"), import_module("jaxtrain.inference.gguf")
+    jax.devices()
+    peaks, times, before = [], [process_time()], _start_measuring()
+
+    def lap() -> None:
+        peaks.append(_status("VmHWM") - before)
+        times.append(process_time())
+        Path("/proc/self/clear_refs").write_text("5")
+
+    open_run = comparison.saved_source  # It is the first thing that the check calls.
+    comparison.saved_source = lambda *given: lap() or open_run(*given)
+    with TemporaryDirectory(dir=Path(config["output"]).parent) as folder:
+        run.export(Path(folder) / "out", form, type=kind)
+        lap()
+    return peaks, [end - start for start, end in pairwise(times)]
+
+
+def exports(folder: Path, config: dict[str, Any]) -> list[list[str]]:
+    call("host_memory:train", folder / "work", config)
+    rows = [["Export", "Writing, GB", "Checking, GB", "Writing, CPU s", "Checking, CPU s"]]
+    for form, kind in (("hf", None), ("gguf", "q8_0")):
+        peaks, seconds = call("host_memory:export", folder / "work", config, form, kind)
+        rows.append([form, *(f"{n / 1e9:.2f}" for n in peaks), *(f"{n:.0f}" for n in seconds)])
+    return rows
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--exports", action="store_true", help="measure only those")
+    options = parser.parse_args()
     os.environ["JAX_PLATFORMS"] = "cpu"
     with TemporaryDirectory(prefix="jaxtrain-benchmark-") as scratch:
         folder = Path(scratch)
@@ -106,9 +141,14 @@ def main() -> None:
             "training": {"steps": 1, "batch_size": 1},
         }
 
-        def added(function: str, *arguments: str, **changes: Any) -> str:
-            name = f"host_memory:{function}"
-            return f"{call(name, folder / 'work', config | changes, *arguments) / 1e9:.2f}"
+        adapted = {"output": str(folder / "adapted")}
+        adapted |= {"model": config["model"] | {"lora": {}, "quantize": "int4"}}
+        print(markdown(exports(folder, config | adapted)), end="\n\n")
+        if options.exports:
+            return
+
+        def added(function: str, **changes: Any) -> str:
+            return f"{call(f'host_memory:{function}', folder / 'work', config | changes) / 1e9:.2f}"
 
         rows = [["Work", "Added, GB"]]
         for blocks, remat in (("apart", False), ("stacked", True)):
@@ -118,10 +158,7 @@ def main() -> None:
             if remat:
                 rows.append(["Loading", added("load")])
             shutil.rmtree(config["output"])
-        config["model"] |= {"lora": {}, "quantize": "int4"}
-        rows.append(["Merging an adapter", added("export", "hf")])
-        rows.append(["Writing a GGUF file", added("export", "gguf")])
-        rows.append(["Loading in int4", added("load")])
+        rows.append(["Loading in int4", added("load", **adapted)])
     print(markdown(rows))
 
 

@@ -41,6 +41,11 @@ class Server:
         options |= {"temperature": 0, "return_tokens": True, "cache_prompt": False}
         return self.ask("/completion", prompt=prompt, n_predict=count, **options)
 
+    def log_probability(self, ids, token):
+        """A bias makes the server write `token`, and it reports the model's own number."""
+        answer = self.greedy(ids, 1, n_probs=1, logit_bias=[[token, 1000]])
+        return answer["completion_probabilities"][0]["logprob"]
+
     def log_probabilities(self, ids, size):
         """Of the token after `ids`. The server lists them only if it writes a whole character."""
         answer = self.greedy(ids, 1, n_probs=size, grammar='root ::= "a"')

@@ -26,6 +26,7 @@ from tests.inference.models import (
     shuffled_texts,
     tokenizer,
 )
+from tests.kernels.test_quantized import rounded
 from tests.run.runs import train
 
 gguf = pytest.importorskip("gguf")
@@ -152,7 +153,7 @@ def test_a_tuned_smollm2_answers_in_llama_cpp_as_in_transformers(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.llama_cpp
-def test_a_quantised_runs_adapter_joins_the_original_weights_and_stops_its_turn(tmp_path):
+def test_a_quantised_runs_adapter_joins_the_rounded_weights_and_stops_its_turn(tmp_path):
     base, words = random_model("llama").bfloat16(), tokenizer("llama3")
     base.save_pretrained(tmp_path / "base")
     words.save_pretrained(tmp_path / "base")
@@ -167,9 +168,10 @@ def test_a_quantised_runs_adapter_joins_the_original_weights_and_stops_its_turn(
     train(tmp_path / "run", changes)
     out = tmp_path / "out" / "tuned.gguf"
     assert cli.run(["export", str(tmp_path / "run"), "--format", "gguf", "--out", str(out)]) == 0
-    peft = pytest.importorskip("peft").PeftModel.from_pretrained(
-        base.float(), tmp_path / "run/model"
-    )
+    for name, tensor in base.float().state_dict().items():
+        if name.endswith("proj.weight"):
+            tensor.copy_(torch.tensor(rounded(tensor.numpy().T, "int8").T))
+    peft = pytest.importorskip("peft").PeftModel.from_pretrained(base, tmp_path / "run/model")
     with serving(out) as server:
         assert largest_difference(server, peft) < 0.02
         [choice] = server.ask("/v1/chat/completions", messages=CHAT[:1], temperature=0)["choices"]

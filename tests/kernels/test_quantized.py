@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxtrain.kernels import quantized
 from jaxtrain.kernels.context import active_platform
 from jaxtrain.kernels.products import wide_product
 from jaxtrain.kernels.quantized import Quantized, expand, quantize, quantized_product
@@ -63,3 +64,18 @@ def test_a_wide_product_holds_what_float16_cannot(size, gradient):
     y, back = jax.vjp(wide_product, x, kernel)
     for ours, exact in zip((y, *back(d_y)), (x @ kernel, d_y @ kernel.T, x.T @ d_y), strict=True):
         np.testing.assert_allclose(ours, exact, atol=2e-3 * abs(exact).max())
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
+def test_dither_keeps_a_change_that_the_nearest_code_drops(scheme):
+    random = np.random.default_rng(0)
+    held = quantized.rounded(kernel := random.normal(size=(200, 400)).astype("f"), scheme)
+    np.testing.assert_allclose(held[:, :4], rounded(kernel[:, :4], scheme), rtol=1e-6)
+    change = random.normal(size=held.shape).astype("f") * np.std(held - kernel) / 4
+
+    def kept(dithers):
+        found = quantized.rounded(held + change, scheme, dithers) - held
+        return np.vdot(found, change) / np.vdot(change, change)
+
+    assert kept(False) < 0.1
+    assert kept(True) == pytest.approx(1, abs=0.07)

@@ -1,6 +1,7 @@
 """Runs whose frozen weights are in 8 or 4 bits, or whose values overflow float16."""
 
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -36,6 +37,10 @@ def edited(base, folder, edit):
     return folder
 
 
+def round_matrices(scheme, name, tensor):
+    return rounded(tensor.T, scheme).T if name.endswith("proj.weight") else tensor
+
+
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
     return tiny.tiny_folder(tmp_path_factory.mktemp("qwen2"), "qwen2", intermediate_size=72)
@@ -49,10 +54,8 @@ def base(tmp_path_factory):
 def test_it_trains_as_a_base_with_the_rounded_weights_does(
     base, tmp_path, scheme, hardware, devices
 ):
-    def round_matrices(name, tensor):
-        return rounded(tensor.T, scheme).T if name.endswith("proj.weight") else tensor
-
-    plain = train(tmp_path / "plain", on(edited(base, tmp_path / "rounded", round_matrices)))
+    held = edited(base, tmp_path / "rounded", partial(round_matrices, scheme))
+    plain = train(tmp_path / "plain", on(held))
     changes = on(base, {"model.quantize": scheme, "hardware": hardware})
     run = train(tmp_path / "quantised", changes, devices=devices)
     np.testing.assert_allclose(records(run.folder), records(plain.folder), atol=2e-5)
@@ -62,7 +65,7 @@ def test_it_trains_as_a_base_with_the_rounded_weights_does(
 
 
 @pytest.mark.slow
-def test_it_continues_and_its_adapter_works_in_peft_on_the_original_base(base, tmp_path):
+def test_it_continues_and_its_merge_is_pefts_on_the_rounded_base(base, tmp_path):
     import peft
     import transformers
 
@@ -73,11 +76,12 @@ def test_it_continues_and_its_adapter_works_in_peft_on_the_original_base(base, t
 
     run.export(tmp_path / "merged", "hf")
     load, ids = transformers.AutoModelForCausalLM.from_pretrained, torch.tensor([[5, 6, 7]])
-    adapted = peft.PeftModel.from_pretrained(load(base), run.folder / "model")(ids).logits
+    held = edited(base, tmp_path / "rounded", partial(round_matrices, "int4"))
+    adapted = peft.PeftModel.from_pretrained(load(held), run.folder / "model")(ids).logits
     torch.testing.assert_close(adapted, load(tmp_path / "merged")(ids).logits, atol=1e-4, rtol=0)
-    assert not torch.allclose(adapted, load(base)(ids).logits, atol=1e-3)
+    assert not torch.allclose(adapted, load(held)(ids).logits, atol=1e-3)
     whole = jaxtrain.load(tmp_path / "merged").evaluate(TEXTS)["loss"]
-    assert whole == pytest.approx(run.evaluate(TEXTS)["loss"], rel=0.02)
+    assert whole == pytest.approx(run.evaluate(TEXTS)["loss"], abs=2e-5)
 
 
 def test_it_is_named_when_a_model_does_not_fit_and_refused_where_nothing_is_frozen(base, tmp_path):

@@ -14,7 +14,7 @@ from gguf import GGMLQuantizationType as Storage
 from jaxtrain.data.progress import with_progress
 from jaxtrain.errors import UserError
 from jaxtrain.hf.tensors import Tensor, round_stochastically
-from jaxtrain.kernels.quantized import Draws, dither
+from jaxtrain.kernels.quantized import dither
 
 TYPES = {
     "f16": (Storage.F16, gguf.LlamaFileType.MOSTLY_F16),
@@ -43,12 +43,13 @@ def write_file(
     path: Path,
     tensors: Mapping[str, Tensor],
     type: str,
-    dithers: bool = False,
+    was_quantised: bool = False,
 ) -> dict[str, Tensor]:
-    """Returns the tensors as the file holds them. `dithers` is for weights that were quantised.
+    """Returns the tensors as the file holds them.
 
-    Most of those lie on q8_0's own steps, or halfway, where the nearest step hides a small change
-    or magnifies it. Other weights lie anywhere, and dither would only add noise.
+    The nearest step of q8_0 hides a small change to a weight that lies on it, and magnifies one to
+    a weight halfway between two. Most quantised weights lie so, and need a whole step of dither.
+    For the few in bfloat16 a quarter will do, which adds hardly any noise.
     """
     storages = {name: _storage(tensor, TYPES[type][0]) for name, tensor in tensors.items()}
     for name, storage in storages.items():
@@ -58,7 +59,7 @@ def write_file(
         writer.write_header_to_file(path)
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-    written, draws = {}, np.random.PCG64(0) if dithers else None
+    written = {}
 
     # The library would take each tensor whole, and would not say that the disk is full.
     def work() -> Iterator[tuple[int, None]]:
@@ -66,10 +67,8 @@ def write_file(
             writer.write_padding(stream, stream.tell())
             read = partial(_read, path, stream.tell(), tensor.shape, storages[name])
             written[name] = Tensor(tensor.shape, np.dtype(np.float32), read)
-            # Only the blocks were quantised.
-            stream.writelines(
-                _slabs(name, tensor, storages[name], draws if "blk." in name else None)
-            )
+            spread = 1 if was_quantised and name.startswith("blk.") else 0.25
+            stream.writelines(_slabs(name, tensor, storages[name], spread))
             yield tensor.shape[0], None
         writer.write_padding(stream, stream.tell())
 
@@ -84,7 +83,8 @@ def _storage(tensor: Tensor, wanted: Storage) -> Storage:
     return Storage.F16 if tensor.shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0] else wanted
 
 
-def _slabs(name: str, tensor: Tensor, storage: Storage, draws: Draws) -> Iterator[bytes]:
+def _slabs(name: str, tensor: Tensor, storage: Storage, spread: float) -> Iterator[bytes]:
+    draws = np.random.PCG64(0)
     for rows in _split(tensor.read()):
         slab = np.array(rows, np.float32, order="C")
         largest = float(np.abs(slab).max())
@@ -96,9 +96,9 @@ def _slabs(name: str, tensor: Tensor, storage: Storage, draws: Draws) -> Iterato
                     f"The weight {name} holds {largest:g}, beyond f16. Try --type q8_0."
                 )
             slab = round_stochastically(slab, np.dtype(np.float16))
-        elif storage == Storage.Q8_0 and draws:
+        elif storage == Storage.Q8_0:
             slab = slab.reshape(-1, gguf.GGML_QUANT_SIZES[storage][0])
-            slab += dither(draws, slab.shape) * np.abs(slab).max(axis=1, keepdims=True) / 127
+            slab += dither(draws, slab.shape) * (np.abs(slab).max(axis=1)[:, None] * spread / 127)
         yield gguf.quantize(slab, storage).tobytes()
 
 
