@@ -18,9 +18,11 @@ import numpy as np
 from jax import export
 from jaxtyping import Array, Float
 
+from jaxtrain.config.schema import HardwareConfig
 from jaxtrain.data.encoders.encoder import Encoder
 from jaxtrain.data.streams import Tokens
 from jaxtrain.errors import JaxtrainError, UserError
+from jaxtrain.hardware.devices import start_backend
 from jaxtrain.hardware.precision import matmul_precision
 from jaxtrain.hardware.transfers import return_freed_memory
 from jaxtrain.hf.adapter import Adapter
@@ -49,12 +51,12 @@ def check_folder(trained: Path, written: Path, base: Pretrained | None) -> None:
     """`written` is read as transformers would; or, given its `base`, as peft would."""
     ours = _Side.saved_in(trained)
     try:
-        adapter, whole = Adapter(written) if base else None, base or Pretrained.open(written)
-        theirs = ours.like(whole, adapter)
+        theirs = ours.like(base or Pretrained.open(written), Adapter(written) if base else None)
         theirs.require(theirs.model.stored, _USE_THE_RUN)
     except UserError as error:
         raise _disagreement(f"it cannot be read back ({error})", _USE_THE_RUN) from error
-    types = {t.dtype for t in whole.state_dict.tensors.values() if "float" in t.dtype.name}
+    stored = ours.source.base.state_dict.tensors.values()  # An export keeps their precision.
+    types = {tensor.dtype for tensor in stored if "float" in tensor.dtype.name}
     step = max(_FLOAT32_STEP, *(float(jnp.finfo(dtype).eps) for dtype in types))
     _Comparison(ours, theirs, step, _USE_THE_RUN).run()
 
@@ -72,7 +74,8 @@ def check_program(trained: Callable[..., Any], written: Path, vocabulary: int) -
     """For a StableHLO file, which takes the arguments of `trained`."""
     served, random = export.deserialize(bytearray(written.read_bytes())), np.random.default_rng(0)
     # One row of a language model's logits may take a gigabyte.
-    rows = 1 if any(math.prod(like.shape[1:]) > 2**22 for like in served.out_avals) else _ROWS
+    sizes = (math.prod(n for n in like.shape if isinstance(n, int)) for like in served.out_avals)
+    rows = 1 if max(sizes) > 2**22 else _ROWS
 
     def made_up(place: int, like: Any) -> np.ndarray:
         shape = rows, *like.shape[1:]
@@ -104,6 +107,7 @@ class _Side:
     def saved_in(cls, folder: Path) -> "_Side":
         source = saved_source(folder, None)
         assert isinstance(source, HuggingFaceModel)
+        start_backend(HardwareConfig())
         # Only a model that trains knows which of its weights were frozen, and so quantised.
         quantises = bool(ModelCard.read(folder).model.quantize)
         return cls(source, Encoder.load(folder, source.needs().tokenizer), trains=quantises)
@@ -114,9 +118,8 @@ class _Side:
         if adapter and (own := settings.lora):
             lora = own.model_copy(update={"alpha": adapter.scale * own.rank})
         settings = settings.model_copy(update={"lora": lora, "quantize": None})
-        return _Side(
-            HuggingFaceModel(self.source.task, settings, base, adapter), self.encoder, False
-        )
+        source = HuggingFaceModel(self.source.task, settings, base, adapter)
+        return _Side(source, self.encoder, trains=False)
 
     def require(self, found: Iterable[str], fix: str) -> None:
         if missing := self.shapes.keys() - found:
@@ -230,7 +233,7 @@ class _Comparison:
     def _compare_updates(self) -> None:
         """Honest errors have nothing to do with the update, so they cancel along its direction."""
         total = _Sums(*np.sum(np.array(self._sums, np.float64), axis=0))
-        # An error's deviation is under 0.3 steps, so this is five of the sum's.
+        # Rounding errs by about 0.3 steps, so this is five standard deviations.
         chance = 1.5 * self._step * math.sqrt(total.weight_by_update_squared)
         if abs(total.error_by_update) > _MOST_LOST * total.update_squared + chance:
             kept = 1 + total.error_by_update / total.update_squared
@@ -270,13 +273,9 @@ def _made_up_rows(side: _Side, tokens: int) -> Any:
 
 def _compare_outputs(what: str, expected: Array, found: Array, step: float, fix: str) -> None:
     """Layers magnify rounding, hence the root. Made-up rows may give a user's model NaN."""
-    ours, theirs = (
-        np.nan_to_num(np.asarray(x, np.float32), posinf=0, neginf=0) for x in (expected, found)
-    )
-    size, error = (
-        float(np.linalg.norm(ours.ravel())),
-        float(np.linalg.norm((theirs - ours).ravel())),
-    )
+    pair = (np.asarray(each, np.float32).ravel() for each in (expected, found))
+    ours, theirs = (np.nan_to_num(each, posinf=0, neginf=0) for each in pair)
+    size, error = np.linalg.norm(ours), np.linalg.norm(theirs - ours)
     if error > 2 * math.sqrt(step) * size + _FLOAT32_STEP:
         raise _disagreement(f"{what} differ" + (f" by {error / size:.1%}" if size else ""), fix)
 

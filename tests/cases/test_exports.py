@@ -7,23 +7,31 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from PIL import Image
 
 import jaxtrain
 from jaxtrain.checkpoints.ownership import SEAL
+from jaxtrain.data.prepare import prepare
 from jaxtrain.errors import JaxtrainError, UserError
 from jaxtrain.hf import merge, saving
 from jaxtrain.hf.gguf import file as gguf_file
 from jaxtrain.hf.gguf.architecture import Translation
 from jaxtrain.hf.pretrained import Pretrained
+from jaxtrain.hf.tensors import Tensor, open_tensors, write_tensors
 from jaxtrain.inference import export
 from jaxtrain.inference import gguf as gguf_export
+from jaxtrain.loading.find import find_source
+from jaxtrain.loading.model import Model
+from jaxtrain.run_dir.formats import CARD, ModelCard
 from tests.cases.conftest import INPUTS
-from tests.hf import tiny
+from tests.data.sounds import recorded, tone
+from tests.hf import encoder_decoders, tiny
 from tests.inference.losses import Losses, untrained
-from tests.inference.models import random_model, tokenizer
-from tests.run.runs import reviews, train
+from tests.inference.models import _PLAN, random_model, tokenizer
+from tests.run.runs import reviews, settings, train
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.slow
@@ -260,6 +268,79 @@ def test_right_weights_with_a_wrong_setting_are_caught(tuned, monkeypatch):
     assert_caught(run, "hf", "outputs of backbone/blocks/layers/0 differ")
 
 
+TEXTS, LABELS = reviews(4)
+ROWS = {
+    "classification": {"text": TEXTS, "label": LABELS},
+    "token_classification": {"tokens": [["a", "b"]] * 2, "tags": [["O", "B-X"]] * 2},
+    "question_answering": {
+        "question": ["a"],
+        "context": ["b c"],
+        "answers": [{"text": ["c"], "answer_start": [2]}],
+    },
+    "masked_lm": {"text": TEXTS},
+    "causal_lm": {"text": TEXTS},
+    "embedding": {"anchor": TEXTS, "positive": TEXTS[::-1]},
+    "seq2seq": {"text": TEXTS, "target": LABELS},
+    "speech_recognition": {"path": ["a.wav", "b.wav"], "sentence": ["a", "b"]},
+}
+
+
+def saved_untrained(family, task, lora):
+    """A `model/` on a bfloat16 base, with made-up changes to all that would train."""
+    rows, base, folder = ROWS[task], Path("weights").absolute(), Path("model")
+    hears = task == "speech_recognition"
+    (encoder_decoders.folder_of if hears else tiny.tiny_folder)(base, family)
+    tensors = open_tensors(base / "model.safetensors")
+    narrow = {n: Tensor.of(t.read().astype(jnp.bfloat16)) for n, t in tensors.items()}
+    write_tensors(base / "model.safetensors", narrow)
+    for name, hertz in (("a", 200), ("b", 900)):
+        recorded(Path(f"{name}.wav"), tone(hertz, 0.5))
+        Image.new("RGB", (16, 16), hertz % 256).save(f"{name}.png")
+    if family in tiny.VISION:
+        rows = {"image": ["a.png", "b.png"], "label": ["a", "b"]}
+    lines = (dict(zip(rows, row, strict=True)) for row in zip(*rows.values(), strict=True))
+    Path("rows.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    changes = {"task": task, "model": {"pretrained": str(base), "lora": lora}}
+    changes |= {"data.train": "rows.jsonl"} | ({"data.language": "fr"} if hears else {})
+    config, random = settings("unused", changes), np.random.default_rng(0)
+    source = find_source(config, None)
+    encoder = prepare(config, source.task, source.needs()).encoder
+    model = Model(source, encoder, 0)
+    changed = {
+        p: model.read(p) + random.normal(0, 0.01, s.shape) for p, s in model.trainable.items()
+    }
+    source.save(folder, {p: Tensor.of(w.astype(np.float32)) for p, w in changed.items()}, encoder)
+    encoder.save(folder)
+    (folder / CARD).write_text(ModelCard.of(config, config.model, 0, _PLAN).model_dump_json())
+    return jaxtrain.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "task", "lora"),
+    [
+        ("deberta-v2", "token_classification", {}),
+        ("bert", "question_answering", {}),
+        ("modernbert", "masked_lm", {}),
+        ("mpnet", "embedding", {}),
+        ("t5", "seq2seq", {}),
+        ("whisper", "speech_recognition", {}),
+        ("convnext", "classification", {}),
+        ("resnet", "classification", None),
+    ],
+)
+def test_each_kind_of_model_is_checked(monkeypatch, family, task, lora):
+    run, write = saved_untrained(family, task, lora), saving.write_tensors
+    run.export("honest", "hf")
+    if lora is not None:
+
+        def of_zeros(file, tensors):
+            last = max(name for name in tensors if len(tensors[name].shape) == 2)
+            write(file, tensors | {last: Tensor.of(0 * tensors[last].read())})
+
+        monkeypatch.setattr(saving, "write_tensors", of_zeros)
+        assert_caught(run, "hf", "differs by 100")
+
+
 @pytest.fixture(scope="module")
 def digits(tmp_path_factory):
     return train(tmp_path_factory.mktemp("digits"), {"training.steps": 1})
@@ -281,7 +362,7 @@ def test_stablehlo_with_other_weights_is_caught(digits, monkeypatch):
 
 
 def test_stablehlo_of_over_two_gigabytes_is_refused_before_a_weight_is_read(digits, monkeypatch):
-    card = shutil.copytree(digits.folder / "model", Path("large")) / "jaxtrain.json"
+    card = shutil.copytree(digits.folder / "model", Path("large")) / CARD
     described = json.loads(card.read_text())
     described["model"]["hidden"] = [24_000, 24_000]
     card.write_text(json.dumps(described))
