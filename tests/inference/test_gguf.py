@@ -11,6 +11,7 @@ import jaxtrain
 from jaxtrain.cli import main as cli
 from jaxtrain.errors import UserError
 from jaxtrain.hf.tensors import Tensor
+from jaxtrain.kernels.quantized import rounded
 from tests.data.encoders.helpers import prompt_ids
 from tests.hf import tiny
 from tests.inference.llama_cpp import program, serving
@@ -26,7 +27,6 @@ from tests.inference.models import (
     shuffled_texts,
     tokenizer,
 )
-from tests.kernels.test_quantized import rounded
 from tests.run.runs import train
 
 gguf = pytest.importorskip("gguf")

@@ -90,16 +90,23 @@ def _slabs(name: str, tensor: Tensor, storage: Storage, spread: float) -> Iterat
         largest = float(np.abs(slab).max())
         if not math.isfinite(largest):
             raise UserError(f"The weight {name} is not finite. Train again at a lower rate.")
-        if storage == Storage.F16:
-            if largest > float(np.finfo(np.float16).max):
-                raise UserError(
-                    f"The weight {name} holds {largest:g}, beyond f16. Try --type q8_0."
-                )
+        if storage == Storage.F16 and largest > float(np.finfo(np.float16).max):
+            raise UserError(f"The weight {name} holds {largest:g}, beyond f16. Try --type q8_0.")
+        if storage == Storage.F16 and _is_near_float16(slab):
             slab = round_stochastically(slab, np.dtype(np.float16))
         elif storage == Storage.Q8_0:
             slab = slab.reshape(-1, gguf.GGML_QUANT_SIZES[storage][0])
             slab += dither(draws, slab.shape) * (np.abs(slab).max(axis=1)[:, None] * spread / 127)
         yield gguf.quantize(slab, storage).tobytes()
+
+
+def _is_near_float16(slab: np.ndarray) -> bool:
+    """As 16-bit weights are after a small change, which the nearest value would undo.
+
+    Otherwise the 13 bits that are dropped are even, and a quarter lie about halfway.
+    """
+    eighths = slab.view(np.uint32).astype(np.uint16) >> 10 & 7
+    return bool(((eighths == 3) | (eighths == 4)).mean() < 0.24 - slab.size**-0.5)
 
 
 def _read(path: Path, start: int, shape: tuple[int, ...], storage: Storage) -> np.ndarray:
