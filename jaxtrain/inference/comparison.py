@@ -85,11 +85,22 @@ def check_program(trained: Callable[..., Any], written: Path, vocabulary: int) -
         # A mask, and a column of categories, hold 0 and 1.
         return random.integers(0, max(min(most, np.iinfo(like.dtype).max), 2), shape, like.dtype)
 
-    arguments, _ = served.in_tree.unflatten([made_up(*each) for each in enumerate(served.in_avals)])
+    leaves = [made_up(*each) for each in enumerate(served.in_avals)]
+    arguments, _ = jax.tree.unflatten(served.in_tree, leaves)
     with matmul_precision("float32"):
         outputs = trained(*arguments), served.call(*arguments)
     for ours, theirs in zip(*map(jax.tree.leaves, outputs), strict=True):
         _compare_outputs("its outputs", ours, theirs, _FLOAT32_STEP, _USE_THE_RUN)
+
+
+class _Adapted(NamedTuple):
+    frozen: Float[Array, "*shape"]
+    a: Float[Array, "inputs rank"] | None
+    b: Float[Array, "rank outputs"] | None
+    scale: float
+
+    def update(self) -> Float[Array, "*shape"]:
+        return jnp.zeros(()) if self.a is None or self.b is None else self.a @ (self.scale * self.b)
 
 
 class _Side:
@@ -101,7 +112,7 @@ class _Side:
         self.shapes = self.model.params | self.model.buffers
         self._frozen = self.model.held("float32")[-1]
         lora = source.settings.lora
-        self.scale = lora.alpha / lora.rank if lora else 0.0
+        self._scale = lora.alpha / lora.rank if lora else 0.0
 
     @classmethod
     def saved_in(cls, folder: Path) -> "_Side":
@@ -133,15 +144,19 @@ class _Side:
     def _weight(self, path: str) -> Array:
         array = self.model.read(path)
         if path + SCALES in self._frozen:
-            matrix: Any = Quantized(array, self.model.read(path + SCALES))  # type: ignore[arg-type]
-            return _expand(matrix, self.shapes[path].shape[0], "float32")
+            parts: Any = array, self.model.read(path + SCALES)
+            return _expand(Quantized(*parts), self.shapes[path].shape[0], "float32")
         if path in BY_TOKEN:
             array = array[:: math.ceil(len(array) / _TOKENS)].copy()
         return jax.device_put(array)
 
+    def adapted(self, weights: Weights, path: str) -> _Adapted:
+        a, b = (weights.get(f"{path.removesuffix('/kernel')}/lora_{factor}") for factor in "ab")
+        return _Adapted(weights[path], a, b, self._scale)
+
     def module(self, weights: Weights, block: str = "") -> Any:
         """Any weight that is not given is only a shape."""
-        given = {block + path: _widened(array) for path, array in weights.items()}
+        given: Any = {block + path: _widened(array) for path, array in weights.items()}
         return self.model.module(self.shapes | given, Mode())
 
     def block(self, path: str, weights: Weights) -> Any:
@@ -152,7 +167,6 @@ class _Side:
 class _Sums(NamedTuple):
     """Over a weight's numbers. Its error is the written one less the trained one."""
 
-    count: Any
     weight_squared: Float[Array, ""]
     error_squared: Float[Array, ""]
     update_squared: Float[Array, ""]
@@ -170,8 +184,7 @@ class _Comparison:
 
     def run(self) -> None:
         with matmul_precision("float32"):
-            ours, theirs = self._read(None)
-            self._compare_weights("", jax.jit(self._summed)(ours, theirs))
+            ours, theirs = self._compared_weights(None)
             tokens = min((len(ours[path]) for path in BY_TOKEN & ours.keys()), default=0)
             rows = _made_up_rows(self._ours, tokens)
             expected = _with_blocks(self._ours.module(ours), self._both_blocks)(rows)
@@ -181,19 +194,18 @@ class _Comparison:
 
     def _both_blocks(self, path: str, block: Any, x: Array, *context: Any) -> Array:
         """Each is given what the trained model gave, so that rounding does not build up."""
-        ours, theirs = self._read(path)
+        ours, theirs = self._compared_weights(path)
         spec = block.attention.spec if hasattr(block, "attention") else None
         kind = spec, *((name, array.shape) for name, array in ours.items())
         program = self._programs.setdefault(kind, jax.jit(partial(self._run_blocks, path)))
-        sums, expected, found = program(ours, theirs, x, *context)
-        self._compare_weights(path, sums)
+        expected, found = program(ours, theirs, x, *context)
         _compare_outputs(f"the outputs of {path[:-1]}", expected, found, self._step, self._fix)
         self._ends.setdefault(path.partition("/")[0], [x, x])[1] = expected
         return expected
 
     def _run_blocks(self, path: str, ours: Weights, theirs: Weights, *inputs: Any) -> Any:
         blocks = self._ours.block(path, ours), self._theirs.block(path, theirs)
-        return self._summed(ours, theirs), *(block(*inputs) for block in blocks)
+        return [block(*inputs) for block in blocks]
 
     def _no_block(self, path: str, block: Any, x: Array, *context: Any) -> Array:
         """The written blocks have run already, which leaves what comes before and after them."""
@@ -202,33 +214,19 @@ class _Comparison:
             _compare_outputs(f"the inputs of {path[:-1]}", before, x, self._step, self._fix)
         return after
 
-    def _read(self, block: str | None) -> tuple[Weights, Weights]:
+    def _compared_weights(self, block: str | None) -> tuple[Weights, Weights]:
         return_freed_memory()
         ours, theirs = self._ours.read(block), self._theirs.read(block)
-        for path in theirs:
-            if theirs[path].shape != ours[path].shape:
-                raise _disagreement(f"{block or ''}{path} has another shape", self._fix)
-        return ours, theirs
-
-    def _summed(self, ours: Weights, theirs: Weights) -> dict[str, _Sums]:
-        sums = {}
         for path in (path for path in theirs if "lora_" not in path):
-            written = sum(_as_applied(theirs, path, self._theirs.scale))
-            frozen, update = _as_applied(ours, path, self._ours.scale)
-            weight = frozen + update
-            error = written - weight
-            terms = weight**2, error**2, update**2, error * update, (weight * update) ** 2
-            sums[path] = _Sums(float(weight.size), *map(jnp.sum, terms))
-        return sums
-
-    def _compare_weights(self, block: str, found: Mapping[str, _Sums]) -> None:
-        for path, sums in jax.device_get(found).items():
-            size = math.sqrt(sums.weight_squared)
-            most = self._step * size + _FLOAT32_STEP * math.sqrt(sums.count)
-            if not (error := math.sqrt(sums.error_squared)) <= most:
-                share = f" by {error / size:.1%}" if size else ""
-                raise _disagreement(f"{block}{path} differs{share}", self._fix)
-            self._sums.append(sums)
+            name = (block or "") + path
+            if theirs[path].shape != ours[path].shape:
+                raise _disagreement(f"{name} has another shape", self._fix)
+            pair = self._ours.adapted(ours, path), self._theirs.adapted(theirs, path)
+            self._sums.append(sums := jax.device_get(_summed(*pair)))
+            size, error = math.sqrt(sums.weight_squared), math.sqrt(sums.error_squared)
+            if not error <= self._step * size + _FLOAT32_STEP * math.sqrt(ours[path].size):
+                raise _differs(f"{name} differs", error, size, self._fix)
+        return ours, theirs
 
     def _compare_updates(self) -> None:
         """Honest errors have nothing to do with the update, so they cancel along its direction."""
@@ -240,12 +238,13 @@ class _Comparison:
             raise _disagreement(f"it holds {kept:.0%} of the adapter's update", self._fix)
 
 
-def _as_applied(weights: Weights, path: str, scale: float) -> tuple[Array, Array]:
-    """A weight, and what an adapter adds to that."""
-    frozen, layer = _widened(weights[path]), path.removesuffix("/kernel")
-    if f"{layer}/lora_a" not in weights:
-        return frozen, jnp.zeros(())
-    return frozen, weights[f"{layer}/lora_a"] @ (scale * weights[f"{layer}/lora_b"])
+@jax.jit
+def _summed(ours: _Adapted, theirs: _Adapted) -> _Sums:
+    update = ours.update()
+    weight = _widened(ours.frozen) + update
+    error = _widened(theirs.frozen) + theirs.update() - weight
+    terms = weight**2, error**2, update**2, error * update, (weight * update) ** 2
+    return _Sums(*map(jnp.sum, terms))
 
 
 def _with_blocks(module: Any, call: Callable[..., Array]) -> Any:
@@ -266,7 +265,8 @@ def _made_up_rows(side: _Side, tokens: int) -> Any:
     modality = side.source.base.family.modality
     rows = 1 if modality == "audio" else _ROWS  # A clip is 1,500 positions.
     ids = random.integers(0, max(tokens, 1), (rows, min(_LENGTH, shape[0])), np.int32)
-    text = Tokens(ids, np.ones_like(ids), np.indices(ids.shape, np.int32)[1])
+    parts: Any = ids, np.ones_like(ids), np.indices(ids.shape, np.int32)[1]
+    text = Tokens(*parts)
     inputs = text if modality == "text" else random.uniform(-1, 1, (rows, *shape)).astype("float32")
     return {"inputs": inputs, "outputs": text} if side.source.task.has_encoder else inputs
 
@@ -277,11 +277,15 @@ def _compare_outputs(what: str, expected: Array, found: Array, step: float, fix:
     ours, theirs = (np.nan_to_num(each, posinf=0, neginf=0) for each in pair)
     size, error = np.linalg.norm(ours), np.linalg.norm(theirs - ours)
     if error > 2 * math.sqrt(step) * size + _FLOAT32_STEP:
-        raise _disagreement(f"{what} differ" + (f" by {error / size:.1%}" if size else ""), fix)
+        raise _differs(f"{what} differ", float(error), float(size), fix)
 
 
 def _widened(array: Array) -> Array:
     return array.astype(jnp.float32) if jnp.issubdtype(array.dtype, jnp.floating) else array
+
+
+def _differs(problem: str, error: float, size: float, fix: str) -> JaxtrainError:
+    return _disagreement(f"{problem} by {error / size:.1%}" if size else problem, fix)
 
 
 def _disagreement(problem: str, fix: str) -> JaxtrainError:

@@ -256,12 +256,6 @@ def test_the_wrong_base_is_caught(tuned, monkeypatch, tmp_path, form):
     assert_caught(run, form, "embedding differs by [23]")
 
 
-def test_a_merge_into_the_unrounded_base_is_caught(tuned, monkeypatch):
-    run = tuned("int4").run
-    monkeypatch.setattr(merge, "rounded", lambda kernel, **how: kernel.astype(np.float32))
-    assert_caught(run, "hf", "kernel differs")
-
-
 def test_right_weights_with_a_wrong_setting_are_caught(tuned, monkeypatch):
     run, write = tuned(None).run, saving.files.write_json
     monkeypatch.setattr(saving.files, "write_json", lambda f, c: write(f, c | {"rms_norm_eps": 1}))

@@ -59,7 +59,7 @@ def write_file(
         writer.write_header_to_file(path)
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-    written = {}
+    written: dict[str, Tensor] = {}
 
     # The library would take each tensor whole, and would not say that the disk is full.
     def work() -> Iterator[tuple[int, None]]:
