@@ -12,6 +12,7 @@ from jaxtrain.hf.adapter import MODEL_CONFIG
 from jaxtrain.hf.files import CONFIG
 from jaxtrain.reporting.advice import adapter_advice
 from jaxtrain.run_dir.as_scored import described_in
+from jaxtrain.run_dir.folder import RunDir
 from jaxtrain.run_dir.formats import ModelCard
 from jaxtrain.tasks.question_answering import LONGEST_ANSWER, QuestionInput
 
@@ -30,6 +31,11 @@ def differences(folder: Path, as_adapter: bool) -> Iterator[str]:
         return
     if as_adapter:
         yield adapter_advice("RUN")
+        if card.model.quantize and not RunDir(folder).base.is_dir():
+            yield (
+                f"It was trained on the {card.model.quantize} rounding of its base, and gives "
+                "other answers on the base itself. That export has the rounding."
+            )
     model = described_in(folder / (MODEL_CONFIG if card.model.lora else CONFIG))
     encoder = Encoder.load(folder, model.tokenizer)
     if getattr(encoder.target, "is_log", False):

@@ -31,6 +31,7 @@ from jaxtrain.kernels.quantized import Scheme
 from jaxtrain.loading.find import base_of
 from jaxtrain.models.pure_model import Mode, Weights
 from jaxtrain.run_dir.as_scored import save_as_scored
+from jaxtrain.run_dir.folder import RunDir
 from jaxtrain.run_dir.formats import CARD, ModelCard
 from jaxtrain.run_dir.outputs import check_out
 
@@ -39,7 +40,6 @@ logger = logging.getLogger(__name__)
 _COPIES_TO_EXPORT = 7
 """JAX, MLIR and the serialiser each hold the weights, some twice."""
 _LARGEST_FLATBUFFER = 2 * 10**9
-_BASE = "base"
 
 
 def export_folder(folder: Path, format: str, out: Path) -> None:
@@ -87,11 +87,12 @@ def _provide_base(
     logger.warning(
         "The adapter was trained on the %s rounding of its base, so that is written too, in %s. "
         "If you move it, correct the path in %s.",
-        *(scheme, out / _BASE, ADAPTER_CONFIG),
+        *(scheme, RunDir(out).base, ADAPTER_CONFIG),
     )
-    merge_adapter(unfinished, base, unfinished / _BASE, "nearest", scheme, adapts=False)
-    name_base(unfinished, base, out / _BASE)
-    return Pretrained.open(unfinished / _BASE)
+    rounded = RunDir(unfinished).base
+    merge_adapter(unfinished, base, rounded, "nearest", scheme, adapts=False)
+    name_base(unfinished, base, RunDir(out).base)
+    return Pretrained.open(rounded)
 
 
 def export_stablehlo(predictor: Predictor, out: Path) -> None:

@@ -23,6 +23,7 @@ from jaxtrain.hf.pretrained import Pretrained
 from jaxtrain.hf.tensors import Tensor, open_tensors, write_tensors
 from jaxtrain.inference import export
 from jaxtrain.inference import gguf as gguf_export
+from jaxtrain.inference.differences import differences
 from jaxtrain.loading.find import find_source
 from jaxtrain.loading.model import Model
 from jaxtrain.run_dir.formats import CARD, ModelCard
@@ -94,6 +95,8 @@ def test_transformers_and_peft_get_the_gain_of_a_gentle_run(tuned, scheme):
     assert Path("adapter/base").is_dir() == bool(scheme)
     written = [file for name in ("whole", "adapter") for file in Path(name).rglob("*.*")]
     assert not any(b"Aye, captain" in file.read_bytes() for file in written)
+    for folder, is_unrounded in (gentle.run.folder / "model", scheme), (Path("adapter"), None):
+        assert ("rounding of its base" in " ".join(differences(folder, True))) == bool(is_unrounded)
     if scheme == "int4":
         assert jaxtrain.load("adapter").evaluate(DATA)["loss"] == pytest.approx(gentle.after)
 
