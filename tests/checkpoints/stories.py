@@ -1,0 +1,336 @@
+"""What users do to a run and its copies, and what must hold afterwards.
+
+The checks read the folders with json and hashlib. None asks jaxtrain what a folder holds.
+"""
+
+import hashlib
+import json
+import os
+import random
+import re
+import shutil
+import signal
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+import jaxtrain
+from tests.run.runs import blobs, on_devices
+
+DISK, BUCKET, DRIVE, MACHINES = "disk", "bucket", "drive/MyDrive", "machines"
+HELD_OUT = "held_out.npz"
+_USUAL = r", (seed=0|data='a.npz'|restart=False|at=0|meanwhile=\(\))|\b(output|source|target)="
+
+
+class Train(NamedTuple):
+    output: str
+    mirror: str | None
+    epochs: int
+    """Each is one step, which is scored and saved."""
+    seed: int = 0
+    data: str = "a.npz"
+    restart: bool = False
+    at: int = 0
+    meanwhile: tuple = ()
+    """What happens once this command has scored `at` steps, while it is still live."""
+
+
+class Stop(NamedTuple):
+    """Only in `meanwhile`."""
+
+
+class Copy(NamedTuple):
+    source: str
+    target: str
+
+
+class Rename(NamedTuple):
+    source: str
+    target: str
+
+
+class Delete(NamedTuple):
+    place: str
+
+
+class Machine(NamedTuple):
+    """Moves to this one. Each stages its runs on Drive by itself, and starts with none."""
+
+    number: int
+
+
+def random_story(seed, length=10):
+    """It keeps to a few places, and mostly repeats a command, since that is where copies meet."""
+    draw = random.Random(seed)
+    home = [f"{DISK}/run", f"{DRIVE}/run"][seed % 2]
+    mirror = None if seed % 4 == 1 else f"{BUCKET}/run"
+    other, backup = home.replace("/run", "/other"), f"{DISK}/backup"
+    commands = [Train(home, mirror, 2)]
+
+    def command(kinds):
+        last, longest = draw.choice([commands[-1], *commands]), max(c.epochs for c in commands)
+        changes = {
+            "again": {},
+            "grow": {"epochs": longest + draw.choice([1, 2])},
+            "shorter": {"epochs": max(1, last.epochs - 1)},
+            "settings": {"seed": 1 - last.seed},
+            "data": {"data": "b.npz" if last.data == "a.npz" else "a.npz"},
+            "restart": {"restart": True, "seed": draw.choice([0, 1]), "epochs": 2},
+        }
+        places = {"output": draw.choice([home, home, other])}
+        places["mirror"] = draw.choice([mirror, mirror, mirror, None])
+        new = last._replace(**places, **changes[draw.choice(kinds.split())])
+        commands.append(new._replace(restart=False))
+        return new
+
+    def by_hand():
+        place, spare = draw.choice([home, mirror or home]), draw.choice([backup, other])
+        return draw.choice(
+            [
+                Copy(place, spare),
+                Copy(spare, place),
+                Copy(backup, place),
+                Rename(place, spare),
+                Delete(place),
+                Delete(draw.choice([place, f"{place}/checkpoints"])),
+                Machine(draw.randrange(3)) if seed % 2 else Copy(home, other),
+            ]
+        )
+
+    def disturbed():
+        first = command("grow grow restart")
+        events = [by_hand() for _ in range(draw.choice([0, 1, 1, 2]))]
+        events += [command("again grow settings restart")] * (not events or draw.random() < 0.7)
+        events += [Stop()] * (draw.random() < 0.25)
+        return first._replace(at=draw.choice([1, 2]), meanwhile=tuple(events))
+
+    story = [commands[0], Copy(home, draw.choice([backup, other]))] if draw.random() < 0.8 else []
+    while len(story) < length:
+        story += [by_hand() for _ in range(draw.choice([0, 1, 1, 2]))]
+        plain = "again again grow grow grow shorter settings data restart"
+        story.append(disturbed() if not story or draw.random() < 0.3 else command(plain))
+    return story
+
+
+class Version(NamedTuple):
+    """A trained model, and how it came to be."""
+
+    run: str
+    seed: int
+    data: str
+    planned: int
+    steps: tuple
+    """The loss and rate of each, so that copies which have grown apart differ."""
+    model_step: int
+    weights: str
+
+    def lives_on_in(self, other):
+        """As it is, or trained further."""
+        is_earlier = self.run == other.run and self.steps == other.steps[: len(self.steps)]
+        return is_earlier and (self.weights == other.weights or self.model_step < other.model_step)
+
+    def __repr__(self):
+        return f"<run {self.run[:6]}, step {len(self.steps)}, weights {self.weights[:6]}>"
+
+
+def version_in(folder):
+    folder = Path(folder)
+    with suppress(FileNotFoundError):
+        record, card = (
+            json.loads((folder / name).read_text()) for name in ("run.json", "model/jaxtrain.json")
+        )
+        saved = [int(path.parent.name) for path in folder.glob("checkpoints/*[0-9]/manifest.json")]
+        last = max([*saved, card["step"]])
+        lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+        trained = [line for line in lines if line["split"] == "train" and line["step"] <= last]
+        config = record["config"]
+        return Version(
+            *(record["id"], config["seed"], config["data"]["train"], record["total_steps"]),
+            steps=tuple((line["loss"], line["learning_rate"]) for line in trained),
+            model_step=card["step"],
+            weights=digest(folder / "model/model.safetensors"),
+        )
+    return None
+
+
+def digest(file):
+    return hashlib.sha256(file.read_bytes()).hexdigest()
+
+
+def paths(pattern):
+    """In every place that holds runs."""
+    tops = [*map(Path, (DISK, BUCKET, DRIVE)), *Path(MACHINES).glob("*/staged/*/")]
+    return [path for top in tops for path in top.rglob(pattern)]
+
+
+def versions():
+    found = {str(path.parent): version_in(path.parent) for path in paths("model")}
+    return {place: version for place, version in found.items() if version}
+
+
+def every_byte():
+    return {str(path): path.is_file() and digest(path) for path in paths("*")}
+
+
+def assert_nothing_lost(before):
+    """A model must stay on its own side: one that only a machine's disk holds is soon gone."""
+    after = versions()
+    for place, version in before.items():
+        side = "" if place.startswith(MACHINES) else place.partition("/")[0]
+        heirs = [each for other, each in after.items() if other.startswith(side)]
+        assert any(map(version.lives_on_in, heirs)), f"{place} lost {version}. Left: {after}"
+
+
+def wait_for_other_threads():
+    """Until a live run's saves and copies have ended, so that a seed always plays the same way."""
+    quiet, own = 0, str(threading.get_native_id())
+    while quiet < 3:
+        time.sleep(0.005)
+        quiet += 1
+        for thread in Path("/proc/self/task").glob("*"):
+            with suppress(OSError):
+                state = (thread / "stat").read_text().rpartition(")")[2].split()[0]
+                quiet *= thread.name == own or state == "S"
+
+
+class World:
+    """The working folder, with a local disk, a bucket for mirrors, a Drive and some machines."""
+
+    def __init__(self, monkeypatch):
+        for folder in (DISK, BUCKET, DRIVE):
+            Path(folder).mkdir(parents=True)
+        for seed, name in enumerate(["a.npz", "b.npz", HELD_OUT]):
+            x, y = blobs(8, seed=seed)
+            np.savez(name, x=x, y=y)
+        self._setenv, self._cache = monkeypatch.setenv, Path(os.environ["JAXTRAIN_CACHE"])
+        self._setenv("JAXTRAIN_DRIVE", str(Path(DRIVE).parent.absolute()))
+        self._use_machine(0)
+        self._live = 0
+        self._scores = {}
+        """The seed and data of the command that reported each validation loss."""
+        self._handles = []
+        """Each `Run` that `train` has returned, as a notebook keeps them."""
+        self.log = []
+
+    def play(self, story):
+        for event in story:
+            self.log.append("    " * self._live + re.sub(_USUAL, "", repr(event)))
+            match event:
+                case Train():
+                    self._train(event)
+                case Copy(source, target) | Rename(source, target) if Path(source).exists():
+                    shutil.rmtree(target, ignore_errors=True)
+                    (shutil.copytree if isinstance(event, Copy) else os.rename)(source, target)
+                case Delete(place):
+                    shutil.rmtree(place, ignore_errors=True)
+                case Machine(number):
+                    self._use_machine(number)
+                case Stop():
+                    signal.raise_signal(signal.SIGINT)
+
+    def check_earlier_handles(self):
+        for run in self._handles[-3:]:
+            with suppress(jaxtrain.JaxtrainError):
+                self._assert_whole(run)
+
+    def _use_machine(self, number):
+        self._machine, folder = number, Path(MACHINES, str(number)).absolute()
+        if not folder.exists():
+            folder.mkdir(parents=True)
+            (self._cache / "compilation").mkdir(parents=True, exist_ok=True)
+            (folder / "compilation").symlink_to(self._cache / "compilation")
+        self._setenv("JAXTRAIN_CACHE", str(folder))
+
+    def _train(self, command):
+        places = [*filter(None, (command.output, command.mirror))]
+        before, files, line = versions(), every_byte(), len(self.log) - 1
+        expected, scored = self._expected(command, places), []
+
+        def watch(record):
+            nonlocal before
+            if record["split"] == "validation":
+                scored.append(record["step"])
+                self._scores[record["loss"]] = command.seed, command.data
+                if len(scored) == command.at:
+                    wait_for_other_threads()
+                    assert_nothing_lost(before)
+                    self._while_live(command.meanwhile)
+                    before = versions()
+
+        run, outcome = None, "done"
+        try:
+            with on_devices(1):
+                run = jaxtrain.train(_config(command), callbacks=[watch], restart=command.restart)
+        except KeyboardInterrupt:
+            if not any(isinstance(event, Stop) for event in command.meanwhile):
+                raise
+            outcome = "stopped"
+        except jaxtrain.JaxtrainError as error:
+            outcome = "failed" if scored else "refused"
+            self.log[line] += f"  # {' '.join(str(error).split())}"
+        self.log[line] += f"  # {outcome}, with steps {scored}"
+
+        assert_nothing_lost(before)
+        if outcome == "refused":
+            changed = {name for name, _ in files.items() ^ every_byte().items()}
+            assert not changed, f"a refused command changed {sorted(changed)}"
+        if not 0 < command.at <= len(scored):
+            assert outcome == expected or (not expected and outcome != "failed")
+        if run:
+            held = [version_in(place) for place in places]
+            assert held[0] and held == [held[0]] * len(places), f"{places} hold {held}"
+            assert (held[0].seed, held[0].data) == (command.seed, command.data)
+            assert run.summary["steps"] == command.epochs
+            self._handles.append(run)
+        after = versions()
+        changed = {after[p]: p for p in after if after[p] != before.get(p) and MACHINES not in p}
+        for place in changed.values():
+            self._assert_loads(place)
+
+    def _while_live(self, events):
+        machine, self._live = self._machine, self._live + 1
+        self.play(events)
+        self._live -= 1
+        self._use_machine(machine)
+
+    def _expected(self, command, places):
+        """Where there is no doubt whether a command must be done or refused."""
+        own, asked = version_in(command.output), (command.seed, command.data)
+        if command.restart:
+            return None if self._live else "done"
+        if own and ((own.seed, own.data) != asked or len(own.steps) > command.epochs):
+            return "refused"
+        copies = [version_in(place) for place in places if Path(place).exists()]
+        can_grow = all(Path(p, "checkpoints").exists() for p in places if Path(p).exists())
+        is_plain = own and copies == [own] * len(copies) and own.planned <= command.epochs
+        return "done" if is_plain and can_grow and not self._live else None
+
+    def _assert_loads(self, place):
+        version, loss = version_in(place), self._assert_whole(jaxtrain.load(place))
+        assert self._scores[loss] == (version.seed, version.data), f"{place} mixes two runs"
+
+    def _assert_whole(self, run):
+        """Its weights, summary and history are of one version. Returns the loss that they share."""
+        with on_devices(1):
+            found = pytest.approx(run.evaluate(HELD_OUT)["loss"], rel=1e-6)
+        assert run.summary["validation"]["loss"] == found, f"{run} has another model's summary"
+        assert found in run.history["val_loss"], f"{run} has another model's history"
+        return next(loss for loss in self._scores if loss == found)
+
+
+def _config(command):
+    return {
+        "output": command.output,
+        "seed": command.seed,
+        "model": {"name": "mlp", "hidden": []},
+        "data": {"train": command.data, "validation": HELD_OUT},
+        "optimizer": {"name": "sgd", "learning_rate": 0.5, "schedule": "linear"},
+        "training": {"epochs": command.epochs, "batch_size": 8},
+        "checkpoint": {"mirror": command.mirror, "every": "epoch"},
+        "logging": {"tensorboard": False},
+    }
