@@ -97,11 +97,17 @@ def _shortened(text: str, most: int) -> str:
 
 
 def displayed(examples: Dataset, encoder: Encoder) -> list[dict[str, str]]:
-    """For each example, its `place` in the source, and any `text`, or `image` as PNG in base64."""
-    assert examples.source is not None
-    places = examples.source.places(examples.source_rows().tolist())
-    contents = _contents(examples, examples.source, encoder)
-    return [{"place": place, **shown} for place, shown in zip(places, contents, strict=True)]
+    """For each example, its `place` in the source, and any `text`, or `image` as PNG in base64.
+
+    Nothing, if the source has changed since they were encoded.
+    """
+    source = examples.source
+    assert source is not None
+    with source.unless_changed("the report shows no examples of mistakes"):
+        places = source.places(examples.source_rows().tolist())
+        contents = _contents(examples, source, encoder)
+        return [{"place": place, **shown} for place, shown in zip(places, contents, strict=True)]
+    return []
 
 
 def _contents(examples: Dataset, source: Source, encoder: Encoder) -> list[dict[str, str]]:

@@ -124,6 +124,8 @@ def prepare(
             as_then = dataclasses.replace(needs, format_version=1, earlier=None)
             encoder.left_out = fit_encoder(config, task, as_then, chosen).left_out
         report = _report(encoder, wholes, store.arrays(), chosen.dropped)
+        for source in sources.values():
+            source.check_files()
         return {"encoder": encoder.model_dump_json(), "report": report.model_dump()}
 
     key = _key(config, needs, share), fingerprints, sources["train"].names_inputs
@@ -283,6 +285,7 @@ def _encode(
     def build(store: Store) -> list[tuple[str, str]]:
         tally = Tally(store)
         shared.write(source, store, tally, targets=True)
+        source.check_files()
         return list(tally.events)
 
     reading = config.data.model_dump(include=ReadOptions.model_fields.keys() - PLACES)

@@ -124,7 +124,7 @@ class Subset(Source):
         self.source, self.rows = source, rows
         self.name, self.layout, self.paths = source.name, source.layout, source.paths
         self.options, self.targets = source.options, source.targets
-        self.category_orders = source.category_orders
+        self.category_orders, self.files = source.category_orders, source.files
         self.whole: Source = source.whole if isinstance(source, Subset) else source
 
     @property

@@ -39,6 +39,7 @@ from jaxtrain.data.predictions import Predictions
 from jaxtrain.data.prompts import PromptReader
 from jaxtrain.data.sources import open_source
 from jaxtrain.data.sources.base import Source
+from jaxtrain.data.sources.files import DataChangedError
 from jaxtrain.data.streams import Batch
 from jaxtrain.errors import UserError
 from jaxtrain.hardware.sharding import DATA, local_rows
@@ -448,12 +449,18 @@ class Task(ABC):
         """The outputs that `predict` turns into these probabilities or values, if it `averages`."""
         raise NotImplementedError
 
+    def read_ahead(self, held_out: Dataset) -> None:  # noqa: B027
+        """Keeps what scoring needs from the source, whose files may change during training."""
+
     def augmented_examples(self, train: Dataset) -> list[dict[str, Any]]:
         """A few of the first step's images, before and after their changes, for the report.
 
         NumPy changes them, so nothing is compiled, and no other host need take part.
         """
-        batches = self.batches(train, training=True)
+        try:
+            batches = self.batches(train, training=True)
+        except DataChangedError:  # Targets that move with their images take their shape from it.
+            return []
         assert isinstance(batches, DenseBatches) and batches.augmenter
         batch, encoder, shown = batches.example(Shape(_AUGMENTED_SHOWN, 0)), self.encoder, []
         count = min(_AUGMENTED_SHOWN, len(train), self.config.training.batch_size or 1)

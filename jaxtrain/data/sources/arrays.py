@@ -4,7 +4,7 @@ import hashlib
 import math
 import re
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -52,7 +52,7 @@ class ArraySource(Source):
         name: str,
         x: Array,
         y: Array | None,
-        fingerprint: Callable[[], str] | None = None,
+        files: Sequence[File] = (),
         weights: np.ndarray | None = None,
     ) -> None:
         if not x.shape or x.dtype.kind not in "biufUSV":
@@ -68,7 +68,7 @@ class ArraySource(Source):
             hint = " Several inputs go in a dict: ({'a': a, 'b': b}, y)." * is_list
             raise UserError(f"{name} has {x.shape[0]:,} inputs but {labels:,} labels.{hint}")
         require_rows(x.shape[0], name)
-        self.name, self._fingerprint = name, fingerprint
+        self.name, self.files = name, files
         self._arrays = {"inputs": x} if y is None else {"inputs": x, "label": y}
         if weights is not None:
             self.weights = "weight"
@@ -76,8 +76,10 @@ class ArraySource(Source):
 
     @cached_property
     def fingerprint(self) -> str:
-        if self._fingerprint:
-            return self._fingerprint()
+        if self.files:
+            return hash_files(self.files)
+        if self.is_format_1:  # Its labels are hashed as they were given.
+            return self._changed(is_format_1=False).fingerprint
         total = hashlib.sha256(repr([(a.shape, a.dtype) for a in self._arrays.values()]).encode())
         total.update(b"weighted" if self.weights else b"")
         for block in self.blocks():
@@ -105,7 +107,7 @@ class ArraySource(Source):
 
     def in_format_1(self) -> Source:
         """Its classes are named by the nearest float."""
-        return self._changed(is_format_1=True, _fingerprint=lambda: self.fingerprint)
+        return self._changed(is_format_1=True)
 
 
 class MaybeBatches(ArraySource):
@@ -172,7 +174,7 @@ def _split_names(split: str | None, key: str) -> tuple[str, ...]:
 
 def open_npy(path: Path) -> ArraySource:
     file = File(path)
-    return ArraySource(str(path), _stored_array(file), None, lambda: hash_files([file]))
+    return ArraySource(str(path), _stored_array(file), None, [file])
 
 
 def open_npz(path: Path, split: str | None, key: str) -> ArraySource:
@@ -193,7 +195,7 @@ def open_npz(path: Path, split: str | None, key: str) -> ArraySource:
     files = [x or next(iter(members.values())), *([y] if y else [])]
     inputs, labels = _stored_array(files[0]), _stored_array(y) if y else None
     name = f"{path}@{split}" if split else str(path)
-    return ArraySource(name, inputs, labels, lambda: hash_files(files))
+    return ArraySource(name, inputs, labels, files)
 
 
 def _stored_array(file: File) -> Array:
@@ -235,7 +237,7 @@ def open_idx(name: str, files: Mapping[str, File]) -> ArraySource:
     images, *labels = map(_idx_array, used)
     images = replace(images, shape=(*images.shape, 1))
     y = labels[0] if labels else None
-    return ArraySource(str(images.file), images, y, lambda: hash_files(used))
+    return ArraySource(str(images.file), images, y, used)
 
 
 def _idx_array(file: File) -> StoredArray:

@@ -6,6 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +17,7 @@ from PIL.Image import Image
 
 from jaxtrain.config.reading import ReadOptions
 from jaxtrain.data.sources.cells import as_list, as_numbers, as_text, as_texts
+from jaxtrain.data.sources.files import DataChangedError, File
 from jaxtrain.data.sources.pictures import decode_picture
 from jaxtrain.data.sources.sounds import Sound, decode_sound
 from jaxtrain.data.sources.survey import ColumnKind, ColumnSurvey, decimal_marks
@@ -158,6 +160,8 @@ class Source(ABC):
     """What messages call it."""
     paths: Sequence[Path] = ()
     """The files on disk that hold its rows, where it has any."""
+    files: Sequence[File] = ()
+    """Those that `check_files` watches."""
     options = ReadOptions()
     weights: str | None = None
     """The column of each row's weight, if the source itself has one, as `(x, y, weights)` does."""
@@ -192,6 +196,24 @@ class Source(ABC):
     @abstractmethod
     def blocks(self) -> Iterator[Chunk]:
         """Every row from the start, in new chunks that are small enough to hold in memory."""
+
+    def check_files(self) -> None:
+        """Raises DataChangedError. Reading does too, unless it stops early or a library does it."""
+        for file in self.files:
+            file.check()
+
+    @contextmanager
+    def unless_changed(self, consequence: str) -> Iterator[None]:
+        """Around what reads it again after training, and is not worth failing a run for."""
+        try:
+            try:
+                yield
+            finally:  # This also takes the place of any error that other rows have caused.
+                self.check_files()
+        except DataChangedError as error:
+            logger.warning(
+                "%s was changed or moved during the run, so %s.", error.path, consequence
+            )
 
     def chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
         """The blocks, each with at least these columns, and with its `source` and `start`."""

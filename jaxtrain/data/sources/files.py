@@ -12,8 +12,8 @@ import zipfile
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
@@ -23,13 +23,27 @@ from jaxtrain.errors import UserError, did_you_mean
 _SPLIT = re.compile(r"(train(?:ing)?|test(?:ing)?|val(?:id(?:ation)?)?|dev)\d*")
 
 
-@dataclass(frozen=True)
+class DataChangedError(UserError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(
+            f"{path} was changed or moved while it was in use. If it is still being saved or "
+            "uploaded, wait for that. Then run the same command."
+        )
+        self.path = path
+
+
+@dataclass(unsafe_hash=True)
 class File:
-    """A file on disk, or the `member` of the zip at `path`."""
+    """A file on disk, or the `member` of the zip at `path`.
+
+    Data is read several times, and must be the same each time: that of its fingerprint.
+    """
 
     path: Path
     member: str = ""
     archive: zipfile.ZipFile | None = None
+    _stamp: tuple[int, ...] = field(default=(), compare=False, repr=False)
+    _digest: bytes = field(default=b"", compare=False, repr=False)
 
     def __str__(self) -> str:
         return f"{self.path}/{self.member}" if self.member else str(self.path)
@@ -48,6 +62,43 @@ class File:
     @contextmanager
     def open(self, *, unpack: bool = True) -> Iterator[IO[bytes]]:
         """The content, gunzipped if need be. A failure to read it is a UserError."""
+        self.check()
+        stamp = self._stamp
+        try:
+            with self._open(unpack) as stream:
+                yield stream
+        except Exception:
+            self._require(stamp)  # Half a file may look like a faulty one.
+            raise
+        self._require(stamp)
+
+    def check(self) -> None:
+        """Refuses a file that has changed since its first use. It may have been saved again."""
+        now = self._stamp_now()
+        if self._stamp and now != self._stamp:
+            is_comparable = self._digest and now[:1] == self._stamp[:1] and not self.archive
+            if not (is_comparable and File(self.path).digest() == self._digest):
+                raise DataChangedError(self.path)
+        self._stamp = now
+
+    def digest(self) -> bytes:
+        with self.open(unpack=False) as stream:
+            digest = hashlib.file_digest(stream, "sha256").digest()  # type: ignore[call-overload]
+        self._digest = digest
+        return digest
+
+    def _stamp_now(self) -> tuple[int, ...]:
+        with suppress(OSError):
+            found = self.path.stat()
+            return found.st_size, found.st_mtime_ns, found.st_ino
+        return ()
+
+    def _require(self, stamp: tuple[int, ...]) -> None:
+        if self._stamp_now() != stamp:
+            raise DataChangedError(self.path) from None
+
+    @contextmanager
+    def _open(self, unpack: bool) -> Iterator[IO[bytes]]:
         try:
             with ExitStack() as stack:
                 stream: Any = self._open_member() if self.archive else self.path.open("rb")
@@ -138,7 +189,9 @@ def matching_paths(location: str, key: str) -> list[Path]:
     path = Path(os.path.expanduser(location))  # noqa: PTH111 (pathlib's raises for `~name.csv`)
     if os.path.exists(path):  # noqa: PTH110 (pathlib's raises if the name is too long)
         return [path]
-    matches = map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    folder = next(filter(os.path.isdir, path.parents), Path())  # Its name may hold brackets.
+    pattern = Path(glob.escape(str(folder)), path.relative_to(folder))
+    matches = map(Path, sorted(glob.glob(str(pattern), recursive=True)))  # noqa: PTH207
     paths = [m for m in matches if not any(is_junk(p) and p not in path.parts for p in m.parts)]
     if paths:
         return paths
@@ -151,8 +204,7 @@ def hash_files(files: Iterable[File], *details: object) -> str:
     """A hash of the files' bytes in order, and of any details that decide how they are read."""
     total = hashlib.sha256(repr(details).encode())
     for file in files:
-        with file.open(unpack=False) as stream:
-            total.update(hashlib.file_digest(stream, "sha256").digest())  # type: ignore[call-overload]
+        total.update(file.digest())
     return total.hexdigest()
 
 

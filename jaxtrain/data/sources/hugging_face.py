@@ -4,14 +4,14 @@ import hashlib
 import importlib.util
 import logging
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from jaxtrain.data.sources import limits
 from jaxtrain.data.sources.base import Chunk, ColumnFacts, Source
 from jaxtrain.data.sources.cells import with_fields
-from jaxtrain.data.sources.files import File
+from jaxtrain.data.sources.files import File, hash_files
 from jaxtrain.data.sources.frames import PANDAS_INDEX, from_arrow
 from jaxtrain.data.sources.libraries import importing, name_and_split
 from jaxtrain.errors import UserError
@@ -25,6 +25,9 @@ class HuggingFaceSource(Source):
 
     def __init__(self, name: str, dataset: Any) -> None:
         self.name, self._dataset = name, dataset
+        self.files = [File(Path(mapped["filename"])) for mapped in dataset.cache_files]
+        self._file_at = cache(lambda path: File(Path(path)))
+        """So that the picture or recording which is read is the one that was hashed."""
 
     @classmethod
     def given(cls, name: str, dataset: Any) -> "HuggingFaceSource":
@@ -42,6 +45,7 @@ class HuggingFaceSource(Source):
         return self._changed(is_format_1=True)
 
     def _tables(self) -> Iterator[Any]:
+        self.check_files()
         stored = self._dataset.data
         rows = limits.rows_per_chunk(stored.num_rows, stored.nbytes)
         return self._dataset.with_format("arrow").iter(rows)
@@ -49,16 +53,21 @@ class HuggingFaceSource(Source):
     @cached_property
     def fingerprint(self) -> str:
         total = hashlib.sha256(repr(self._dataset.features).encode())
+        media = [name for name, feature in self._dataset.features.items() if _is_medium(feature)]
+        paths: list[str] = []
         for table in self._tables():
             for batch in table.to_batches():
                 total.update(batch.serialize())
-        return total.hexdigest()
+                for cells in () if self.is_format_1 else map(batch.column, media):
+                    paths += cells.field("path").filter(cells.field("bytes").is_null()).to_pylist()
+        named = [self._file_at(path) for path in paths if path and Path(path).is_file()]
+        return hash_files(named, total.hexdigest()) if named else total.hexdigest()
 
     def blocks(self) -> Iterator[Chunk]:
         start = 0
         for table in self._tables():
             cells = {
-                name.strip(): _decoded(from_arrow(table[name].combine_chunks()), feature)
+                name.strip(): self._decoded(from_arrow(table[name].combine_chunks()), feature)
                 for name, feature in self._dataset.features.items()
                 if self.is_format_1 or not name.startswith(PANDAS_INDEX)
             }
@@ -69,16 +78,19 @@ class HuggingFaceSource(Source):
     def about(self, column: str) -> ColumnFacts:
         return super().about(column)._replace(is_padded=True)
 
+    def _decoded(self, cells: Any, feature: Any) -> Any:
+        """Class ids as their names, and images and audio that are stored by path as files."""
+        if names := getattr(feature, "names", None):
+            return ["" if cell is None or cell < 0 else names[cell] for cell in cells]
+        if inner := getattr(feature, "feature", None):
+            return [cell and self._decoded(cell, inner) for cell in cells]
+        if _is_medium(feature):
+            return [cell and (cell["bytes"] or self._file_at(cell["path"])) for cell in cells]
+        return cells
 
-def _decoded(cells: Any, feature: Any) -> Any:
-    """Class ids as their names, and images and audio that are stored by path as files."""
-    if names := getattr(feature, "names", None):
-        return ["" if cell is None or cell < 0 else names[cell] for cell in cells]
-    if inner := getattr(feature, "feature", None):
-        return [cell and _decoded(cell, inner) for cell in cells]
-    if type(feature).__name__ in ("Image", "Audio"):
-        return [cell and (cell["bytes"] or File(Path(cell["path"]))) for cell in cells]
-    return cells
+
+def _is_medium(feature: Any) -> bool:
+    return type(feature).__name__ in ("Image", "Audio")
 
 
 def open_hugging_face(spec: str, key: str) -> HuggingFaceSource:

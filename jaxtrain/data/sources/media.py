@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import chain
 from pathlib import Path, PurePosixPath
@@ -73,6 +73,8 @@ class FileFinder:
     medium: Medium
     folder: Path
     listing: dict[str, File | None] | None = None
+    _by_path: dict[str, File | None] = field(default_factory=dict)
+    """So that the file which is read is the one that was hashed."""
 
     @classmethod
     def listed(cls, medium: Medium, folder: Path, within: str = "") -> "FileFinder":
@@ -93,8 +95,10 @@ class FileFinder:
         name = name.strip().replace("\\", "/").removeprefix("./")
         if self.listing is not None and name in self.listing:
             return self.listing[name]
-        path = self.folder / name
-        return File(path) if os.path.isfile(path) else None  # noqa: PTH113 (any text may come)
+        if name not in self._by_path:
+            path = self.folder / name  # Any text may come, and pathlib raises for some.
+            self._by_path[name] = File(path) if os.path.isfile(path) else None  # noqa: PTH113
+        return self._by_path[name]
 
     def __call__(self, name: str, place: str) -> File:
         if file := self.look_up(name):

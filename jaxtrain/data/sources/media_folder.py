@@ -40,6 +40,7 @@ class MediaFolder(Source):
         """
         self.name, self._medium, self._key = name, medium, key
         self._own = {n: file for n, file in files.items() if file.suffix in medium.suffixes}
+        self.files = [*self._own.values()]
         self._table_folder = metadata[0] if metadata else ""
         self._table = metadata[1] if metadata else None
         self._labels = [] if metadata else _labels(self._own, name, key)

@@ -7,6 +7,7 @@ import logging
 import math
 import os
 import re
+import shutil
 import struct
 import sys
 from collections.abc import Iterator, Mapping
@@ -21,7 +22,7 @@ import numpy as np
 
 from jaxtrain.data.sources.base import Chunk, Outline, Source, require_rows
 from jaxtrain.data.sources.cells import in_blocks
-from jaxtrain.data.sources.files import File, files_in, hash_files
+from jaxtrain.data.sources.files import DataChangedError, File, files_in, hash_files
 from jaxtrain.data.sources.libraries import importing, name_and_split
 from jaxtrain.data.sources.survey import ColumnSurvey
 from jaxtrain.errors import JaxtrainError, UserError
@@ -59,10 +60,11 @@ class TfdsSource(Source):
         name, split = name_and_split(spec)
         self._split = split or ("train" if key == "data.train" else "test")
         self._folder = _prepared_folder(name, key)
+        self.files = [*files_in(self._folder).values()]
 
     @cached_property
     def fingerprint(self) -> str:
-        return hash_files(files_in(self._folder).values(), self._split)
+        return hash_files(self.files, self._split)
 
     @cached_property
     def _tfds(self) -> Any:
@@ -113,6 +115,7 @@ class TfdsSource(Source):
         return Outline(rows, kinds)
 
     def _records(self) -> Iterator[bytes]:
+        self.check_files()
         if "array_record" in self._builder.info.file_format.value:
             with importing("array-record", self._key):
                 reader = import_after_trial("array_record.python.array_record_data_source")
@@ -213,7 +216,16 @@ def _prepared_folder(name: str, key: str) -> Path:
     # A folder for each state of the builder, so that editing it prepares the data again.
     files = files_in(path).values() if path.is_dir() else [File(script)]
     data_dir = data_dir / "jaxtrain" / hash_files(files)[:16]
-    return _newest(data_dir, "**/*") or _prepare(str(script), data_dir, key)
+    if prepared := _newest(data_dir, "**/*"):
+        return prepared
+    prepared = _prepare(str(script), data_dir, key)
+    try:
+        for file in files:
+            file.check()
+    except DataChangedError:
+        shutil.rmtree(prepared)
+        raise
+    return prepared
 
 
 def _builder_script(path: Path, key: str) -> Path:

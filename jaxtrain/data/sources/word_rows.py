@@ -44,7 +44,7 @@ class Sentences(Source):
         self._table, self._id = table, id_column
         self._listed = [name for name in columns if name != id_column]
         self.name, self.paths, self.options = table.name, table.paths, table.options
-        self.targets = table.targets
+        self.targets, self.files = table.targets, table.files
 
     @property
     def fingerprint(self) -> str:
