@@ -229,6 +229,8 @@ class Classification(Task):
         wrong = np.flatnonzero(truth != guesses)
         worst = np.sort(wrong[np.argsort(-confidence[wrong], kind="stable")[:_MISTAKES_SHOWN]])
         shown = displayed(dataset.select(worst), self.encoder) if len(worst) else []
+        if not shown:
+            return []
         labels = self.labels
         found = [
             {"label": labels[truth[i]], "prediction": labels[guesses[i]]}

@@ -171,6 +171,10 @@ class Embedding(Task):
         features = vectors[:, 0]
         return Predictions(features, features=features, extras=extras)
 
+    def read_ahead(self, held_out: Dataset) -> None:
+        if held_out.source and "targets" in held_out.columns:
+            _ = held_out.source.columns  # They tell which scale its scores are on.
+
     def _correlation(self, vectors: np.ndarray, dataset: Dataset) -> Scores:
         from scipy.stats import spearmanr
 

@@ -9,6 +9,7 @@ import re
 import string
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from operator import itemgetter
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -256,15 +257,30 @@ class QuestionAnswering(Task):
         loss = average(-(starts + jnp.take_along_axis(ends, last, axis=1)) / 2, batch.weights)
         return loss.total, {"loss": loss}
 
-    def score(self, outputs: np.ndarray, dataset: Dataset) -> Scores:
+    @cached_property
+    def _held_out(self) -> dict[Source | None, dict[int, tuple[str, list[Answer]]]]:
+        """What `read_ahead` has kept of each source."""
+        return {}
+
+    def read_ahead(self, held_out: Dataset) -> None:
+        self._held_out[held_out.source] = self._asked(held_out)
+
+    def _asked(self, dataset: Dataset) -> dict[int, tuple[str, list[Answer]]]:
+        """By row, its context and accepted answers."""
         assert dataset.source is not None and isinstance(self.encoder.inputs, QuestionInput)
+        rows = np.unique(dataset.source_rows())
+        asked = _questions(self.encoder.inputs, Subset(dataset.source, rows))
+        return dict(zip(rows.tolist(), asked, strict=True))
+
+    def score(self, outputs: np.ndarray, dataset: Dataset) -> Scores:
         targets, losses = dataset.ragged("targets"), []
         for index, logits in enumerate(np.split(outputs, targets.offsets[1:-1])):
             first, likelihoods = targets.row(index).argmax(), log_softmax(logits, axis=0)
             losses.append(likelihoods[first, 0] + likelihoods[first + targets.row(index)[first], 1])
         spans, figures = self._best_spans(outputs, dataset), []
-        asked = _questions(self.encoder.inputs, Subset(dataset.source, np.array(list(spans))))
-        for (span, _), (context, accepted) in zip(spans.values(), asked, strict=True):
+        asked = self._held_out.get(dataset.source) or self._asked(dataset)
+        for row, (span, _) in spans.items():
+            context, accepted = asked[row]
             each = [_agreement(context[span], text) for text, _ in accepted or [Answer("", 0)]]
             figures.append(np.max(each, axis=0))
         exact, f1 = np.mean(figures, axis=0).tolist()
@@ -273,9 +289,12 @@ class QuestionAnswering(Task):
 
     def predict(self, dataset: Dataset, run: Callable[[OnBatch], Any]) -> Predictions:
         assert dataset.source is not None
-        column = self.encoder.inputs.find_columns(dataset.source)[1]
         asked = Subset(dataset.source, np.unique(dataset.source_rows()))
-        contexts = (text for rows in read(asked, [column]) for text in texts(rows, column))
+        if kept := self._held_out.get(dataset.source):
+            contexts = (kept[row][0] for row in asked.rows.tolist())
+        else:
+            column = self.encoder.inputs.find_columns(dataset.source)[1]
+            contexts = (text for rows in read(asked, [column]) for text in texts(rows, column))
         spans, scores = zip(*self._best_spans(run(self.outputs), dataset).values(), strict=True)
         # Some tokenizers count the space before a word as part of it.
         answers = [context[span].strip() for context, span in zip(contexts, spans, strict=True)]

@@ -106,6 +106,8 @@ class Evaluator:
 
     def begin(self, weights: Weights, checkpoint: Path | None) -> None:
         """Before any step: does what needs the starting weights, or reads it from a checkpoint."""
+        for held_out in filter(None, (self._job.data.validation, self._job.data.test)):
+            self._job.task.read_ahead(held_out)
         if not self._saves_first:
             return
         if checkpoint:

@@ -21,7 +21,7 @@ from jaxtrain.config.schema import Config
 from jaxtrain.config.units import parse_duration
 from jaxtrain.data.predictions import read_scored, write_scored
 from jaxtrain.data.splits import Subset
-from jaxtrain.errors import JaxtrainError
+from jaxtrain.errors import JaxtrainError, UserError
 from jaxtrain.hardware.devices import start_backend
 from jaxtrain.hardware.distributed import agree, barrier, from_main, is_main
 from jaxtrain.inference import ensemble
@@ -178,9 +178,15 @@ def _score(
 
     def predicted(split: str, named: str) -> tuple[Any, list[np.ndarray], list[np.ndarray]]:
         data = given.splits.get(named, getattr(config.data, named))
+        opened = task.encoder.as_inherited(task.open(data, config.data, f"data.{named}"))
+        if isinstance(data, str) and opened.fingerprint != runs[0].record().data[named]:
+            raise UserError(
+                f"data.{named}: {data} changed while the folds trained. They are saved. Put it "
+                "back as it was, and run the same command to score them together."
+            )
         files = (read_scored(run.path / PREDICTIONS[split], task.encoder.outputs) for run in runs)
         rows, numbers = map(list, zip(*files, strict=True))
-        return task.encoder.reading(task.open(data, config.data, f"data.{named}")), rows, numbers
+        return task.encoder.reading(opened), rows, numbers
 
     source, rows, numbers = predicted("validation", "train")
     expected = [run.summary()["validation"]["examples"] for run in runs]
