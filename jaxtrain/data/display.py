@@ -103,11 +103,13 @@ def displayed(examples: Dataset, encoder: Encoder) -> list[dict[str, str]]:
     """
     source = examples.source
     assert source is not None
-    with source.unless_changed("the report shows no examples of mistakes"):
+
+    def read_them() -> list[dict[str, str]]:
         places = source.places(examples.source_rows().tolist())
         contents = _contents(examples, source, encoder)
         return [{"place": place, **shown} for place, shown in zip(places, contents, strict=True)]
-    return []
+
+    return source.unless_changed(read_them, "the report shows no examples of mistakes") or []
 
 
 def _contents(examples: Dataset, source: Source, encoder: Encoder) -> list[dict[str, str]]:

@@ -6,11 +6,10 @@ import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 from PIL.Image import Image
@@ -24,6 +23,8 @@ from jaxtrain.data.sources.survey import ColumnKind, ColumnSurvey, decimal_marks
 from jaxtrain.errors import UserError, did_you_mean, listing
 
 logger = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
 
 
 class ColumnFacts(NamedTuple):
@@ -202,18 +203,16 @@ class Source(ABC):
         for file in self.files:
             file.check()
 
-    @contextmanager
-    def unless_changed(self, consequence: str) -> Iterator[None]:
-        """Around what reads it again after training, and is not worth failing a run for."""
+    def unless_changed(self, read: Callable[[], _T], loss: str) -> _T | None:
+        """For what reads it again after training, and is not worth failing a run for."""
         try:
             try:
-                yield
+                return read()
             finally:  # This also takes the place of any error that other rows have caused.
                 self.check_files()
         except DataChangedError as error:
-            logger.warning(
-                "%s was changed or moved during the run, so %s.", error.path, consequence
-            )
+            logger.warning("%s was changed or moved during the run, so %s.", error.path, loss)
+            return None
 
     def chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
         """The blocks, each with at least these columns, and with its `source` and `start`."""
