@@ -161,23 +161,23 @@ def write_scored(
     if folds is not None:
         columns["fold"] = folds.tolist()
     outputs = _outputs(predictions)
-    for name, cells in _beside_scored(rows, targets).items():
+    loss = "the predictions lack their targets, and number its rows as they were"
+    beside = rows.unless_changed(lambda: _beside_scored(rows, targets), loss) or {}
+    for name, cells in beside.items():
         is_taken = name in ("row", "fold") or name in outputs
         columns[f"target_{name}" if is_taken else name] = cells
     write_csv(path, [columns | outputs])
 
 
 def _beside_scored(rows: Subset, targets: Sequence[str]) -> Columns:
-    with rows.unless_changed("the predictions have no targets, and its earlier row numbers"):
-        named = [*filter(None, map(rows.find, targets))] or [*{"label"} & rows.columns.keys()]
-        columns: dict[str, Any] = {}
-        for name in dict.fromkeys(named + _kept(rows, ())):
-            if rows.columns[name] == "array":
-                columns[name] = np.concatenate([part.arrays(name) for part in rows.chunks([name])])
-            else:
-                columns |= _read(rows, [name], as_typed=rows.columns[name] != "list")
-        return columns
-    return {}
+    named = [*filter(None, map(rows.find, targets))] or [*{"label"} & rows.columns.keys()]
+    columns: dict[str, Any] = {}
+    for name in dict.fromkeys(named + _kept(rows, ())):
+        if rows.columns[name] == "array":
+            columns[name] = np.concatenate([chunk.arrays(name) for chunk in rows.chunks([name])])
+        else:
+            columns |= _read(rows, [name], as_typed=rows.columns[name] != "list")
+    return columns
 
 
 def read_scored(path: Path, outputs: int) -> tuple[np.ndarray, np.ndarray]:
