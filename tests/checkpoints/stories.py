@@ -24,7 +24,9 @@ from tests.run.runs import blobs, on_devices
 
 DISK, BUCKET, DRIVE, MACHINES = "disk", "bucket", "drive/MyDrive", "machines"
 HELD_OUT = "held_out.npz"
-_USUAL = r", (seed=0|data='a.npz'|restart=False|at=0|meanwhile=\(\))|\b(output|source|target)="
+_USUAL = (
+    r", (seed=0|data='a.npz'|restart=False|at=0|meanwhile=\(\))|\b(output|source|target|place)="
+)
 
 
 class Train(NamedTuple):
@@ -70,7 +72,7 @@ def random_story(seed, length=10):
     home = [f"{DISK}/run", f"{DRIVE}/run"][seed % 2]
     mirror = None if seed % 4 == 1 else f"{BUCKET}/run"
     other, backup = home.replace("/run", "/other"), f"{DISK}/backup"
-    commands = [Train(home, mirror, 2)]
+    commands, there = [Train(home, mirror, 2)], set()
 
     def command(kinds):
         last, longest = draw.choice([commands[-1], *commands]), max(c.epochs for c in commands)
@@ -86,34 +88,41 @@ def random_story(seed, length=10):
         places["mirror"] = draw.choice([mirror, mirror, mirror, None])
         new = last._replace(**places, **changes[draw.choice(kinds.split())])
         commands.append(new._replace(restart=False))
+        there.update(filter(None, places.values()))
         return new
 
     def by_hand():
-        place, spare = draw.choice([home, mirror or home]), draw.choice([backup, other])
-        return draw.choice(
+        """Mostly to what is there: a command is taken to have made its places."""
+        source, place = draw.choice(sorted(there) or [home]), draw.choice([home, mirror or home])
+        target = draw.choice([each for each in (place, home, other, backup) if each != source])
+        event = draw.choice(
             [
-                Copy(place, spare),
-                Copy(spare, place),
+                *[Copy(source, target)] * 2,
                 Copy(backup, place),
-                Rename(place, spare),
-                Delete(place),
-                Delete(draw.choice([place, f"{place}/checkpoints"])),
-                Machine(draw.randrange(3)) if seed % 2 else Copy(home, other),
+                Rename(source, target),
+                Delete(draw.choice([place, place, f"{place}/checkpoints"])),
+                Machine(draw.randrange(3)) if seed % 2 else Delete(home),
             ]
         )
+        there.difference_update(event[:1] if isinstance(event, Rename | Delete) else ())
+        there.update(event[1:])
+        return event
 
     def disturbed():
         first = command("grow grow restart")
         events = [by_hand() for _ in range(draw.choice([0, 1, 1, 2]))]
-        events += [command("again grow settings restart")] * (not events or draw.random() < 0.7)
+        if not events or draw.random() < 0.7:
+            events += [Machine(3)] * (seed % 2 and draw.random() < 0.5)
+            events.append(command("again grow grow settings restart"))
         events += [Stop()] * (draw.random() < 0.25)
-        return first._replace(at=draw.choice([1, 2]), meanwhile=tuple(events))
+        return first._replace(at=draw.choice([1, 1, 2]), meanwhile=tuple(events))
 
-    story = [commands[0], Copy(home, draw.choice([backup, other]))] if draw.random() < 0.8 else []
+    story = [commands[0], Copy(home, backup)] if draw.random() < 0.8 else [disturbed()]
+    there.update([home, backup])
     while len(story) < length:
         story += [by_hand() for _ in range(draw.choice([0, 1, 1, 2]))]
         plain = "again again grow grow grow shorter settings data restart"
-        story.append(disturbed() if not story or draw.random() < 0.3 else command(plain))
+        story.append(disturbed() if draw.random() < 0.35 else command(plain))
     return story
 
 
@@ -277,8 +286,8 @@ class World:
 
         assert_nothing_lost(before)
         if outcome == "refused":
-            changed = {name for name, _ in files.items() ^ every_byte().items()}
-            assert not changed, f"a refused command changed {sorted(changed)}"
+            changed = sorted({name for name, _ in files.items() ^ every_byte().items()})
+            assert changed[:5] == [], "a refused command has written"
         if not 0 < command.at <= len(scored):
             assert outcome == expected or (not expected and outcome != "failed")
         if run:
@@ -331,6 +340,6 @@ def _config(command):
         "data": {"train": command.data, "validation": HELD_OUT},
         "optimizer": {"name": "sgd", "learning_rate": 0.5, "schedule": "linear"},
         "training": {"epochs": command.epochs, "batch_size": 8},
-        "checkpoint": {"mirror": command.mirror, "every": "epoch"},
+        "checkpoint": {"mirror": command.mirror, "every": "epoch", "drive_speed": "1000GB"},
         "logging": {"tensorboard": False},
     }

@@ -8,7 +8,9 @@ import os
 
 import pytest
 
-from tests.checkpoints.stories import World, random_story
+pytest.register_assert_rewrite("tests.checkpoints.stories")
+
+from tests.checkpoints.stories import World, random_story  # noqa: E402
 
 SEEDS = range(*map(int, os.environ.get("JAXTRAIN_TEST_STORIES", "0:12").split(":")))
 QUICK = 2
@@ -41,5 +43,7 @@ def play(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= QUICK)) for seed in SEEDS]
 )
-def test_a_random_story(play, seed):
+def test_a_random_story(play, seed, monkeypatch):
+    if seed % 8 > 3:  # Otherwise Drive gets nothing more until a command ends.
+        monkeypatch.setattr("jaxtrain.checkpoints.drive.DELAY_SECONDS", -1)
     play(random_story(seed), f"The story of seed {seed}:")

@@ -14,6 +14,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
@@ -48,7 +49,7 @@ class File:
     def __str__(self) -> str:
         return f"{self.path}/{self.member}" if self.member else str(self.path)
 
-    @property
+    @cached_property
     def suffix(self) -> str:
         """The extension that tells the format: `.csv` for `Train.CSV.gz`."""
         return PurePosixPath(str(self).lower().removesuffix(".gz")).suffix
