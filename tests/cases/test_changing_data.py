@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytest
 import soundfile
 from PIL import Image
@@ -28,9 +27,15 @@ from tests.run import runs
 ROWS = 8
 
 
+def frame_of(columns):
+    import pandas as pd  # Some stacks that collect this file lack it.
+
+    return pd.DataFrame(columns)
+
+
 def table(version):
     numbers = np.arange(ROWS)
-    return pd.DataFrame({"x": numbers + 10 * version + 10, "label": (numbers + version) % 2})
+    return frame_of({"x": numbers + 10 * version + 10, "label": (numbers + version) % 2})
 
 
 def write_table(version):
@@ -64,7 +69,7 @@ def write_media(version):
 
 def media_table(name):
     files = sorted(Path("data", name).glob("*/*"))
-    return pd.DataFrame({"file": map(str, files), "label": [f.parent.name for f in files]})
+    return frame_of({"file": map(str, files), "label": [f.parent.name for f in files]})
 
 
 def write_late_picture(version):
@@ -224,7 +229,7 @@ CHANGES = {
 def noise(path):
     """Its labels cannot be learned, so there are mistakes."""
     random = np.random.default_rng(0)
-    frame = pd.DataFrame({"x": random.normal(size=40), "label": random.choice(["a", "b"], 40)})
+    frame = frame_of({"x": random.normal(size=40), "label": random.choice(["a", "b"], 40)})
     frame.to_csv(path, index=False)
     return frame
 
@@ -284,7 +289,8 @@ def test_folds_are_never_scored_by_other_rows():
         train("run", data, lambda: reverse(path), at=3)
     assert not Path("run/out_of_fold.csv").exists()
     frame = noise(path)
-    run, scored = train("run", data), pd.read_csv("run/out_of_fold.csv")
+    run = train("run", data)
+    scored = frame_of(csv.DictReader(Path("run/out_of_fold.csv").read_text().splitlines()))
     assert [*scored["label"]] == [*frame["label"]]
     accuracy = (scored["prediction"] == frame["label"]).mean()
     assert run.summary["validation"]["accuracy"] == pytest.approx(accuracy)
@@ -299,7 +305,7 @@ def test_a_task_that_scores_by_its_file_gives_the_same_scores(task):
         "embedding": {"text1": words, "text2": words[::-1], "score": range(12)},
         "seq2seq": {"source": words, "target": words[::-1]},
     }
-    pd.DataFrame(columns[task]).to_csv(path := Path("a.csv"), index=False)
+    frame_of(columns[task]).to_csv(path := Path("a.csv"), index=False)
     family, head = {"seq2seq": ("t5", None), "embedding": ("bert", None)}.get(task, ("bert", task))
     base = {"pretrained": str(tiny_folder(Path("base"), family, head))}
     data, sections = {"train": "a.csv", "max_length": 24}, {"task": task, "model": base}

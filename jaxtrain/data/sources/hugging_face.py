@@ -44,6 +44,9 @@ class HuggingFaceSource(Source):
         """It keeps the index that `from_pandas` stores, though that may give y away."""
         return self._changed(is_format_1=True)
 
+    def decoded_as_format_1(self) -> Source:
+        return self._changed(is_decoded_as_format_1=True)
+
     def _tables(self) -> Iterator[Any]:
         self.check_files()
         stored = self._dataset.data
@@ -54,11 +57,13 @@ class HuggingFaceSource(Source):
     def fingerprint(self) -> str:
         total = hashlib.sha256(repr(self._dataset.features).encode())
         media = [name for name, feature in self._dataset.features.items() if _is_medium(feature)]
+        if self.is_format_1 or self.is_decoded_as_format_1:  # It hashed only the files' names.
+            media = []
         paths: list[str] = []
         for table in self._tables():
             for batch in table.to_batches():
                 total.update(batch.serialize())
-                for cells in () if self.is_format_1 else map(batch.column, media):
+                for cells in map(batch.column, media):
                     paths += cells.field("path").filter(cells.field("bytes").is_null()).to_pylist()
         named = [self._file_at(path) for path in paths if path and Path(path).is_file()]
         return hash_files(named, total.hexdigest()) if named else total.hexdigest()
