@@ -219,7 +219,7 @@ class World:
         self._setenv, self._cache = monkeypatch.setenv, Path(os.environ["JAXTRAIN_CACHE"])
         self._setenv("JAXTRAIN_DRIVE", str(Path(DRIVE).parent.absolute()))
         self._use_machine(0)
-        self._live = 0
+        self._live, self._has_failed = 0, False
         self._scores = {}
         """The seed and data of the command that reported each validation loss."""
         self._handles = []
@@ -281,6 +281,7 @@ class World:
             outcome = "stopped"
         except jaxtrain.JaxtrainError as error:
             outcome = "failed" if scored else "refused"
+            self._has_failed |= bool(scored)
             self.log[line] += f"  # {' '.join(str(error).split())}"
         self.log[line] += f"  # {outcome}, with steps {scored}"
 
@@ -315,6 +316,8 @@ class World:
         if own and ((own.seed, own.data) != asked or len(own.steps) > command.epochs):
             return "refused"
         copies = [version_in(place) for place in places if Path(place).exists()]
+        if not copies:  # After a failure, the staged run may be one that never reached Drive.
+            return None if self._live or self._has_failed else "done"
         can_grow = all(Path(p, "checkpoints").exists() for p in places if Path(p).exists())
         is_plain = own and copies == [own] * len(copies) and own.planned <= command.epochs
         return "done" if is_plain and can_grow and not self._live else None
