@@ -5,6 +5,7 @@ The checks read the folders with json and hashlib. None asks jaxtrain what a fol
 
 import hashlib
 import json
+import logging
 import os
 import random
 import re
@@ -12,7 +13,7 @@ import shutil
 import signal
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,8 +25,10 @@ from tests.run.runs import blobs, on_devices
 
 DISK, BUCKET, DRIVE, MACHINES = "disk", "bucket", "drive/MyDrive", "machines"
 HELD_OUT = "held_out.npz"
+DONE, REFUSED, EITHER = {"done"}, {"refused"}, {"done", "refused"}
+ANYTHING = {*EITHER, "failed", "stopped"}
 _USUAL = (
-    r", (seed=0|data='a.npz'|restart=False|at=0|meanwhile=\(\))|\b(output|source|target|place)="
+    r", (seed=0|data='a.npz'|restart=False|at=None|meanwhile=\(\))|\b(output|source|target|place)="
 )
 
 
@@ -37,9 +40,9 @@ class Train(NamedTuple):
     seed: int = 0
     data: str = "a.npz"
     restart: bool = False
-    at: int = 0
+    at: int | None = None
     meanwhile: tuple = ()
-    """What happens once this command has scored `at` steps, while it is still live."""
+    """What happens once this command has planned and scored `at` steps, while it is live."""
 
 
 class Stop(NamedTuple):
@@ -47,6 +50,13 @@ class Stop(NamedTuple):
 
 
 class Copy(NamedTuple):
+    source: str
+    target: str
+
+
+class CopyOver(NamedTuple):
+    """Without deleting the target first, so that its other files stay."""
+
     source: str
     target: str
 
@@ -70,7 +80,7 @@ def random_story(seed, length=10):
     """It keeps to a few places, and mostly repeats a command, since that is where copies meet."""
     draw = random.Random(seed)
     home = [f"{DISK}/run", f"{DRIVE}/run"][seed % 2]
-    mirror = None if seed % 4 == 1 else f"{BUCKET}/run"
+    mirror = [f"{BUCKET}/run", None, f"{DRIVE}/run", f"{BUCKET}/run"][seed % 4]
     other, backup = home.replace("/run", "/other"), f"{DISK}/backup"
     commands, there = [Train(home, mirror, 2)], set()
 
@@ -86,6 +96,8 @@ def random_story(seed, length=10):
         }
         places = {"output": draw.choice([home, home, other])}
         places["mirror"] = draw.choice([mirror, mirror, mirror, None])
+        if mirror and draw.random() < 0.1:
+            places = {"output": mirror, "mirror": None}
         new = last._replace(**places, **changes[draw.choice(kinds.split())])
         commands.append(new._replace(restart=False))
         there.update(filter(None, places.values()))
@@ -98,7 +110,7 @@ def random_story(seed, length=10):
         event = draw.choice(
             [
                 *[Copy(source, target)] * 2,
-                Copy(backup, place),
+                draw.choice([Copy, Copy, CopyOver])(backup, place),
                 Rename(source, target),
                 Delete(draw.choice([place, place, f"{place}/checkpoints"])),
                 Machine(draw.randrange(3)) if seed % 2 else Delete(home),
@@ -114,8 +126,9 @@ def random_story(seed, length=10):
         if not events or draw.random() < 0.7:
             events += [Machine(3)] * (seed % 2 and draw.random() < 0.5)
             events.append(command("again grow grow settings restart"))
-        events += [Stop()] * (draw.random() < 0.25)
-        return first._replace(at=draw.choice([1, 1, 2]), meanwhile=tuple(events))
+        at = draw.choice([0, 1, 1, 2])
+        events += [Stop()] * (at and draw.random() < 0.25)
+        return first._replace(at=at, meanwhile=tuple(events))
 
     story = [commands[0], Copy(home, backup)] if draw.random() < 0.8 else [disturbed()]
     there.update([home, backup])
@@ -186,13 +199,14 @@ def every_byte():
     return {str(path): path.is_file() and digest(path) for path in paths("*")}
 
 
-def assert_nothing_lost(before):
+def assert_nothing_lost(before, mixtures):
     """A model must stay on its own side: one that only a machine's disk holds is soon gone."""
     after = versions()
     for place, version in before.items():
         side = "" if place.startswith(MACHINES) else place.partition("/")[0]
         heirs = [each for other, each in after.items() if other.startswith(side)]
-        assert any(map(version.lives_on_in, heirs)), f"{place} lost {version}. Left: {after}"
+        if version not in mixtures and not any(map(version.lives_on_in, heirs)):
+            raise AssertionError(f"{place} lost {version}. These are left: {after}")
 
 
 def wait_for_other_threads():
@@ -207,6 +221,23 @@ def wait_for_other_threads():
                 quiet *= thread.name == own or state == "S"
 
 
+@contextmanager
+def once_planned(act):
+    """A command says its plan when it has looked at its folders and compiled, and takes no step."""
+
+    def hear(record):
+        if record.getMessage().startswith("Plan: "):
+            act()
+        return True
+
+    logger = logging.getLogger("jaxtrain.training.trainer")
+    logger.addFilter(hear)
+    try:
+        yield
+    finally:
+        logger.removeFilter(hear)
+
+
 class World:
     """The working folder, with a local disk, a bucket for mirrors, a Drive and some machines."""
 
@@ -219,7 +250,9 @@ class World:
         self._setenv, self._cache = monkeypatch.setenv, Path(os.environ["JAXTRAIN_CACHE"])
         self._setenv("JAXTRAIN_DRIVE", str(Path(DRIVE).parent.absolute()))
         self._use_machine(0)
-        self._live, self._has_failed = 0, False
+        self._live, self._has_failed, self._is_mixed = 0, False, False
+        self._mixtures = set()
+        """One run's records beside another's model, which only a user's copy has made."""
         self._scores = {}
         """The seed and data of the command that reported each validation loss."""
         self._handles = []
@@ -235,6 +268,11 @@ class World:
                 case Copy(source, target) | Rename(source, target) if Path(source).exists():
                     shutil.rmtree(target, ignore_errors=True)
                     (shutil.copytree if isinstance(event, Copy) else os.rename)(source, target)
+                case CopyOver(source, target) if Path(source).exists():
+                    trained = {*versions().values()}
+                    shutil.copytree(source, target, dirs_exist_ok=True)
+                    self._is_mixed = True
+                    self._mixtures |= {*versions().values()} - trained
                 case Delete(place):
                     shutil.rmtree(place, ignore_errors=True)
                 case Machine(number):
@@ -260,20 +298,23 @@ class World:
         before, files, line = versions(), every_byte(), len(self.log) - 1
         expected, scored = self._expected(command, places), []
 
+        def pause():
+            nonlocal before, files, expected
+            if len(scored) == command.at and line == len(self.log) - 1:
+                wait_for_other_threads()
+                assert_nothing_lost(before, self._mixtures)
+                self._while_live(command.meanwhile)
+                before, files, expected = versions(), every_byte(), ANYTHING
+
         def watch(record):
-            nonlocal before
             if record["split"] == "validation":
                 scored.append(record["step"])
                 self._scores[record["loss"]] = command.seed, command.data
-                if len(scored) == command.at:
-                    wait_for_other_threads()
-                    assert_nothing_lost(before)
-                    self._while_live(command.meanwhile)
-                    before = versions()
+                pause()
 
         run, outcome = None, "done"
         try:
-            with on_devices(1):
+            with on_devices(1), once_planned(pause):
                 run = jaxtrain.train(_config(command), callbacks=[watch], restart=command.restart)
         except KeyboardInterrupt:
             if not any(isinstance(event, Stop) for event in command.meanwhile):
@@ -285,12 +326,11 @@ class World:
             self.log[line] += f"  # {' '.join(str(error).split())}"
         self.log[line] += f"  # {outcome}, with steps {scored}"
 
-        assert_nothing_lost(before)
+        assert_nothing_lost(before, self._mixtures)
         if outcome == "refused":
             changed = sorted({name for name, _ in files.items() ^ every_byte().items()})
             assert changed[:5] == [], "a refused command has written"
-        if not 0 < command.at <= len(scored):
-            assert outcome == expected or (not expected and outcome != "failed")
+        assert outcome in expected
         if run:
             held = [version_in(place) for place in places]
             assert held[0] and held == [held[0]] * len(places), f"{places} hold {held}"
@@ -309,18 +349,20 @@ class World:
         self._use_machine(machine)
 
     def _expected(self, command, places):
-        """Where there is no doubt whether a command must be done or refused."""
+        """How it may end if it is left alone."""
         own, asked = version_in(command.output), (command.seed, command.data)
         if command.restart:
-            return None if self._live else "done"
+            return EITHER if self._live else DONE
+        if self._is_mixed:
+            return EITHER
         if own and ((own.seed, own.data) != asked or len(own.steps) > command.epochs):
-            return "refused"
+            return REFUSED
         copies = [version_in(place) for place in places if Path(place).exists()]
         if not copies:  # After a failure, the staged run may be one that never reached Drive.
-            return None if self._live or self._has_failed else "done"
+            return EITHER if self._live or self._has_failed else DONE
         can_grow = all(Path(p, "checkpoints").exists() for p in places if Path(p).exists())
         is_plain = own and copies == [own] * len(copies) and own.planned <= command.epochs
-        return "done" if is_plain and can_grow and not self._live else None
+        return DONE if is_plain and can_grow and not self._live else EITHER
 
     def _assert_loads(self, place):
         version, loss = version_in(place), self._assert_whole(jaxtrain.load(place))
@@ -330,8 +372,9 @@ class World:
         """Its weights, summary and history are of one version. Returns the loss that they share."""
         with on_devices(1):
             found = pytest.approx(run.evaluate(HELD_OUT)["loss"], rel=1e-6)
-        assert run.summary["validation"]["loss"] == found, f"{run} has another model's summary"
-        assert found in run.history["val_loss"], f"{run} has another model's history"
+        if run.summary["validation"] or run.summary["status"] == "finished":
+            assert run.summary["validation"]["loss"] == found, f"{run} has another's summary"
+        assert found in run.history["val_loss"], f"{run} has another's history"
         return next(loss for loss in self._scores if loss == found)
 
 
