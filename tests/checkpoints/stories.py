@@ -76,7 +76,7 @@ class Machine(NamedTuple):
     number: int
 
 
-def random_story(seed, length=10):
+def random_story(seed, length=11):
     """It keeps to a few places, and mostly repeats a command, since that is where copies meet."""
     draw = random.Random(seed)
     home = [f"{DISK}/run", f"{DRIVE}/run"][seed % 2]
@@ -130,8 +130,16 @@ def random_story(seed, length=10):
         events += [Stop()] * (at and draw.random() < 0.25)
         return first._replace(at=at, meanwhile=tuple(events))
 
+    def grown_apart():
+        """Chance alone seldom has two copies train differently, and then meet."""
+        ours, theirs = draw.sample([3, 4, 5], 2)
+        commands.extend([Train(home, mirror, ours), Train(other, None, theirs)])
+        meeting, then = Copy(other, draw.choice([home, mirror or home])), Train(home, mirror, 6)
+        return [Copy(home, other), *commands[-2:], meeting, then]
+
     story = [commands[0], Copy(home, backup)] if draw.random() < 0.8 else [disturbed()]
     there.update([home, backup])
+    story += grown_apart() if seed % 3 == 0 else []
     while len(story) < length:
         story += [by_hand() for _ in range(draw.choice([0, 1, 1, 2]))]
         plain = "again again grow grow grow shorter settings data restart"
