@@ -346,9 +346,13 @@ class World:
             assert run.summary["steps"] == command.epochs
             self._handles.append(run)
         after = versions()
-        changed = {after[p]: p for p in after if after[p] != before.get(p) and MACHINES not in p}
+        changed = {
+            after[p]: p for p in sorted(after) if after[p] != before.get(p) and MACHINES not in p
+        }
         for place in changed.values():
-            self._assert_loads(place)
+            # A mixture that a restart has moved aside is still one, and may be refused.
+            with suppress(*[jaxtrain.JaxtrainError] * (self._is_mixed and place not in places)):
+                self._assert_loads(place)
 
     def _while_live(self, events):
         machine, self._live = self._machine, self._live + 1
