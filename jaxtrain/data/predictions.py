@@ -174,15 +174,23 @@ def write_scored(
     if predictions.probabilities is not None:  # A row whose output is not a number has no class.
         pairs = zip(predictions.values, np.isnan(predictions.probabilities).any(1), strict=True)
         outputs["prediction"] = ["" if is_nan else value for value, is_nan in pairs]
-    named = [*filter(None, map(rows.find, targets))] or [*{"label"} & rows.columns.keys()]
-    for name in dict.fromkeys(named + _kept(rows, ())):
-        if rows.columns[name] == "array":
-            cells: Any = np.concatenate([chunk.arrays(name) for chunk in rows.chunks([name])])
-        else:
-            cells = _read(rows, [name], as_typed=rows.columns[name] != "list")[name]
+    loss = "the predictions lack their targets, and number its rows as they were"
+    beside = rows.unless_changed(lambda: _beside_scored(rows, targets), loss) or {}
+    for name, cells in beside.items():
         is_taken = name in ("row", "fold") or name in outputs
         columns[f"target_{name}" if is_taken else name] = cells
     write_csv(path, [columns | outputs])
+
+
+def _beside_scored(rows: Subset, targets: Sequence[str]) -> Columns:
+    named = [*filter(None, map(rows.find, targets))] or [*{"label"} & rows.columns.keys()]
+    columns: dict[str, Any] = {}
+    for name in dict.fromkeys(named + _kept(rows, ())):
+        if rows.columns[name] == "array":
+            columns[name] = np.concatenate([chunk.arrays(name) for chunk in rows.chunks([name])])
+        else:
+            columns |= _read(rows, [name], as_typed=rows.columns[name] != "list")
+    return columns
 
 
 def read_scored(path: Path, outputs: int) -> tuple[np.ndarray, np.ndarray]:
