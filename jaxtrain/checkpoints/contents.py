@@ -76,10 +76,13 @@ class Contents:
     def had_checkpoint(self) -> bool:
         return bool(self.checkpoints or self.index.steps)
 
+    @property
+    def has_work(self) -> bool:
+        return self.had_checkpoint or bool(self.index.under("model"))
+
     def belongs_to_another(self, run_ids: set[str | None]) -> bool:
         """False if the run that is there saved nothing."""
-        has_work = self.had_checkpoint or bool(self.index.under("model"))
-        return has_work and self.index.run_id not in run_ids
+        return self.has_work and self.index.run_id not in run_ids
 
     def checkpoint_folders(self) -> list[str]:
         """Newest first. `N.spare` exists while a step that was saved again replaces the old one."""
@@ -123,7 +126,10 @@ class Contents:
 
     def history(self) -> History:
         steps = [*self.index.steps, *map(step_of, self.checkpoints)]
-        return History.of(parsed(self.record()), parsed(self._indexed("summary.json")), steps)
+        return History.of(parsed(self.record()), self.summary(), steps)
+
+    def summary(self) -> dict[str, Any]:
+        return parsed(self._indexed("summary.json"))
 
     def final_step(self) -> int:
         """Where the run ended. 0 if it has not, or if its summary is not whole."""

@@ -19,6 +19,8 @@ from jaxtrain.config.cache import MARKER, cache_folder, mark_used, prune
 from jaxtrain.errors import JaxtrainError, UserError
 from jaxtrain.passwords import without_passwords
 
+_ATTEMPTS = 50
+
 
 def place_in_cache(kind: str, location: str) -> Path:
     """The folder that stands for `location`."""
@@ -51,8 +53,8 @@ def is_on_drive(staged: Path) -> bool:
 def locate_run(path_or_url: str | os.PathLike[str]) -> Path:
     """A local folder with the run's `model/` and records, all whole.
 
-    A URL, or a mirror that was cut off in the middle of a copy, is fetched to the cache without
-    its checkpoints. Any other folder is returned as it is.
+    A URL is fetched to the cache without its checkpoints. So is a mirror that is in the middle of a
+    copy, or of a run, since its files are overwritten in place. Any other folder is returned as is.
     """
     location = os.fspath(path_or_url)
     if path := local_path(location):
@@ -86,10 +88,23 @@ def _recover_model(folder: Path) -> None:
 def _locate_in_mirror(remote: RemoteFolder) -> Path:
     if not holds_run(remote):
         raise UserError(f"There is no run at {remote}. Name the `checkpoint.mirror` of a run.")
-    contents = Contents(remote)
-    files = contents.index.files
+    last = None
+    for _ in range(_ATTEMPTS):  # An upload may overtake the reader.
+        try:
+            contents = Contents(RemoteFolder(remote.location))
+            if last == (last := (contents.index, contents.remote.sizes)):
+                break
+            return _whole_version(contents)
+        except (DamagedError, FileNotFoundError) as error:
+            failure = error
+    raise failure
+
+
+def _whole_version(contents: Contents) -> Path:
+    remote, files = contents.remote, contents.index.files
     model = {name for name in remote.sizes if name.startswith("model/")}
-    if remote.path and model <= files.keys() and all(remote.holds(n, c) for n, c in files.items()):
+    is_at_rest = contents.summary().get("status") != "running" and model <= files.keys()
+    if remote.path and is_at_rest and all(remote.holds(n, c) for n, c in files.items()):
         return remote.path
     folder = cached_copy("fetched", remote.location)
     folder.mkdir(parents=True, exist_ok=True)

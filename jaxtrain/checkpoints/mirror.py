@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from jaxtrain.checkpoints.claim import Claim, TakenError
@@ -12,9 +13,10 @@ from jaxtrain.checkpoints.contents import Contents, holds_run
 from jaxtrain.checkpoints.drive import Backlog
 from jaxtrain.checkpoints.folder import FolderLostError, LockedFolder, not_a_run, try_lock
 from jaxtrain.checkpoints.manifest import saved_steps
-from jaxtrain.checkpoints.ownership import CLUTTER, INDEX, RECORDS
+from jaxtrain.checkpoints.open_files import OpenFiles
+from jaxtrain.checkpoints.ownership import BOOKKEEPING, CLUTTER, INDEX, RECORD, RECORDS
+from jaxtrain.checkpoints.receipts import Receipts
 from jaxtrain.checkpoints.remote import RemoteFolder
-from jaxtrain.checkpoints.snapshot import Snapshot
 from jaxtrain.checkpoints.upload import Upload
 from jaxtrain.config.cache import MARKER
 from jaxtrain.errors import JaxtrainError, UserError
@@ -38,8 +40,10 @@ def check_is_run(remote: RemoteFolder, key: str, or_group: bool = False) -> None
 
 
 class Mirror:
-    def __init__(self, folder: LockedFolder, remote: RemoteFolder, key: str) -> None:
-        self.remote, self.claim = remote, Claim(remote)
+    def __init__(
+        self, folder: LockedFolder, remote: RemoteFolder, key: str, receipts: Receipts
+    ) -> None:
+        self.remote, self.claim, self._receipts = remote, Claim(remote), receipts
         self.key = key
         """The config key that named this place."""
         self._locked, self._folder = folder, folder.path
@@ -64,6 +68,13 @@ class Mirror:
             return set(self.remote.names_in("checkpoints"))
         except FileNotFoundError:
             return set()
+
+    def accept(self, contents: Contents, step: int) -> bool:
+        """Notes what it holds. False for a backup, which the local run at `step` would replace."""
+        if self._receipts.is_replaced(contents) and contents.history().step < step:
+            return False
+        self._receipts.note(self.remote, contents.index)
+        return True
 
     def start(self) -> None:
         self._thread.start()
@@ -159,32 +170,43 @@ class Mirror:
 
     def _pass(self) -> None:
         started, first_byte = time.monotonic(), self.remote.bytes_written
-        with ExitStack() as open_files:
-            snapshot = Snapshot(self._folder, open_files)
+        with ExitStack() as exits:
+            local = OpenFiles(self._folder, exits)
             self._locked.check()  # Afterwards, since the files that are open cannot change.
-            if not (snapshot.groundwork or snapshot.checkpoints or snapshot.outcome):
+            if not (local.groundwork or local.checkpoints or local.outcome):
                 return
             contents = self.look()
-            if contents.belongs_to_another({snapshot.run_id, *self._locked.run_ids}):
+            if contents.belongs_to_another({local.run_id, *self._locked.run_ids}):
                 raise JaxtrainError("it holds a different run")
-            is_copy = contents.index.run_id == snapshot.run_id
-            if is_copy and snapshot.history.has_forked_from(contents.history()):
+            is_copy = contents.index.run_id == local.run_id
+            if is_copy and local.history.has_forked_from(contents.history()):
                 raise JaxtrainError("it holds a copy of this run that has trained differently")
+            if not self.accept(contents, local.newest.step if local.newest else 0):
+                contents = self._move_backup_aside()
             pending = self._pending() if self.backlog else None
-            upload = Upload(snapshot, contents, pending)
+            upload = Upload(local, contents, pending)
             self._pass_ends_at_byte = first_byte + upload.size()
-            self._model_bytes = sum(file.checksum.size for file in snapshot.outcome.values())
+            self._model_bytes = sum(file.checksum.size for file in local.outcome.values())
             if upload.size():
                 self._queue(upload.size(), upload)  # First, in case the process is killed.
-            upload.run()
+            upload.run(partial(self._receipts.note, self.remote))
         self.claim.confirm()
         self._pass_ends_at_byte = self.remote.bytes_written
         if written := self.remote.bytes_written - first_byte:
             self._queue(0, upload)
             seconds = time.monotonic() - started
             self._fixed_seconds = max(0.0, seconds - written / self.remote.bytes_per_second)
-            if snapshot.newest and seconds > _SLOW_SECONDS and not self._warned_of_lag:
-                self._warn_if_behind(snapshot.newest.step, seconds)
+            if local.newest and seconds > _SLOW_SECONDS and not self._warned_of_lag:
+                self._warn_if_behind(local.newest.step, seconds)
+
+    def _move_backup_aside(self) -> Contents:
+        self.claim.check()
+        if self.remote.is_bucket:
+            raise JaxtrainError("it has been put back to an earlier step")
+        aside = self.remote.move_aside(last=(BOOKKEEPING, RECORD))
+        logger.warning("%s had been put back to an earlier step, now in %s.", self.remote, aside)
+        self._receipts.note(self.remote, (contents := self.look()).index)
+        return contents
 
     def _queue(self, size: int, upload: Upload) -> None:
         if self.backlog:

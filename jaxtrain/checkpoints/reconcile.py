@@ -16,6 +16,7 @@ from jaxtrain.checkpoints.ownership import (
     sealed_files,
     set_aside,
 )
+from jaxtrain.checkpoints.receipts import Receipts, was_synced
 from jaxtrain.checkpoints.recovery import Download, mend_from_checkpoint, mend_from_mirror
 from jaxtrain.errors import JaxtrainError, UserError
 
@@ -29,18 +30,18 @@ def reconcile(
     folder: Path,
     contents: Contents,
     key: str,
-    synced: bool,
+    receipts: Receipts,
     move_aside: Callable[[], Path],
     admit: Admit,
 ) -> None:
-    """`synced` says that the last command left this mirror up to date."""
-    remote, is_known = contents.remote, has_whole_record(folder)
+    remote, is_known, synced = contents.remote, has_whole_record(folder), was_synced(folder, key)
     if is_known:
         steps = saved_steps(folder / "checkpoints")
         here = History.of(read_json(folder / RECORD), read_json(folder / "summary.json"), steps)
         there = contents.history()
         conflict = _conflict(folder, contents, key, here.has_forked_from(there))
-        if key == "output" and (conflict or (synced and there.step < here.step)):
+        has_gone_back = there.step < here.step and (synced or receipts.is_replaced(contents))
+        if key == "output" and (conflict or has_gone_back):
             # The user knows only the folder on Drive, and has deleted it or put another there.
             aside, is_known = move_aside(), False
             logger.info("%s no longer holds the run staged here, now in %s.", remote, aside)

@@ -100,7 +100,8 @@ class Download:
             try:
                 self._entry(top, index.under(top))
             except DamagedError as damage:
-                logger.warning("Left out %s/%s: %s.", self._remote, top, damage)
+                if not self._is_cache:  # A reader tries again, or refuses, if it needs this.
+                    logger.warning("Left out %s/%s: %s.", self._remote, top, damage)
                 self._entry(top, {})
                 with_summary &= top != "model"
         for name in RECORDS:

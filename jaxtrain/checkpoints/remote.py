@@ -158,8 +158,13 @@ class RemoteFolder:
                 with suppress(OSError):  # Object stores have no folders to remove.
                     self._fs.rmdir(self._full(folder))
 
+    @property
+    def is_bucket(self) -> bool:
+        """Nothing can be put beside one."""
+        return not self.path and "/" not in self.location.partition("://")[2]
+
     def check_movable(self) -> None:
-        if not self.path and "/" not in self.location.partition("://")[2]:
+        if self.is_bucket:
             raise UserError(
                 "checkpoint.mirror: --restart cannot move aside a whole bucket. Name a folder in "
                 f"it, such as {self}/run."

@@ -6,7 +6,7 @@ refused before then leaves every byte as it was.
 
 import logging
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
@@ -29,6 +29,7 @@ from jaxtrain.checkpoints.ownership import (
     is_run_folder,
     read_run_id,
 )
+from jaxtrain.checkpoints.receipts import Receipts
 from jaxtrain.checkpoints.reconcile import Admit, doing_without, reconcile
 from jaxtrain.checkpoints.recovery import adopt_copied_mirror, mend_from_checkpoint
 from jaxtrain.checkpoints.rehearsal import Downloads, Rehearsal, in_silence
@@ -79,6 +80,7 @@ class RunStorage:
             self._locked = LockedFolder(folder, output)
             exits.callback(self._locked.unlock)
             self._check_folder()
+            self._receipts = Receipts(self._locked, restart)
             self._rehearsal = exits.enter_context(Rehearsal(folder))
             self._downloads = downloads or exits.enter_context(closing(Downloads()))
             if restart:
@@ -100,10 +102,15 @@ class RunStorage:
             with _moving(remote):
                 check_is_run(remote, key, or_group=True)
 
+    def _open_mirrors(self) -> None:
+        for key, remote in self._remotes.items():
+            fresh = RemoteFolder(remote.location)  # After a restart, that would have vanished.
+            self._mirrors.append(Mirror(self._locked, fresh, key, self._receipts))
+
     def _look(self, admit: Admit) -> None:
-        self._mirrors = [Mirror(self._locked, r, key) for key, r in self._remotes.items()]
+        self._open_mirrors()
         self._found = _standing(self.folder)
-        rehearsal = self._rehearsal
+        rehearsal, receipts = self._rehearsal, self._receipts
         rehearsal.link_files()
         with in_silence():
             _mend(rehearsal.folder)
@@ -112,23 +119,12 @@ class RunStorage:
                 contents, steps = mirror.look(), mirror.steps()
                 contents.download = partial(self._downloads.link, mirror.remote)
                 with in_silence():
-                    self._reconcile(rehearsal.folder, mirror, contents, rehearsal.empty, admit)
+                    reconcile(
+                        rehearsal.folder, contents, mirror.key, receipts, rehearsal.empty, admit
+                    )
                 self._seen[mirror] = contents, steps
         if rehearsal.has_changed():
             self.view = rehearsal.folder
-
-    def _reconcile(
-        self,
-        folder: Path,
-        mirror: Mirror,
-        contents: Contents,
-        move_aside: Callable[[], Path],
-        admit: Admit,
-    ) -> None:
-        # The marker lists the keys of the mirrors that the last command left up to date.
-        marker = folder / MARKER
-        synced = marker.is_file() and mirror.key.encode() in marker.read_bytes().split()
-        reconcile(folder, contents, mirror.key, synced, move_aside, admit)
 
     def begin(self, run_id: str | None = None) -> None:
         """Makes the folder what `view` showed. A command that will train gives its run's id."""
@@ -168,8 +164,7 @@ class RunStorage:
     def _move_aside(self) -> None:
         self._locked.create()
         _restart(self._locked, self._remotes, self._inputs)
-        for key, moved in self._remotes.items():  # Each of those would think it had vanished.
-            self._mirrors.append(Mirror(self._locked, RemoteFolder(moved.location), key))
+        self._open_mirrors()
 
     def _check_nothing_came(self) -> None:
         """Preparing the data and compiling may have taken minutes."""
@@ -198,10 +193,13 @@ class RunStorage:
         for mirror, (contents, _) in self._seen.items():
             contents.download = partial(self._downloads.move, mirror.remote)
             with doing_without(folder, mirror.remote, mirror.key):
-                self._reconcile(folder, mirror, contents, self._displace, admit_any)
-        (folder / MARKER).write_text("")
+                reconcile(folder, contents, mirror.key, self._receipts, self._displace, admit_any)
+        self._receipts.write()  # No mirror is up to date any longer.
         if _standing(folder) != expected:
             raise JaxtrainError(f"Could not bring {self._output} back. Run the command again.")
+        for mirror, (contents, _) in self._seen.items():
+            with _unless_taken(mirror):
+                mirror.accept(contents, max(expected[1], default=0))
         self._rehearsal.give_way()
         self._locked.run_ids.update(filter(None, [read_run_id(folder)]))
 
@@ -241,9 +239,8 @@ class RunStorage:
             if self._has_begun:
                 self._has_begun = False
                 with ExitStack() as mirrors:
-                    synced: list[str] = []
                     for mirror in self._mirrors:
-                        mirrors.callback(self._finish, mirror, synced)
+                        mirrors.callback(self._finish, mirror)
                 self._locked.check()
         except JaxtrainError as failure:
             if error is None:
@@ -253,10 +250,9 @@ class RunStorage:
         finally:
             self._exits.__exit__(kind, error, traceback)
 
-    def _finish(self, mirror: Mirror, synced: list[str]) -> None:
+    def _finish(self, mirror: Mirror) -> None:
         mirror.close()
-        synced.append(mirror.key)
-        (self.folder / MARKER).write_text(" ".join(synced))
+        self._receipts.note_synced(mirror.key)
 
 
 def resolve_places(output: str, mirror: str | None) -> tuple[Path, dict[str, RemoteFolder]]:

@@ -2,14 +2,14 @@
 
 import itertools
 import logging
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from jaxtrain.checkpoints.checksums import checksum_of, read_chunks
-from jaxtrain.checkpoints.contents import SPARES, Contents, spare_name
+from jaxtrain.checkpoints.contents import SPARES, Contents, Index, spare_name
 from jaxtrain.checkpoints.manifest import CHECKPOINT_FILE, MANIFEST, Checkpoint, steps_to_keep
+from jaxtrain.checkpoints.open_files import OpenFile, OpenFiles
 from jaxtrain.checkpoints.ownership import RECORDS, REPLACED, SEALED, is_hidden
-from jaxtrain.checkpoints.snapshot import OpenFile, Snapshot
 from jaxtrain.errors import JaxtrainError
 
 logger = logging.getLogger(__name__)
@@ -20,10 +20,10 @@ FEWEST_KEPT = 2
 
 class Upload:
     def __init__(
-        self, snapshot: Snapshot, contents: Contents, pending: Collection[int] | None
+        self, local: OpenFiles, contents: Contents, pending: Collection[int] | None
     ) -> None:
         """For a place that uploads later, `pending` lists the steps that may not have arrived."""
-        self._snapshot, self._remote, self._contents = snapshot, contents.remote, contents
+        self._local, self._remote, self._contents = local, contents.remote, contents
         self._once_ours = {
             name
             for index in contents.indexes
@@ -32,25 +32,26 @@ class Upload:
             if not is_hidden(name) and (index.generation or name.partition("/")[0] not in SEALED)
         }
         self._pending = pending
-        self._checkpoints = [pair for pair in snapshot.checkpoints if not self._must_stay(pair[0])]
+        self._checkpoints = [pair for pair in local.checkpoints if not self._must_stay(pair[0])]
         self.new_checkpoints = [c for c, _ in self._checkpoints if not self._is_there(c)]
 
     def size(self) -> int:
         """Roughly the bytes that `run` will write."""
         indexed = self._contents.index.files
-        files = self._snapshot.groundwork | self._snapshot.outcome
+        files = self._local.groundwork | self._local.outcome
         changed = {n: f.checksum for n, f in files.items() if indexed.get(n) != f.checksum}
         total = sum(c.size * (2 if name in indexed else 1) for name, c in changed.items())
         return total + sum(c.size for each in self.new_checkpoints for c in each.files.values())
 
-    def run(self) -> None:
-        newest = self._snapshot.newest
+    def run(self, on_index: Callable[[Index], None]) -> None:
+        """`on_index` is told of each index as soon as it is written."""
+        newest = self._local.newest
         self._refuse_to_go_back(newest)
-        self._publish(self._snapshot.groundwork, self._contents.index.steps)
+        self._publish(self._local.groundwork, self._contents.index.steps, on_index)
         for checkpoint, files in self._checkpoints:
             self._copy_checkpoint(checkpoint, files)
         steps = self._prune(newest) if newest else []
-        self._publish(self._snapshot.outcome, steps)
+        self._publish(self._local.outcome, steps, on_index)
         self._remove_leftovers()
 
     def _is_there(self, checkpoint: Checkpoint) -> bool:
@@ -80,10 +81,12 @@ class Upload:
             if ahead and self._contents.holds_checkpoint(folder):
                 raise JaxtrainError(f"it is at step {checkpoint.step}, ahead of the local folder")
 
-    def _publish(self, files: dict[str, OpenFile], steps: list[int]) -> None:
+    def _publish(
+        self, files: dict[str, OpenFile], steps: list[int], on_index: Callable[[Index], None]
+    ) -> None:
         """Spare, index, overwrite. A file or folder that the run has lost stays as it is."""
         tops = {name.partition("/")[0] for name in files}
-        old, newest = self._contents.index, self._snapshot.newest
+        old, newest = self._contents.index, self._local.newest
         others = {n: c for n, c in old.files.items() if n.partition("/")[0] not in tops}
         stale = {n: f for n, f in files.items() if not self._remote.holds(n, f.checksum)}
         for name, file in stale.items():
@@ -92,7 +95,7 @@ class Upload:
             self._put(spare_name(file.checksum) if replaces else name, file)
         new = replace(
             old,
-            run_id=self._snapshot.run_id or old.run_id,
+            run_id=self._local.run_id or old.run_id,
             covers=newest.step if newest else None,
             steps=steps,
             files=others | {name: file.checksum for name, file in files.items()},
@@ -100,6 +103,7 @@ class Upload:
         if new != old or not old.generation:
             new = replace(new, generation=old.generation + 1)
             new.write(self._remote)
+            on_index(new)
             self._contents.indexes = [new, old]
         for name, file in stale.items():
             self._put(name, file)

@@ -54,14 +54,9 @@ class Snapshot(RunDir):
     def of(cls, location: str | os.PathLike[str]) -> "Snapshot":
         """A run's folder, its mirror or its `model/`, at a moment when no save was landing."""
         place = local_path(os.fspath(location))
-        for attempts_left in reversed(range(_ATTEMPTS)):
+        for _ in range(_ATTEMPTS):
             before = place and _stamps_of_run(place)
-            try:
-                folder = locate_run(location)
-            except JaxtrainError as error:
-                if attempts_left and isinstance(error.__cause__, FileNotFoundError):
-                    continue  # A mirror dropped an old checkpoint while it was listed.
-                raise
+            folder = locate_run(location)
             if folder != place:  # It was fetched.
                 before = _stamps_of_run(folder)
             with suppress(FileNotFoundError), writing(tempfile.gettempdir()):

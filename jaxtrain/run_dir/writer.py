@@ -136,7 +136,7 @@ class RunWriter(RunDir):
         """Where the run is written. Until then, `path` may be a stand-in."""
         self.checkpoints, self._storage, self._models = store, storage, models
         self.check_room, self.stop_offering = storage.check_room, models.close
-        self._before_writing = before_writing
+        self.check, self._before_writing = storage.check, before_writing
         self.once_settled: list[Callable[[], None]] = []
         self.results: list[str] = []
         """The files of predictions and mistakes that this run writes when it finishes."""
@@ -211,11 +211,11 @@ class RunWriter(RunDir):
 
     def _may_write(self) -> bool:
         """Only the main host does. Raises if another run has taken the folder's place."""
-        self._storage.check()
+        self.check()
         return is_main()
 
     def _write_text(self, name: str, text: str) -> None:
-        self._storage.check()  # Again, as the text may have taken long to make.
+        self.check()  # Again, as the text may have taken long to make.
         write_text(self.path / name, text)
 
     def _moves(self, start: str) -> bool:
@@ -244,7 +244,7 @@ class RunWriter(RunDir):
         """Opens metrics.jsonl, the progress display and the loggers; on the main host only."""
         if not self._may_write():
             return None
-        return _CheckedReporter(self._storage.check, self.path, config, **position)
+        return _CheckedReporter(self.check, self.path, config, **position)
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         if self._may_write():
@@ -272,7 +272,7 @@ class RunWriter(RunDir):
         if self._may_write():
             with replacing_predictions(self.path / PREDICTIONS[split]) as unfinished:
                 write(unfinished)
-                self._storage.check()
+                self.check()
 
     def write_samples(self, samples: list[Sample]) -> None:
         if self._may_write():
@@ -292,9 +292,9 @@ class RunWriter(RunDir):
         try:
             with replacing_file(self.path / "report.html") as page:
                 write_report([self.path], page)
-                self._storage.check()
+                self.check()
         except Exception as error:  # A page must not fail a run that has been saved.
-            self._storage.check()
+            self.check()
             logger.warning("Could not write report.html: %s", error)
         for line in advise(summary, records):
             logger.info("%s", line)
@@ -323,12 +323,12 @@ class RunWriter(RunDir):
             return
         try:
             self._clear_results_unless_of(card.step)
-            with replacing_sealed(self.model, self._storage.check) as unfinished:
+            with replacing_sealed(self.model, self.check) as unfinished:
                 files(unfinished)
                 (unfinished / CARD).write_text(card.model_dump_json(indent=2), encoding="utf-8")
                 save_as_scored(unfinished)
         except OSError as error:
-            self._storage.check()
+            self.check()
             raise JaxtrainError(
                 f"Could not write {self.model}: {error.strerror or error}. The checkpoints are "
                 "untouched. Free some room, then run the same command."

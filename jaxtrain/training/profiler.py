@@ -1,6 +1,8 @@
 """A JAX profiler trace of chosen steps. If it fails, the run goes on without one."""
 
 import logging
+import shutil
+import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -8,6 +10,7 @@ from pathlib import Path
 
 import jax
 
+from jaxtrain.checkpoints.folder import FolderLostError
 from jaxtrain.errors import first_line
 from jaxtrain.hardware.guard import Guard
 
@@ -15,11 +18,17 @@ logger = logging.getLogger(__name__)
 
 
 class Profiler:
-    def __init__(self, edges: Sequence[int], folder: Path, drain: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        edges: Sequence[int],
+        folder: Path,
+        drain: Callable[[], None],
+        check: Callable[[], None],
+    ) -> None:
         """`edges` holds the steps after which the trace starts and stops, or nothing. `drain` waits
-        for the devices."""
+        for the devices, and `check` raises if the folder is no longer this run's."""
         self._steps = range(*edges) if edges else range(0)
-        self._folder, self._drain = folder, drain
+        self._folder, self._drain, self._check = folder, drain, check
         self._guard = Guard("profiler", jax.__version__, folder)
         self._exits = ExitStack()
         self._tracing = False
@@ -31,9 +40,11 @@ class Profiler:
         if self._tracing:
             self.close()
             return
-        start = partial(jax.profiler.start_trace, self._folder, create_perfetto_trace=True)
         try:
             with ExitStack() as exits:  # The guard stays while the steps are traced.
+                # JAX is told now where to write later, and by then the run may have moved.
+                self._traced = exits.enter_context(tempfile.TemporaryDirectory(prefix="jaxtrain-"))
+                start = partial(jax.profiler.start_trace, self._traced, create_perfetto_trace=True)
                 exits.enter_context(self._guard).call(start)
                 self._exits, self._tracing = exits.pop_all(), True
         except Exception as error:
@@ -45,6 +56,10 @@ class Profiler:
             try:
                 with self._exits:
                     self._guard.call(jax.profiler.stop_trace)
+                    self._check()
+                    shutil.copytree(self._traced, self._folder, dirs_exist_ok=True)
+            except FolderLostError:
+                pass  # Training stops with it, at its next write.
             except Exception as error:
                 self._give_up(error)
             else:

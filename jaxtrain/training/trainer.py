@@ -273,7 +273,8 @@ class Trainer:
         """Until the last step, early stopping, a signal or the time limit."""
         progress, alarms, stepper = self.progress, self.alarms, self.stepper
         calendar, reporter, first = self.job.calendar, self.reporter, progress.step
-        profiler = Profiler(calendar.profile, self.run_dir.tensorboard, stepper.in_flight.drain)
+        folder, drain = self.run_dir.tensorboard, stepper.in_flight.drain
+        profiler = Profiler(calendar.profile, folder, drain, self.run_dir.check)
 
         def announce() -> None:
             profiler.at(progress.step)

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import stat
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -11,12 +12,17 @@ import yaml
 
 import jaxtrain
 from jaxtrain import JaxtrainError, UserError
+from jaxtrain.checkpoints.contents import Contents
 from jaxtrain.checkpoints.locate import place_in_cache
-from jaxtrain.checkpoints.ownership import read_run_id
+from jaxtrain.checkpoints.mirror import Mirror
+from jaxtrain.checkpoints.ownership import read_json, read_run_id
+from jaxtrain.checkpoints.remote import RemoteFolder
 from jaxtrain.checkpoints.storage import RunStorage
 from jaxtrain.config.cache import cache_folder
 from jaxtrain.config.load import load_config
+from jaxtrain.hardware.precision import Float16OverflowError
 from jaxtrain.run_dir.writer import RunWriter
+from jaxtrain.training.trainer import Trainer
 from tests.checkpoints import runs as stand_in
 from tests.checkpoints.faults import Remote
 from tests.checkpoints.runs import eventually, tree
@@ -105,13 +111,191 @@ def test_a_backup_that_is_put_back_on_drive_is_the_run(cli, refused, trained):
     assert tree(Path(f"{staged()}.old-1/model")) == longer
 
 
-def test_a_backup_is_not_written_over_by_a_refused_command_after_a_kill(cli, refused, trained):
+@contextmanager
+def uploads_fail_from(name):
+    """Leaves both copies as a kill does that comes when a file of this name is to be uploaded."""
+    write, has_failed = RemoteFolder.write, []
+
+    def failing(self, file, *rest):
+        has_failed.extend([True] * file.startswith(name))
+        if has_failed:
+            raise OSError("no room")
+        write(self, file, *rest)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(RemoteFolder, "write", failing)
+        yield
+
+
+def put_back(backup, place):
+    shutil.rmtree(place)
+    shutil.copytree(backup, place)
+
+
+def test_a_backup_that_is_put_back_after_a_kill_is_the_run_too(cli, refused, trained):
     shutil.copytree("mirror", DRIVE / "run")
-    cli(f"{ON_DRIVE} --set training.epochs=4")
-    (staged() / ".jaxtrain").write_text("")  # So Drive may merely be behind.
-    shutil.rmtree(DRIVE / "run")
-    shutil.copytree("mirror", DRIVE / "run")
-    assert "8 steps -> 6" in refused(ON_DRIVE)
+    with uploads_fail_from("checkpoints/"):
+        cli(f"{ON_DRIVE} --set training.epochs=4", status=1)
+    longer = tree(staged() / "model")
+    put_back("mirror", DRIVE / "run")
+
+    assert "seed: 0 -> 1" in refused(f"{ON_DRIVE} --set seed=1")
+    assert "finished at step 6, so there is nothing to do" in cli(ON_DRIVE)
+    assert tree(DRIVE / "run") == tree(Path("mirror"))
+    assert tree(Path(f"{staged()}.old-1/model")) == longer
+
+
+@pytest.fixture
+def upload(monkeypatch):
+    """Saves a step and uploads it at once, so that no copy is ever under way."""
+    monkeypatch.setattr(Mirror, "sync", lambda mirror: None)
+
+    def upload(storage, step):
+        stand_in.train(storage, [step])
+        storage._mirrors[0]._pass()
+
+    return upload
+
+
+def killed_at_step_3(upload, output, mirror, place):
+    """It has uploaded step 2, and was backed up at step 1."""
+    with (
+        uploads_fail_from("checkpoints/3"),
+        pytest.raises(JaxtrainError, match="not protected"),
+        stand_in.open_run(output, mirror) as storage,
+    ):
+        upload(storage, 1)
+        shutil.copytree(place, "backup")
+        upload(storage, 2)
+        stand_in.train(storage, [3])
+
+
+@pytest.mark.parametrize("fate", ["left", "put back", "deleted"])
+def test_an_unfinished_upload_is_told_from_a_backup_of_the_same_command(upload, fate):
+    killed_at_step_3(upload, DRIVE / "run", None, DRIVE / "run")
+    if fate == "put back":
+        put_back("backup", DRIVE / "run")
+    elif fate == "deleted":  # Nothing is there to lose, and the error said to run it again.
+        shutil.rmtree(DRIVE / "run")
+    stand_in.open_run(DRIVE / "run").close()
+    assert stand_in.model_step(DRIVE / "run") == (1 if fate == "put back" else 3)
+    assert Path(f"{staged()}.old-1").exists() == (fate == "put back")
+    assert os.listdir(DRIVE) == ["run"]
+
+
+@pytest.mark.parametrize("kind", ["folder", "url"])
+def test_a_backup_in_the_mirrors_place_is_moved_aside(upload, kind):
+    remote = Remote("far")
+    place = remote.folder / "run"
+    mirror = remote.url() if kind == "url" else place
+    killed_at_step_3(upload, "run", mirror, place)
+    stand_in.open_run("run", mirror).close()
+    assert os.listdir(place.parent) == ["run"]  # It was merely behind.
+
+    put_back("backup", place)
+    stand_in.open_run("run", mirror).close()
+    assert tree(place.with_name("run.old-1")) == tree(Path("backup"))
+    assert stand_in.model_step(place) == stand_in.restored_step(place) == 3
+
+
+def test_a_backup_on_drive_outlives_a_mirror_that_is_further_on():
+    for step in (1, 2):
+        with stand_in.open_run(DRIVE / "run", "mirror") as storage:
+            stand_in.train(storage, [step])
+        shutil.copytree(DRIVE / "run", f"backup{step}")
+    put_back("backup1", DRIVE / "run")
+    stand_in.open_run(DRIVE / "run", "mirror").close()
+    assert tree(DRIVE / "run.old-1") == tree(Path("backup1"))
+
+
+def test_a_backup_that_is_put_back_during_training_is_moved_aside(upload):
+    with stand_in.open_run("run", "mirror") as storage:
+        for step in (1, 2):
+            upload(storage, step)
+            shutil.copytree("mirror", f"backup{step}")
+        put_back("backup1", "mirror")
+    assert tree(Path("mirror.old-1")) == tree(Path("backup1"))
+    assert stand_in.model_step(Path("mirror")) == 2
+
+
+@pytest.mark.parametrize("moment", ["after", "during"])
+def test_a_mirror_that_training_overwrites_gives_one_whole_version(trained, monkeypatch, moment):
+    """The next upload comes after the run is opened, or in the middle of that."""
+    fetch = Contents.fetch
+
+    def train_on(*arguments):
+        monkeypatch.setattr(Contents, "fetch", fetch)
+        train({"training.epochs": 5})
+        fetch(*arguments)
+
+    with stand_in.open_run("run", "mirror"):
+        Path("run/summary.json").write_text(json.dumps(summary("run") | {"status": "running"}))
+    versions = {"after": jaxtrain.load("run").evaluate()}
+    if moment == "during":
+        monkeypatch.setattr(Contents, "fetch", train_on)
+    loaded = jaxtrain.load("mirror")
+    versions["during"] = train({"training.epochs": 5}).evaluate()
+    assert loaded.evaluate() == versions[moment] and versions["after"] != versions["during"]
+
+
+def test_a_profile_is_not_written_to_a_folder_that_has_been_replaced():
+    def replace():
+        shutil.copytree(Path("run").rename("moved"), "run")
+
+    changes = {"logging.profile": [1, 5], "checkpoint.mirror": None, "checkpoint.every": 100}
+    with pytest.raises(JaxtrainError, match="was moved"):
+        train(changes, callbacks=at_step(1, replace))
+    assert not Path("run/tensorboard").exists()
+
+
+ADAPTER = TRAIN + " --set data.train=labels/fasttext.txt"
+ADAPTER += " --set 'model={pretrained: base, lora: true}'"
+
+
+def base_named_in(folder):
+    return Path(read_json(Path(folder, "adapter_config.json"))["base_model_name_or_path"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("output", ["run", f"{DRIVE}/run"])
+def test_an_adapter_names_a_base_that_lasts(cli, output):
+    tiny_folder(Path("base"), "bert")
+    command, base = f"{ADAPTER} --set output={output} --set training.steps=1", Path(output, "base")
+    for flags in ("", "--restart"):
+        cli(f"{command} {flags}")
+        assert base_named_in(f"{output}/model") == base.absolute()
+    for number, place in enumerate([output, "mirror"]):
+        cli(f"export {place} --format peft --out out{number}")
+        assert base_named_in(f"out{number}") == Path(place, "base").absolute()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["restart", "lost base", "folds"])
+def test_a_run_that_widens_keeps_its_base_and_its_mirror(cli, monkeypatch, case):
+    tiny_folder(Path("base"), "bert")
+    command = f"{ADAPTER} --set training.steps="
+    if case != "folds":
+        cli(f"{command}1")
+    if case == "lost base":
+        shutil.rmtree("mirror")
+        Path("run/base/config.json").write_text("{")
+    fit = Trainer._train
+
+    def overflowing(trainer):
+        if trainer.compiler.precision == "float16":
+            raise Float16OverflowError
+        return fit(trainer)
+
+    monkeypatch.setattr(Trainer, "_train", overflowing)
+    flags = {"restart": "--restart --set model.pretrained=run", "folds": "--set data.folds=2"}
+    cli(f"{command}2 --set hardware.precision=float16 {flags.get(case, '')}")
+    inside = "folds/2" * (case == "folds")
+    run, mirror = Path("run", inside), Path("mirror", inside)
+    assert (summary(run)["status"], summary(run)["plan"]["precision"]) == ("finished", "float32")
+    assert base_named_in(run / "model") == (run / "base").absolute()
+    assert tree(run / "base") == tree(mirror / "base") != {}
+    assert_same_run(run, mirror)
+    assert not Path("run.old-2").exists() and not Path("mirror.old-2").exists()
 
 
 def test_the_original_outlives_a_copy_that_took_their_mirror_further(cli, refused, trained):
@@ -223,14 +407,12 @@ def test_a_later_run_of_a_sweep_refuses_before_an_earlier_one_writes(refused, tr
 @pytest.mark.slow
 def test_an_adapter_that_continues_on_a_new_machine_names_the_runs_base(cli):
     tiny_folder(Path("base"), "bert")
-    model = "'model={pretrained: base, lora: true}'"
-    command = f"{TRAIN} --set data.train=labels/fasttext.txt --set {model} --set training.steps="
+    command = f"{ADAPTER} --set training.steps="
     cli(f"{command}1")
     for folder in ("run", "base"):
         shutil.rmtree(folder)
     assert "Continuing from step 1" in cli(f"{command}2")
-    saved = json.loads(Path("run/model/adapter_config.json").read_text())
-    assert saved["base_model_name_or_path"] == str(Path("run/base").absolute())
+    assert base_named_in("run/model") == Path("run/base").absolute()
     assert not any(path.is_symlink() for path in Path("run").rglob("*"))
 
 

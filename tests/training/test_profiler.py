@@ -18,7 +18,7 @@ def cache(tmp_path, monkeypatch):
 
 
 def profile(folder, take_step=int):
-    profiler = Profiler([1, 3], folder, int)
+    profiler = Profiler([1, 3], folder, int, int)
     for step in range(5):
         profiler.at(step)
         take_step()
@@ -53,7 +53,7 @@ CRASH_WHILE_TRACING = f"""
 import pathlib, sys
 from jaxtrain.training.profiler import Profiler
 
-Profiler([1, 3], pathlib.Path(sys.argv[1]), int).at(1)
+Profiler([1, 3], pathlib.Path(sys.argv[1]), int, int).at(1)
 {stand_ins.SEGFAULT}
 """
 

@@ -1,6 +1,6 @@
 """A view of the run folder that training cannot change under a slow copy.
 
-An open file stays readable after it is deleted or replaced. So the snapshot opens everything at
+An open file stays readable after it is deleted or replaced. So everything is opened at
 once, and neither pruning nor a new `model/` disturbs it.
 """
 
@@ -39,7 +39,7 @@ class OpenFile(NamedTuple):
         return b"".join(self.chunks())
 
 
-class Snapshot:
+class OpenFiles:
     """Its files stay open until `stack` closes."""
 
     def __init__(self, folder: Path, stack: ExitStack) -> None:
