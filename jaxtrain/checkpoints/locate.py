@@ -36,6 +36,12 @@ def cached_copy(kind: str, location: str) -> Path:
     return folder
 
 
+def is_copy_of(copy: Path, original: Path) -> bool:
+    """Whether `copy` is the cache's stand-in for that run folder."""
+    places = (place_in_cache(kind, str(original)) for kind in ("staged", "fetched"))
+    return copy.resolve() in map(Path.resolve, places)
+
+
 def is_on_drive(staged: Path) -> bool:
     """Whether the run's `output` holds every file of its local copy, whole and uploaded."""
     try:
@@ -110,9 +116,5 @@ def _whole_version(contents: Contents) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_name(f"{folder.name}.lock")):
         download = Download(contents, folder, is_cache=True)
-        index = download.sound_index()
-        download.files(index)
-    for top in ("model", "base"):
-        if index.under(top) and not (folder / top).exists():
-            raise DamagedError(f"{top}/ fails its checksums")
+        download.files(download.sound_index())
     return folder

@@ -95,12 +95,14 @@ class Download:
         raise DamagedError(f"{lost[0]} fails its checksum")
 
     def files(self, index: Index, with_summary: bool = True) -> None:
-        """Fetches all but the checkpoints. A folder that is not whole is left out."""
+        """Fetches all but the checkpoints. Damage is left out, but a cache needs its weights."""
         for top in (*FOLDERS, *(name for name in FILES if name not in RECORDS)):
             try:
                 self._entry(top, index.under(top))
             except DamagedError as damage:
-                if not self._is_cache:  # A reader tries again, or refuses, if it needs this.
+                if self._is_cache and top in SEALED:
+                    raise DamagedError(f"{top}/ fails its checksums") from damage
+                if not self._is_cache:  # A reader does without, and a live upload may be the cause.
                     logger.warning("Left out %s/%s: %s.", self._remote, top, damage)
                 self._entry(top, {})
                 with_summary &= top != "model"

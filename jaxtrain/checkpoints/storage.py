@@ -67,6 +67,8 @@ class RunStorage:
         folder, self._remotes = resolve_places(output, mirror)
         self.folder = folder
         """The absolute local folder to work in."""
+        self.on_drive = self._remotes["output"].path if "output" in self._remotes else None
+        """The `output` that `folder` stands for, if it does."""
         self.view = folder
         """To be read until `begin`: what `folder` will then hold."""
         self._output, self._inputs, self._drive_speed = output, inputs, drive_speed
@@ -91,8 +93,8 @@ class RunStorage:
             self._exits = exits.pop_all()
 
     def _check_folder(self) -> None:
-        if (drive := self._remotes.get("output")) and drive.path:
-            check_writable(drive.path, self._output)
+        if self.on_drive:
+            check_writable(self.on_drive, self._output)
         names = {path.name for path in self.folder.glob("*")} - CLUTTER
         if names and not (self._restart and INDEX in names) and not is_run_folder(self.folder):
             raise not_a_run("output", self._output, names)
@@ -186,8 +188,8 @@ class RunStorage:
     def _recover(self) -> None:
         """Does what was rehearsed."""
         folder, expected = self.folder, _standing(self.view)
-        if drive := self._remotes.get("output"):
-            cached_copy("staged", drive.location)
+        if self.on_drive:
+            cached_copy("staged", str(self.on_drive))
         (folder / MARKER).touch()
         _mend(folder)
         for mirror, (contents, _) in self._seen.items():

@@ -28,6 +28,7 @@ from jaxtrain.checkpoints.ownership import (
     SAMPLES,
     discard,
     is_our_predictions,
+    read_json,
     replacing_predictions,
     replacing_sealed,
     set_aside,
@@ -41,6 +42,7 @@ from jaxtrain.config.schema import Config, named_files, settings_in_force
 from jaxtrain.config.units import parse_size
 from jaxtrain.errors import JaxtrainError, UserError
 from jaxtrain.hardware.distributed import agree, barrier, from_main, host_count, is_main
+from jaxtrain.hf.files import ADAPTER_CONFIG, write_json
 from jaxtrain.reporting.advice import advise
 from jaxtrain.reporting.metrics_file import Record, history
 from jaxtrain.reporting.report import write_report
@@ -193,6 +195,7 @@ class RunWriter(RunDir):
         if self._may_write():
             if self.base.is_dir() and (self._has_other_base(record) if is_new else self.lost_base):
                 discard(self.base)
+            self.lost_base = False  # A run that widens its precision begins again.
             if checkpoint:
                 record = record.model_copy(update={"grown": self._grown(record, checkpoint.step)})
             write_text(self.path / RECORD, signed(record.model_dump(mode="json")))
@@ -327,6 +330,7 @@ class RunWriter(RunDir):
                 files(unfinished)
                 (unfinished / CARD).write_text(card.model_dump_json(indent=2), encoding="utf-8")
                 save_as_scored(unfinished)
+                self._name_lasting_base(unfinished / ADAPTER_CONFIG)
         except OSError as error:
             self.check()
             raise JaxtrainError(
@@ -334,6 +338,12 @@ class RunWriter(RunDir):
                 "untouched. Free some room, then run the same command."
             ) from error
         self._storage.sync()
+
+    def _name_lasting_base(self, file: Path) -> None:
+        """A run on Drive reads its base from the cache, which goes with the machine."""
+        settings, key = read_json(file), "base_model_name_or_path"
+        if (drive := self._storage.on_drive) and settings.get(key) == str(self.base.resolve()):
+            write_json(file, settings | {key: str(RunDir(drive).base)})
 
     def _clear_results_unless_of(self, step: int) -> None:
         """They are those of `model/`, and only a command that finishes writes them again.

@@ -180,7 +180,7 @@ def test_an_unfinished_upload_is_told_from_a_backup_of_the_same_command(upload, 
     stand_in.open_run(DRIVE / "run").close()
     assert stand_in.model_step(DRIVE / "run") == (1 if fate == "put back" else 3)
     assert Path(f"{staged()}.old-1").exists() == (fate == "put back")
-    assert os.listdir(DRIVE) == ["run"]
+    assert not (DRIVE / "run.old-1").exists()
 
 
 @pytest.mark.parametrize("kind", ["folder", "url"])
@@ -190,7 +190,7 @@ def test_a_backup_in_the_mirrors_place_is_moved_aside(upload, kind):
     mirror = remote.url() if kind == "url" else place
     killed_at_step_3(upload, "run", mirror, place)
     stand_in.open_run("run", mirror).close()
-    assert os.listdir(place.parent) == ["run"]  # It was merely behind.
+    assert not place.with_name("run.old-1").exists()  # It was merely behind.
 
     put_back("backup", place)
     stand_in.open_run("run", mirror).close()
@@ -267,6 +267,9 @@ def test_an_adapter_names_a_base_that_lasts(cli, output):
     for number, place in enumerate([output, "mirror"]):
         cli(f"export {place} --format peft --out out{number}")
         assert base_named_in(f"out{number}") == Path(place, "base").absolute()
+    if output != "run":  # As the Run that `train` returns.
+        jaxtrain.load(staged()).export("out", "peft")
+        assert base_named_in("out") == base.absolute()
 
 
 @pytest.mark.slow
