@@ -5,9 +5,11 @@ import hashlib
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from jaxtrain.atomic import replacing_folder
+from jaxtrain.checkpoints.locate import is_copy_of
 from jaxtrain.config.cache import cache_folder, mark_used, prune
 from jaxtrain.config.model import ModelConfig, Rounding
 from jaxtrain.config.schema import Config
@@ -126,13 +128,16 @@ def base_of(adapter: Adapter, thoroughly: bool = True) -> Pretrained:
     beside, named = RunDir(adapter.folder.absolute().parent).base, Path(adapter.base_name)
     own = ModelFiles(str(adapter.folder), adapter.folder, None)
     folders = [named, beside] if _is_copied_from(named.parent, adapter) else [beside, named]
-    if beside.resolve() == named.resolve():
+    is_cached = is_copy_of(beside.resolve().parent, named.parent)
+    if is_cached or beside.resolve() == named.resolve():
         folders = [beside]
     folders = [each for each in folders if not adapter.base_revision and (each / CONFIG).is_file()]
     for place in [*map(str, folders)] or [adapter.base_name]:
         try:
             base = Pretrained.open(place, adapter.base_revision)
             if is_base_of(adapter, base, thoroughly):
+                if is_cached:  # An export must name the one that lasts.
+                    base = replace(base, files=replace(base.files, name=adapter.base_name))
                 return base if place == str(beside) else base.with_tokenizer_of(own)
         except UserError:  # An unrelated folder may hold anything.
             if len(folders) < 2:
