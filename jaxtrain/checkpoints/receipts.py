@@ -28,7 +28,7 @@ class Receipts:
 
     def is_replaced(self, contents: Contents) -> bool:
         """Whether the mirror holds trained weights, and is not as this folder left it."""
-        noted = self._indexes.get(_digest(str(contents.remote)))
+        noted = self._indexes.get(_digest(str(contents.remote)), "")
         return bool(noted) and contents.has_work and noted not in map(_stamp, contents.indexes)
 
     def note(self, remote: RemoteFolder, index: Index) -> None:
