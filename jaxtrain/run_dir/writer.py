@@ -28,6 +28,7 @@ from jaxtrain.checkpoints.ownership import (
     SAMPLES,
     discard,
     is_our_predictions,
+    read_json,
     replacing_predictions,
     replacing_sealed,
     set_aside,
@@ -41,6 +42,7 @@ from jaxtrain.config.schema import Config, named_files, settings_in_force
 from jaxtrain.config.units import parse_size
 from jaxtrain.errors import JaxtrainError, UserError
 from jaxtrain.hardware.distributed import agree, barrier, from_main, host_count, is_main
+from jaxtrain.hf.files import ADAPTER_CONFIG, write_json
 from jaxtrain.reporting.advice import advise
 from jaxtrain.reporting.metrics_file import Record, history
 from jaxtrain.reporting.report import write_report
@@ -136,7 +138,7 @@ class RunWriter(RunDir):
         """Where the run is written. Until then, `path` may be a stand-in."""
         self.checkpoints, self._storage, self._models = store, storage, models
         self.check_room, self.stop_offering = storage.check_room, models.close
-        self._before_writing = before_writing
+        self.check, self._before_writing = storage.check, before_writing
         self.once_settled: list[Callable[[], None]] = []
         self.results: list[str] = []
         """The files of predictions and mistakes that this run writes when it finishes."""
@@ -193,6 +195,7 @@ class RunWriter(RunDir):
         if self._may_write():
             if self.base.is_dir() and (self._has_other_base(record) if is_new else self.lost_base):
                 discard(self.base)
+            self.lost_base = False  # A run that widens its precision begins again.
             if checkpoint:
                 record = record.model_copy(update={"grown": self._grown(record, checkpoint.step)})
             write_text(self.path / RECORD, signed(record.model_dump(mode="json")))
@@ -211,11 +214,11 @@ class RunWriter(RunDir):
 
     def _may_write(self) -> bool:
         """Only the main host does. Raises if another run has taken the folder's place."""
-        self._storage.check()
+        self.check()
         return is_main()
 
     def _write_text(self, name: str, text: str) -> None:
-        self._storage.check()  # Again, as the text may have taken long to make.
+        self.check()  # Again, as the text may have taken long to make.
         write_text(self.path / name, text)
 
     def _moves(self, start: str) -> bool:
@@ -244,7 +247,7 @@ class RunWriter(RunDir):
         """Opens metrics.jsonl, the progress display and the loggers; on the main host only."""
         if not self._may_write():
             return None
-        return _CheckedReporter(self._storage.check, self.path, config, **position)
+        return _CheckedReporter(self.check, self.path, config, **position)
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         if self._may_write():
@@ -272,7 +275,7 @@ class RunWriter(RunDir):
         if self._may_write():
             with replacing_predictions(self.path / PREDICTIONS[split]) as unfinished:
                 write(unfinished)
-                self._storage.check()
+                self.check()
 
     def write_samples(self, samples: list[Sample]) -> None:
         if self._may_write():
@@ -292,9 +295,9 @@ class RunWriter(RunDir):
         try:
             with replacing_file(self.path / "report.html") as page:
                 write_report([self.path], page)
-                self._storage.check()
+                self.check()
         except Exception as error:  # A page must not fail a run that has been saved.
-            self._storage.check()
+            self.check()
             logger.warning("Could not write report.html: %s", error)
         for line in advise(summary, records):
             logger.info("%s", line)
@@ -323,17 +326,24 @@ class RunWriter(RunDir):
             return
         try:
             self._clear_results_unless_of(card.step)
-            with replacing_sealed(self.model, self._storage.check) as unfinished:
+            with replacing_sealed(self.model, self.check) as unfinished:
                 files(unfinished)
                 (unfinished / CARD).write_text(card.model_dump_json(indent=2), encoding="utf-8")
                 save_as_scored(unfinished)
+                self._name_lasting_base(unfinished / ADAPTER_CONFIG)
         except OSError as error:
-            self._storage.check()
+            self.check()
             raise JaxtrainError(
                 f"Could not write {self.model}: {error.strerror or error}. The checkpoints are "
                 "untouched. Free some room, then run the same command."
             ) from error
         self._storage.sync()
+
+    def _name_lasting_base(self, file: Path) -> None:
+        """A run on Drive reads its base from the cache, which goes with the machine."""
+        settings, key = read_json(file), "base_model_name_or_path"
+        if (drive := self._storage.on_drive) and settings.get(key) == str(self.base.resolve()):
+            write_json(file, settings | {key: str(RunDir(drive).base)})
 
     def _clear_results_unless_of(self, step: int) -> None:
         """They are those of `model/`, and only a command that finishes writes them again.
