@@ -17,6 +17,8 @@ from jaxtrain.errors import UserError
 
 log = logging.getLogger(__name__)
 
+_WHOLE = re.compile(r"\s*\+?\d+\s*")
+
 
 class SampleSubmission:
     """Each of its rows is matched to a row of `source`."""
@@ -106,13 +108,15 @@ class SampleSubmission:
             )
         if chosen is None:
             picked = [values[row] for row in self.rows]
+            if "+1" in self.cells[self.outputs[0]] and "1" in names:  # It was read as a number.
+                picked = ["+1" if str(label) == "1" else label for label in picked]
             return columns | {self.outputs[0]: np.squeeze(picked, 1) if is_vector else picked}
         numbers = np.asarray(values if probabilities is None else probabilities)[self.rows]
         return columns | {c: numbers[:, i] for c, i in zip(self.outputs, chosen, strict=True)}
 
     def _wants_probability(self, labels: Sequence[str]) -> bool:
         cells = set(self.cells[self.outputs[0]]) - set(labels)
-        return len(labels) == 2 and any(is_number(c) and not c.strip().isdigit() for c in cells)
+        return len(labels) == 2 and any(is_number(c) and not _WHOLE.fullmatch(c) for c in cells)
 
 
 def read_cells(path: Path) -> dict[str, list[str]]:

@@ -77,11 +77,10 @@ def code_changes(before: Mapping[str, Fingerprint], code: OwnCode) -> list[str]:
                 *(part, was.setup),
             )
         elif not is_same:
-            is_reshaped = probe.fingerprint.arrays != was.arrays
-            how = (
-                "has arrays of other names or shapes" if is_reshaped else "computes something else"
-            )
-            return [f"{part} {how}"]
+            if probe.fingerprint.arrays == was.arrays:
+                return [f"{part} computes something else"]
+            naming = " (a weight is named by its attribute; in Linen, by its class or name=)"
+            return [f"{part} has arrays of other names or shapes{naming * (name != 'optimizer')}"]
     return []
 
 

@@ -29,9 +29,10 @@ logger = logging.getLogger(__name__)
 _MOST_WEIGHTS, _MOST_BYTES, _MOST_FLOPS = 5 * 10**7, 10**9, 10**11
 """Beyond these, a trial would take too much of the host's memory or time."""
 _FEW_FLOPS = 10**8
-"""Up to here compiling is most of the cost. A larger function gets only the first trial."""
-_RANGES = (0, 1), (-3, 3), (-30, 30), (-1, 1)
-"""Of the inputs in each trial. Some code needs them positive, and some differs only far from 0."""
+"""Up to here compiling is most of the cost. A larger function gets only the first two trials."""
+_RANGES = (0, 1), (-1e6, 1e6), (-3, 3), (-30, 30), (-1, 1)
+"""Of the inputs in each trial. Some code needs them positive, and some differs only far from 0, as
+a clip does on a table that is not scaled."""
 _UNOPTIMISED: dict[str, Any] = {"xla_backend_optimization_level": 0}
 _PERIOD = 10007
 """Made-up values repeat after this many, so that a large weight costs no more than a copy."""
@@ -128,7 +129,7 @@ class Probe:
         if (memory := run.memory_analysis()) and memory.temp_size_in_bytes > _MOST_BYTES:
             return
         step, rounding = (1e-3, 5e-3) if self._reading.is_narrow else (1e-6, self.rounding)
-        for trial, span in enumerate(_RANGES if is_small else _RANGES[:1]):
+        for trial, span in enumerate(_RANGES if is_small else _RANGES[:2]):
             arguments = self.arguments(trial, span) if trial else first
             results = [*map(_flat, run(*arguments))]
             # How far rounding can move a result shows when the arguments move by as much.

@@ -328,6 +328,7 @@ def test_another_jax_is_not_taken_for_a_change(name):
 EDITS = {
     "activation": ("model", {"model": net(nnx.sigmoid)}),
     "clipped activation": ("model", {"model": net(nnx.relu6)}),
+    "distant clip": ("model", {"model": net(lambda x: nnx.relu(x.clip(max=5000)))}),
     "constant": ("model", {"model": net(scale=2.01)}),
     "captured array": ("model", {"model": net(shift=SHIFT[::-1])}),
     "dropout": ("training", {"model": net(rate=0.11)}),
@@ -336,6 +337,10 @@ EDITS = {
     "class weight": ("loss", {"loss": weighted(classes=(1.0, 2.0, 3.1))}),
     "weight decay": ("optimizer", {"optimizer": adamw(decay=0.02)}),
     "beta": ("optimizer", {"optimizer": adamw(b2=0.99)}),
+    "clipped gradient": (
+        "optimizer",
+        {"optimizer": lambda rate: optax.chain(optax.clip(1000), adamw()(rate))},
+    ),
 }
 
 

@@ -299,6 +299,12 @@ def test_signs_reach_a_submission_as_they_are(cli):
     assert column("plain.csv", "prediction") == [truth[each] for each in column("test.csv", "id")]
 
 
+def test_a_sample_of_plus_one_gets_labels_that_are_spelled_so():
+    sample = write_csv(Path("sample.csv"), id=["+a b", "@c"], y=["+1", "+1"])
+    predictions = Predictions([1, -1], np.array([[0.2, 0.8], [0.9, 0.1]]), labels=[-1, 1])
+    assert written(predictions, sample) == ["id,y", "+a b,+1", "@c,-1"]
+
+
 @pytest.mark.parametrize("label", ["-ve", "+/-", "=<", "@home", "-1 (low)"])
 def test_only_a_submission_goes_without_the_guard(label):
     sample = write_csv(Path("sample.csv"), **{"id": ["@c", "+a b"], "-y": [0, 0]})
