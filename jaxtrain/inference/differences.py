@@ -54,7 +54,7 @@ def _of_inputs(encoder: Encoder) -> Iterator[str]:
     if inputs.input_kind == "image":
         yield (
             "jaxtrain shows transparent pixels on white, and scales 16-bit pictures to 8. "
-            "transformers does neither, so do that to any such picture first."
+            "Other tools do neither, so do that to any such picture first."
         )
     elif inputs.input_kind == "audio":
         whole = "joins their transcripts" if encoder.written else "averages their outputs"

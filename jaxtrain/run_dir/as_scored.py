@@ -12,6 +12,7 @@ from jaxtrain.config.schema import GenerationConfig
 from jaxtrain.data.encoders.conversation import ConversationInput
 from jaxtrain.data.encoders.encoder import Encoder
 from jaxtrain.data.encoders.language import layout_template
+from jaxtrain.data.encoders.quantities import ScaledTarget
 from jaxtrain.data.encoders.subwords import TokenInput
 from jaxtrain.data.encoders.text import FieldsInput, PrefixedInput, SentenceInput
 from jaxtrain.hf import files
@@ -30,6 +31,8 @@ _OF_THE_VOCABULARY = (
     "max_initial_timestamp_index",
 )  # fmt: skip
 """What is kept of a generation_config.json. The rest chooses among tokens, as the run did not."""
+_UNSQUASHED = {"sentence_transformers": {"activation_fn": "torch.nn.modules.linear.Identity"}}
+"""A `CrossEncoder` otherwise ends a regression with a sigmoid."""
 _ONE_SPACE_FIRST = [
     {"type": "Replace", "pattern": {"Regex": r"\A "}, "content": ""},
     {"type": "Prepend", "prepend": " "},
@@ -55,6 +58,8 @@ def scored_files(folder: Path) -> dict[str, Any]:
     if isinstance(encoder.inputs, TokenInput):
         found |= _reading(model, encoder.inputs, generates)
         found[config_name] = _config(model, encoder.inputs, generates)
+        if isinstance(encoder.target, ScaledTarget):
+            found[config_name] |= _UNSQUASHED
     if generates:
         found[files.GENERATION_CONFIG] = _decoding(model, encoder, card.generation)
         if not isinstance(encoder.inputs, PrefixedInput):  # Only T5's answers lose spaces.

@@ -116,14 +116,23 @@ class Snapshot(RunDir):
                 self._keep(inner, copy / inner.name)
         elif not path.is_file():  # The user's own, such as .git.
             copy.symlink_to(path)
-        elif path.name in RECORDS or _is_small(path):  # metrics.jsonl grows in place.
-            shutil.copyfile(path, copy)
+        elif (path.name in RECORDS or _is_small(path)) and _is_copied(path, copy):
+            pass  # A link would not do as well: metrics.jsonl grows in place.
         elif drive_of(path) or not _DESCRIPTORS.is_dir():  # Drive is unmounted to flush it.
             copy.symlink_to(path)
         else:
             descriptor = os.open(path, os.O_RDONLY)
             self._exits.callback(os.close, descriptor)
             copy.symlink_to(_DESCRIPTORS / str(descriptor))
+
+
+def _is_copied(path: Path, copy: Path) -> bool:
+    """A run must open on a full disk too."""
+    try:
+        shutil.copyfile(path, copy)
+    except OSError:
+        copy.unlink(missing_ok=True)
+    return copy.exists()
 
 
 def _is_small(file: Path) -> bool:

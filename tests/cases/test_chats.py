@@ -243,6 +243,27 @@ def test_a_prompt_and_its_completion_are_tokenised_together(name):
         assert prompt_ids(data.encoder, prompt) == ids[:-2]
 
 
+@pytest.mark.parametrize("kind", ["SentencePieceBPETokenizer", "ByteLevelBPETokenizer"])
+def test_no_token_spans_a_join_that_has_no_space(kind):
+    import tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    prompt, completion = "It took days.", "#Ann left"
+    backend = getattr(tokenizers, kind)()
+    texts = [prompt + completion, prompt, "\n0#Ann"] * 9
+    backend.train_from_iterator(texts, special_tokens=["<unk>", "</s>"], show_progress=False)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend._tokenizer, eos_token="</s>")
+    asked = tokenizer(prompt)["input_ids"]
+    assert tokenizer(prompt + completion)["input_ids"][: len(asked)] != asked
+    Path("rows.jsonl").write_text(json.dumps({"prompt": prompt, "completion": completion}))
+    data = encoded(tokenizer, "rows.jsonl")
+    assert rows_of(data.train)[0][: len(asked)] == prompt_ids(data.encoder, prompt) == asked
+    assert data.report.examples[0] == {
+        "text": f"{prompt}{completion}</s>",
+        "scored": [f"{completion}</s>"],
+    }
+
+
 @pytest.mark.parametrize("needs", ["pretrained", "learned"])
 def test_a_model_with_no_template_gets_the_plain_layout(needs):
     needs = needs_of(byte_level()) if needs == "pretrained" else ModelNeeds("subwords", 300)

@@ -449,6 +449,16 @@ def test_roberta_tags_every_sentence_in_transformers_too():
     assert tools.tagged(Path("run/model"), sentences) == tags and len(tags) == 120
 
 
+def test_a_cross_encoder_gives_a_regressions_own_units():
+    library = pytest.importorskip("sentence_transformers")
+    tiny.tiny_folder(Path("start"), "bert", **ONE)
+    rows = {"sentence1": TEXTS, "sentence2": [second for _, second in PAIRS], "label": NUMBERS}
+    changes = {"task": "regression", "model": {"pretrained": "start"}, "training.steps": 1}
+    with on_devices(1):
+        ours = train("run", changes, train=rows).predict(rows)
+    np.testing.assert_allclose(library.CrossEncoder("run/model").predict(PAIRS), ours, rtol=1e-3)
+
+
 def test_a_tokenizer_that_will_not_add_the_space_gets_a_line(caplog):
     models.random_model("qwen2", **ONE).save_pretrained("start")
     models.tokenizer("qwen").save_pretrained("start")

@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 from jaxtrain.hardware.attention import attention
-from jaxtrain.kernels.context import active_platform
+from jaxtrain.kernels.context import active_platform, active_precision
 from jaxtrain.kernels.products import biased_product, low_rank_product, product
 from jaxtrain.models.layers import LayerNorm, gelu
 from jaxtrain.models.positions import rotate
@@ -53,7 +53,7 @@ def test_values_and_gradients(ours, plain, shapes):
             output, backward = jax.vjp(function, *inputs)
             return output, backward(jnp.cos(jnp.arange(output.size)).reshape(output.shape))
 
-        with active_platform(platform):
+        with active_platform(platform), active_precision("bfloat16"):
             return jax.jit(traced)(*inputs), str(jax.make_jaxpr(traced)(*inputs))
 
     (actual, our_form), (expected, plain_form) = both_passes(ours, "tpu"), both_passes(plain, "cpu")

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from jaxtrain import JaxtrainError, UserError
+from jaxtrain import UserError
 from jaxtrain.run_dir import writer
 
 
@@ -14,9 +14,9 @@ def test_the_other_hosts_hear_why_the_main_one_could_not_open_a_folder(monkeypat
     monkeypatch.setattr(writer, "from_main", sent.append)
     with pytest.raises(UserError, match="It is locked"), writer.opened_by_main():
         raise UserError("It is locked.")
-    assert sent == ["It is locked."]
+    assert sent == [["It is locked.", True]]
     monkeypatch.setattr(writer, "from_main", lambda _: sent[0])
-    with pytest.raises(JaxtrainError, match="open the run: It is locked"), writer.opened_by_main():
+    with pytest.raises(UserError, match="open the run: It is locked"), writer.opened_by_main():
         pass
 
 

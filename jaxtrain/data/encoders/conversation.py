@@ -216,6 +216,8 @@ class ConversationInput(LanguageModelInput):
         for place, prompt in zip(answers, before, strict=True):
             text = prompt + chat.turns[place]["content"]
             own, flags = self._scoring(text, [(len(prompt), len(text))])
+            if is_joined and not prompt[-1:].isspace():
+                own, flags = self._parted(prompt, chat.turns[place]["content"], own) or (own, flags)
             ended, counts = self.ended(own), place in chat.scored
             ids += ended
             scored += [counts and flag for flag in [*flags, True][: len(ended)]]
@@ -223,6 +225,18 @@ class ConversationInput(LanguageModelInput):
         if scored[0] and len(started) == len(ids):  # Something must come before the first target.
             started = [self.tokens.filler_id, *ids]
         return started, np.array([False] * (len(started) - len(ids)) + scored)
+
+    def _parted(self, prompt: str, answer: str, joined: list[int]) -> Example | None:
+        """If a token spans the join. A model is asked with the prompt's own tokens."""
+        [asked] = self.tokens.bare([prompt])
+        if joined[: len(asked)] == asked:
+            return None
+        for lead in "\n0":  # Alone, some tokenizers would put a space before the answer.
+            before, led = self.tokens.bare([lead, lead + answer])
+            if led[: len(before)] == before:
+                ids = asked + led[len(before) :]
+                return ids, np.arange(len(ids)) >= len(asked)
+        return None
 
     @cached_property
     def _marks_answers(self) -> bool:
