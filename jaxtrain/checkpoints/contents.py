@@ -28,6 +28,7 @@ from jaxtrain.checkpoints.ownership import (
     is_run,
     parsed,
 )
+from jaxtrain.checkpoints.parts import check_parts
 from jaxtrain.checkpoints.remote import RemoteFolder
 
 SPARES = f"{BOOKKEEPING}/spare"
@@ -53,7 +54,7 @@ class Index(Listing):
 
 
 class Contents:
-    """Lists a mirror, and reads its manifests and indexes."""
+    """Lists a mirror, and reads its manifests and indexes. Refuses one that mixes runs."""
 
     def __init__(self, remote: RemoteFolder) -> None:
         remote.scan()
@@ -64,6 +65,10 @@ class Contents:
         """By folder, newest first: those with a valid manifest. Their data may still be missing."""
         self.indexes = self._read_indexes() or [self._index_as_found()]
         """Newest first, and never empty."""
+        # On Drive, a new run's checkpoint may outrun the index of one that saved nothing.
+        has_saved = self.index.steps or self.index.under("model")
+        owner = {BOOKKEEPING if self.index.generation else RECORD: self.index.run_id}
+        check_parts(remote, remote.read, self.checkpoints, owner if has_saved else {})
         if self.index.steps and not self.checkpoint_folders() and self.final_step():
             # The user may delete the checkpoints of a run that has ended, so that is no damage.
             self.indexes = [replace(index, steps=[]) for index in self.indexes]

@@ -157,7 +157,8 @@ def flush_advice(locations: Iterable[Path | None]) -> str | None:
     places = list(locations)
     if (warning := lack_of_protection(places)) and places[0] and places[0].exists():
         return warning
-    seconds = max((each.seconds_left() for each in map(Backlog.of, places) if each), default=0)
+    drives = {drive_of(place) for place in places if place}
+    seconds = max((Backlog(d).seconds_left() for d in drives if d and is_mounted(d)), default=0)
     if not seconds:
         return None
     return (

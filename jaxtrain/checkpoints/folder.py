@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from jaxtrain.checkpoints.ownership import RECORD, has_whole_record, read_run_id
+from jaxtrain.checkpoints.parts import MixedError, check_folder
 from jaxtrain.config.cache import MARKER
 from jaxtrain.errors import JaxtrainError, UserError
 
@@ -33,7 +34,7 @@ def try_lock(folder: Path) -> int | None:
 
 
 class FolderLostError(JaxtrainError):
-    """The folder that a live command locked is no longer at its path."""
+    """The folder that a live command locked is no longer at its path, or no longer all its own."""
 
 
 def not_a_run(key: str, place: object, names: Collection[str]) -> UserError:
@@ -94,6 +95,14 @@ class LockedFolder:
 
     def check(self) -> None:
         """Before anything is committed to the folder, deleted from it or copied out of it."""
+        self.check_in_place()
+        try:
+            check_folder(self.path, self._name)
+        except MixedError as error:
+            raise FolderLostError(f"Training has stopped, since {error}") from None
+
+    def check_in_place(self) -> None:
+        """The part of that which is quick enough for each record."""
         if not self.is_in_place():
             raise FolderLostError(
                 f"{self._name} was moved, deleted or replaced while this command was training in "

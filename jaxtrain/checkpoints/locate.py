@@ -13,6 +13,7 @@ from jaxtrain.checkpoints.contents import Contents, holds_run
 from jaxtrain.checkpoints.drive import Backlog, check_mounted
 from jaxtrain.checkpoints.folder import try_lock
 from jaxtrain.checkpoints.ownership import BOOKKEEPING, RECORD
+from jaxtrain.checkpoints.parts import check_folder
 from jaxtrain.checkpoints.recovery import Download
 from jaxtrain.checkpoints.remote import RemoteFolder, local_path
 from jaxtrain.config.cache import MARKER, cache_folder, mark_used, prune
@@ -57,7 +58,7 @@ def is_on_drive(staged: Path) -> bool:
 
 
 def locate_run(path_or_url: str | os.PathLike[str]) -> Path:
-    """A local folder with the run's `model/` and records, all whole.
+    """A local folder with the run's `model/` and records, all whole and of one run.
 
     A URL is fetched to the cache without its checkpoints. So is a mirror that is in the middle of a
     copy, or of a run, since its files are overwritten in place. Any other folder is returned as is.
@@ -68,6 +69,7 @@ def locate_run(path_or_url: str | os.PathLike[str]) -> Path:
         if not path.is_dir():
             raise UserError(f"There is no run folder at {location}. Name the `output` of a run.")
         if not (path / BOOKKEEPING).is_dir():
+            check_folder(path, location)
             _recover_model(path)
             return path
     remote = RemoteFolder(location)

@@ -58,6 +58,8 @@ OWN_NAMES = frozenset({*FILES, *FOLDERS, MARKER, BOOKKEEPING, REPLACED, "checkpo
 CLUTTER = {".DS_Store", ".ipynb_checkpoints", "lost+found"}
 
 _RECORD_KEYS = {"format_version", "id", "config", "given", "total_steps"}
+_SEALED_FOR = ".run_id"
+"""A key of a seal. No file that it lists is hidden, so none has this name."""
 
 
 def is_run(
@@ -107,7 +109,14 @@ def read_run_id(folder: Path) -> str | None:
 
 
 def parse_seal(content: bytes) -> dict[str, Checksum]:
-    return {name: Checksum(*pair) for name, pair in unseal(content, SEAL).items()}
+    return {n: Checksum(*pair) for n, pair in unseal(content, SEAL).items() if n != _SEALED_FOR}
+
+
+def sealed_for(content: bytes) -> str | None:
+    """The id of the run that wrote this seal, if it is whole and says."""
+    with suppress(DamagedError):
+        return unseal(content, SEAL).get(_SEALED_FOR)
+    return None
 
 
 def sealed_files(folder: Path) -> dict[str, Checksum]:
@@ -133,12 +142,14 @@ def changed_files(folder: Path) -> list[str]:
 
 
 @contextmanager
-def replacing_sealed(folder: Path, check: Callable[[], None] = lambda: None) -> Iterator[Path]:
+def replacing_sealed(
+    folder: Path, check: Callable[[], None] = lambda: None, run_id: str | None = None
+) -> Iterator[Path]:
     """Yields an empty folder, which is sealed and then takes the place of `folder`."""
     with atomic.replacing_folder(folder) as new:
         yield new
         files = {n: c for n, c in checksums_in(new).items() if n != SEAL and not is_hidden(n)}
-        (new / SEAL).write_bytes(seal(files))
+        (new / SEAL).write_bytes(seal(files | ({_SEALED_FOR: run_id} if run_id else {})))
         check()
         rescue(folder, new)
 

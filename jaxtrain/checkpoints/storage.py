@@ -26,9 +26,11 @@ from jaxtrain.checkpoints.ownership import (
     INDEX,
     OWN_NAMES,
     RECORD,
+    has_whole_record,
     is_run_folder,
     read_run_id,
 )
+from jaxtrain.checkpoints.parts import check_folder
 from jaxtrain.checkpoints.receipts import Receipts
 from jaxtrain.checkpoints.reconcile import Admit, doing_without, reconcile
 from jaxtrain.checkpoints.recovery import adopt_copied_mirror, mend_from_checkpoint
@@ -110,6 +112,7 @@ class RunStorage:
             self._mirrors.append(Mirror(self._locked, fresh, key, self._receipts))
 
     def _look(self, admit: Admit) -> None:
+        check_folder(self.folder, self.folder if self.on_drive else self._output)
         self._open_mirrors()
         self._found = _standing(self.folder)
         rehearsal, receipts = self._rehearsal, self._receipts
@@ -117,6 +120,7 @@ class RunStorage:
         with in_silence():
             _mend(rehearsal.folder)
         for mirror in self._mirrors:
+            own = _record(rehearsal.folder)
             with doing_without(rehearsal.folder, mirror.remote, mirror.key):
                 contents, steps = mirror.look(), mirror.steps()
                 contents.download = partial(self._downloads.link, mirror.remote)
@@ -125,7 +129,12 @@ class RunStorage:
                         rehearsal.folder, contents, mirror.key, receipts, rehearsal.empty, admit
                     )
                 self._seen[mirror] = contents, steps
+            if own and mirror.key != "output" and own != (grown := _record(rehearsal.folder)):
+                # A refusal names the mirror only for what the output itself would allow.
+                admit(own, self._output)
+                admit(grown, f"{mirror.key}: {mirror.remote}")
         if rehearsal.has_changed():
+            check_folder(rehearsal.folder, self._output)
             self.view = rehearsal.folder
 
     def begin(self, run_id: str | None = None) -> None:
@@ -163,6 +172,10 @@ class RunStorage:
         if self._has_begun:
             self._locked.check()
 
+    def check_in_place(self) -> None:
+        if self._has_begun:
+            self._locked.check_in_place()
+
     def _move_aside(self) -> None:
         self._locked.create()
         _restart(self._locked, self._remotes, self._inputs)
@@ -178,6 +191,7 @@ class RunStorage:
         self._locked.create()
         if not self._locked.is_in_place() or _standing(self.folder) != self._found:
             raise _has_changed("output", self._output)
+        check_folder(self.folder, self._output)
 
     def _claim_mirrors(self) -> None:
         for mirror in self._mirrors if self._restart else self._seen:
@@ -335,6 +349,10 @@ def _mend(folder: Path) -> None:
         atomic.clean_up(each)
     adopt_copied_mirror(folder)
     mend_from_checkpoint(folder)
+
+
+def _record(folder: Path) -> bytes:
+    return (folder / RECORD).read_bytes() if has_whole_record(folder) else b""
 
 
 def _standing(folder: Path) -> tuple[str | None, list[int]]:

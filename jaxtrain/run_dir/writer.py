@@ -247,11 +247,11 @@ class RunWriter(RunDir):
         """Opens metrics.jsonl, the progress display and the loggers; on the main host only."""
         if not self._may_write():
             return None
-        return _CheckedReporter(self.check, self.path, config, **position)
+        return _CheckedReporter(self._storage.check_in_place, self.path, config, **position)
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         if self._may_write():
-            write_bytes(self.path / SUMMARY, versioned_json(summary))
+            write_bytes(self.path / SUMMARY, versioned_json({"run_id": self.id} | summary))
             self._storage.sync()
 
     def offer_model(
@@ -326,7 +326,7 @@ class RunWriter(RunDir):
             return
         try:
             self._clear_results_unless_of(card.step)
-            with replacing_sealed(self.model, self.check) as unfinished:
+            with replacing_sealed(self.model, self.check, self.id) as unfinished:
                 files(unfinished)
                 (unfinished / CARD).write_text(card.model_dump_json(indent=2), encoding="utf-8")
                 save_as_scored(unfinished)

@@ -21,6 +21,8 @@ from jaxtrain.checkpoints.storage import RunStorage
 from jaxtrain.config.cache import cache_folder
 from jaxtrain.config.load import load_config
 from jaxtrain.hardware.precision import Float16OverflowError
+from jaxtrain.inference.push import public_files
+from jaxtrain.run_dir.folder import RunDir
 from jaxtrain.run_dir.writer import RunWriter
 from jaxtrain.training.trainer import Trainer
 from tests.checkpoints import runs as stand_in
@@ -606,3 +608,82 @@ def test_a_read_only_output_is_named_with_the_fix(refused, trained, monkeypatch,
     Path(read_only).chmod(0o755)
     assert f"({Path(read_only).absolute()} is read-only). Name a folder that can be" in said
     assert "output: cannot write to" in said
+
+
+def two_runs():
+    train()
+    for output, epochs in (("short", 1), ("alike", 3)):
+        train({"output": output, "checkpoint.mirror": None, "seed": 1, "training.epochs": epochs})
+
+
+@pytest.mark.parametrize("place", ["run", "mirror", f"{DRIVE}/run"])
+@pytest.mark.parametrize(
+    "source", ["short", "short/model", "alike/model", "alike/checkpoints", "alike/summary.json"]
+)
+def test_a_folder_with_parts_of_two_runs_is_refused(refused, shared_run, source, place):
+    shared_run(two_runs)
+    command = TRAIN if place in ("run", "mirror") else ON_DRIVE
+    if command == ON_DRIVE:
+        shutil.copytree("mirror", place)
+    part = source.partition("/")[2]
+    if part == "summary.json":
+        shutil.copy(source, place)
+    else:
+        shutil.copytree(source, Path(place, part), dirs_exist_ok=True)
+
+    said = refused(f"{command} --set training.epochs=4")
+    assert f"{place} holds parts of different runs" in said
+    assert f"run 2: {part}" in said
+    with pytest.raises(UserError, match="holds parts of different runs"):
+        jaxtrain.load(place)
+
+
+@pytest.mark.parametrize("fix", ["move", "restart"])
+def test_the_advice_for_a_folder_of_two_runs_works(cli, shared_run, fix):
+    shared_run(two_runs)
+    own = Path("run/model/model.safetensors").read_bytes()
+    shutil.copytree("alike/model", "run/model", dirs_exist_ok=True)
+    mixed = tree(Path("run"))
+    assert jaxtrain.load("run/model").summary["model_step"]  # Alone, it is no run's part.
+    if fix == "move":
+        Path("run/model").rename("theirs")
+        cli(TRAIN)
+    else:
+        cli(f"{TRAIN} --restart")
+        assert tree(Path("run.old-1")) == mixed
+    assert Path("run/model/model.safetensors").read_bytes() == own
+
+
+@pytest.mark.parametrize("part", ["model", "checkpoints"])
+def test_a_live_run_stops_when_it_is_given_a_part_of_another(shared_run, part):
+    shared_run(two_runs)
+    changes = {"training.epochs": 6, "checkpoint.every": 100, "training.evaluate_every": 100}
+    changes["output"], changes["checkpoint.mirror"] = "live", None
+    mix = at_step(2, lambda: shutil.copytree(f"short/{part}", f"live/{part}", dirs_exist_ok=True))
+    with pytest.raises(JaxtrainError, match="stopped, since live holds parts of different runs"):
+        train(changes, callbacks=mix)
+    assert tree(Path("live", part)) == tree(Path("short", part))
+
+
+def test_a_model_that_is_published_does_not_name_its_run(trained):
+    published = public_files(RunDir(Path("run")), Path("run/model"), "ada/model").values()
+    contents = [each.read_bytes() if isinstance(each, Path) else each for each in published]
+    assert contents and read_run_id(Path("run")).encode() not in b"".join(contents)
+
+
+def test_a_run_that_is_longer_only_in_its_mirror_is_refused_by_that_name(cli, refused, trained):
+    shutil.copytree("run", "backup")
+    cli(f"{TRAIN} --set training.epochs=6")
+    shutil.rmtree("run")
+    shutil.copytree("backup", "run")
+    said = refused(TRAIN)
+    assert f"checkpoint.mirror: {Path('mirror').absolute()} holds a run" in said
+    assert "12 steps -> 6" in said
+    assert "run holds a run" in refused(f"{TRAIN} --set seed=1")
+
+
+def test_a_drive_that_is_not_mounted_is_not_to_be_flushed(cli):
+    assert "flush_and_unmount" in cli(ON_DRIVE)
+    DRIVE.rename("unmounted")
+    said = cli(ON_DRIVE, status=2)
+    assert "not mounted" in said and "flush_and_unmount" not in said

@@ -61,6 +61,14 @@ class CopyOver(NamedTuple):
     target: str
 
 
+class CopyPart(NamedTuple):
+    """In place of the target's own."""
+
+    source: str
+    target: str
+    part: str
+
+
 class Rename(NamedTuple):
     source: str
     target: str
@@ -103,6 +111,10 @@ def random_story(seed, length=11):
         there.update(filter(None, places.values()))
         return new
 
+    def mix(source, target):
+        parts = [CopyPart(source, target, part) for part in ("model", "checkpoints")]
+        return draw.choice([CopyOver(source, target), *parts])
+
     def by_hand():
         """Mostly to what is there: a command is taken to have made its places."""
         source, place = draw.choice(sorted(there) or [home]), draw.choice([home, mirror or home])
@@ -111,13 +123,13 @@ def random_story(seed, length=11):
             [
                 *[Copy(source, target)] * 2,
                 draw.choice([Copy, Copy, CopyOver])(backup, place),
-                Rename(source, target),
+                draw.choice([Rename(source, target), Rename(source, target), mix(source, target)]),
                 Delete(draw.choice([place, place, f"{place}/checkpoints"])),
                 Machine(draw.randrange(3)) if seed % 2 else Delete(home),
             ]
         )
         there.difference_update(event[:1] if isinstance(event, Rename | Delete) else ())
-        there.update(event[1:])
+        there.update(event[1:2])
         return event
 
     def disturbed():
@@ -137,6 +149,15 @@ def random_story(seed, length=11):
         meeting, then = Copy(other, draw.choice([home, mirror or home])), Train(home, mirror, 6)
         return [Copy(home, other), *commands[-2:], meeting, then]
 
+    def mixed_up():
+        """Nor does it often bring two runs into one folder. A restart must be the way out."""
+        ours, theirs = Train(home, mirror, 3), Train(other, None, draw.choice([1, 3, 4]), seed=1)
+        mixing = mix(other, draw.choice([home, mirror or home]))
+        fresh = ours._replace(restart=True)
+        first = draw.choice([[fresh, mixing], [fresh._replace(at=2, meanwhile=(mixing,))]])
+        then = draw.choice([ours, ours._replace(epochs=5), theirs._replace(output=home)])
+        return [theirs._replace(restart=True), *first, then, fresh._replace(epochs=1)]
+
     story = [commands[0], Copy(home, backup)] if draw.random() < 0.8 else [disturbed()]
     there.update([home, backup])
     story += grown_apart() if seed % 3 == 0 else []
@@ -144,7 +165,7 @@ def random_story(seed, length=11):
         story += [by_hand() for _ in range(draw.choice([0, 1, 1, 2]))]
         plain = "again again grow grow grow shorter settings data restart"
         story.append(disturbed() if draw.random() < 0.35 else command(plain))
-    return story
+    return story + (mixed_up() if seed % 3 else [])
 
 
 class Version(NamedTuple):
@@ -201,6 +222,18 @@ def paths(pattern):
 def versions():
     found = {str(path.parent): version_in(path.parent) for path in paths("model")}
     return {place: version for place, version in found.items() if version}
+
+
+def mixed_folders():
+    """Those that have the weights of several runs, with the run and the digest of each part."""
+    found = {}
+    for file in paths("checkpoints/*[0-9]/manifest.json"):
+        run = json.loads(file.with_name("run.json").read_text())["id"]
+        found.setdefault(str(file.parents[2]), set()).add((run, digest(file)))
+    for file in paths("model/model.safetensors"):
+        run = json.loads(file.with_name("checksums.json").read_text())["content"][".run_id"]
+        found.setdefault(str(file.parents[1]), set()).add((run, digest(file)))
+    return {place: parts for place, parts in found.items() if len(dict(parts)) > 1}
 
 
 def every_byte():
@@ -277,10 +310,12 @@ class World:
                     shutil.rmtree(target, ignore_errors=True)
                     (shutil.copytree if isinstance(event, Copy) else os.rename)(source, target)
                 case CopyOver(source, target) if Path(source).exists():
-                    trained = {*versions().values()}
-                    shutil.copytree(source, target, dirs_exist_ok=True)
-                    self._is_mixed = True
-                    self._mixtures |= {*versions().values()} - trained
+                    with self._mixing():
+                        shutil.copytree(source, target, dirs_exist_ok=True)
+                case CopyPart(source, target, part) if Path(source, part).exists():
+                    with self._mixing():
+                        shutil.rmtree(Path(target, part), ignore_errors=True)
+                        shutil.copytree(Path(source, part), Path(target, part))
                 case Delete(place):
                     shutil.rmtree(place, ignore_errors=True)
                 case Machine(number):
@@ -293,6 +328,13 @@ class World:
             with suppress(jaxtrain.JaxtrainError):
                 self._assert_whole(run)
 
+    @contextmanager
+    def _mixing(self):
+        trained = {*versions().values()}
+        yield
+        self._is_mixed = True
+        self._mixtures |= {*versions().values()} - trained
+
     def _use_machine(self, number):
         self._machine, folder = number, Path(MACHINES, str(number)).absolute()
         if not folder.exists():
@@ -304,15 +346,16 @@ class World:
     def _train(self, command):
         places = [*filter(None, (command.output, command.mirror))]
         before, files, line = versions(), every_byte(), len(self.log) - 1
-        expected, scored = self._expected(command, places), []
+        expected, scored, mixed = self._expected(command, places), [], mixed_folders()
 
         def pause():
-            nonlocal before, files, expected
+            nonlocal before, files, expected, mixed
             if len(scored) == command.at and line == len(self.log) - 1:
                 wait_for_other_threads()
                 assert_nothing_lost(before, self._mixtures)
                 self._while_live(command.meanwhile)
                 before, files, expected = versions(), every_byte(), ANYTHING
+                mixed = mixed_folders()
 
         def watch(record):
             if record["split"] == "validation":
@@ -335,6 +378,12 @@ class World:
         self.log[line] += f"  # {outcome}, with steps {scored}"
 
         assert_nothing_lost(before, self._mixtures)
+        left = mixed_folders()
+        for place, parts in mixed.items():
+            assert parts in left.values(), f"{place} has lost a part of one of its runs"
+        for place in left:
+            with pytest.raises(jaxtrain.UserError, match="parts of different runs"):
+                jaxtrain.load(place)
         if outcome == "refused":
             changed = sorted({name for name, _ in files.items() ^ every_byte().items()})
             assert changed[:5] == [], "a refused command has written"
@@ -366,7 +415,7 @@ class World:
         if command.restart:
             return EITHER if self._live else DONE
         if self._is_mixed:
-            return EITHER
+            return REFUSED if mixed_folders().keys() & places else EITHER
         if own and ((own.seed, own.data) != asked or len(own.steps) > command.epochs):
             return REFUSED
         copies = [version_in(place) for place in places if Path(place).exists()]
