@@ -312,7 +312,7 @@ class World:
                 case CopyOver(source, target) if Path(source).exists():
                     with self._mixing():
                         shutil.copytree(source, target, dirs_exist_ok=True)
-                case CopyPart(source, target, part) if Path(source, part).exists():
+                case CopyPart(source, target, part) if _all_exist(target, f"{source}/{part}"):
                     with self._mixing():
                         shutil.rmtree(Path(target, part), ignore_errors=True)
                         shutil.copytree(Path(source, part), Path(target, part))
@@ -398,7 +398,7 @@ class World:
         changed = {
             after[p]: p for p in sorted(after) if after[p] != before.get(p) and MACHINES not in p
         }
-        for place in changed.values():
+        for place in sorted(changed.values() - left.keys()):
             # A mixture that a restart has moved aside is still one, and may be refused.
             with suppress(*[jaxtrain.JaxtrainError] * (self._is_mixed and place not in places)):
                 self._assert_loads(place)
@@ -437,6 +437,10 @@ class World:
             assert run.summary["validation"]["loss"] == found, f"{run} has another's summary"
         assert found in run.history["val_loss"], f"{run} has another's history"
         return next(loss for loss in self._scores if loss == found)
+
+
+def _all_exist(*places):
+    return all(map(os.path.exists, places))
 
 
 def _config(command):
