@@ -177,9 +177,12 @@ def products_in(text):
     return found
 
 
+def sizes(product):
+    return [math.prod(json.loads(shape[shape.index("[") :])) for shape in product[1:]]
+
+
 def is_large(product):
-    sizes = [math.prod(json.loads(shape[shape.index("[") :])) for shape in product[1:]]
-    return min(sizes) >= 256
+    return min(sizes(product)) >= 256
 
 
 def compile_for_gpu(folder, target, kinds, changes=None):
@@ -221,7 +224,12 @@ def test_large_products_on_a_gpu_have_16_bit_inputs(tmp_path, target, kinds, cha
         assert len(programs) == (2 if kind in ("frozen vit", "dpo in int4") else 1)
         for program in programs:
             products = program["products"]
-            assert input_types(filter(is_large, products)) == {narrow}, (kind, products)
+            large = list(filter(is_large, products))
+            wide = [product for product in large if input_types([product]) != {narrow}]
+            # A regression head is float32: its dense layer, and that layer's two gradients.
+            assert len(large) > len(wide) == (3 if kind == "pairs" else 0), (kind, wide)
+            # It has a vector for each of 52 texts, and none for each token.
+            assert {size for each in wide for size in sizes(each)} <= {52 * 128, 128 * 128}
             assert input_types(products) <= {narrow, "f32"}, kind  # A T4 has no bfloat16.
             assert program["communicates"] == (target == "t4x2")
         if kind in ("cnn", "vgg16"):  # And not the products of patches that a CPU gets.
