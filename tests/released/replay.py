@@ -81,8 +81,8 @@ def answers(case):
 
 
 def outcome(folder="run"):
-    """What a run wrote, less what depends on the machine or the clock."""
-    summary = without(TIMINGS | OF_THE_MACHINE, read(Path(folder, "summary.json")))
+    """What a run wrote, less what depends on the machine, the clock or its random id."""
+    summary = without(TIMINGS | OF_THE_MACHINE | {"run_id"}, read(Path(folder, "summary.json")))
     summary["train"] = without(TIMINGS, summary["train"])
     records = [without(TIMINGS, line) for line in read_lines(Path(folder, "metrics.jsonl"))]
     return {"summary": summary, "records": records}
