@@ -492,8 +492,8 @@ def test_a_live_run_stops_when_another_is_in_its_place(trained, fate):
         eventually(lambda: fate == "in a save" or Path("run/checkpoints/2").exists())
         if fate in ("renamed", "replaced by itself", "in a save"):
             Path("run").rename("moved")
-        elif fate == "deleted":
-            shutil.rmtree("run")
+        while fate == "deleted" and Path("run").exists():  # The save may still be adding files.
+            shutil.rmtree("run", ignore_errors=True)
         source = "moved" if fate == "replaced by itself" else "other"
         shutil.copytree(source, "run", dirs_exist_ok=True)
         found.update(tree(Path("run" if fate == "copied over" else source)))
