@@ -9,10 +9,13 @@ import textwrap
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Literal, NamedTuple
 
 OUTSIDE_SECONDS = 900
 """For a step that CI can pass without, so that it cannot hold the gate shut by hanging."""
+LATE_SECONDS = 45 * 60
+"""After this, no step that does not gate is begun, so that a slow machine ends within an hour."""
 
 _PYTEST_ENDING = re.compile(r"^\d+ \w+(?:, \d+ \w+)* in [\d.]+s.*", re.MULTILINE)
 _PYTEST_SKIPS = re.compile(r"^SKIPPED \[(\d+)\] \S+: (.*)", re.MULTILINE)
@@ -48,10 +51,11 @@ class Outcome(NamedTuple):
 
 def run(first: Job, rest: Sequence[Job]) -> int:
     """The exit status. The `rest` need `first`, and run side by side."""
-    outcomes = [_run_job(first)]
+    run_job = partial(_run_job, late=time.monotonic() + LATE_SECONDS)
+    outcomes = [run_job(first)]
     if all(outcome.status == "PASSED" for outcome in outcomes[0]):
         with ThreadPoolExecutor(3) as pool:
-            outcomes += pool.map(_run_job, rest)
+            outcomes += pool.map(run_job, rest)
     else:
         unready = Outcome("NOT RUN", reason=f"{first.name} failed")
         outcomes += [[unready] * len(job.steps) for job in rest]
@@ -65,11 +69,13 @@ def run(first: Job, rest: Sequence[Job]) -> int:
     return int(failed)
 
 
-def _run_job(job: Job) -> list[Outcome]:
+def _run_job(job: Job, late: float) -> list[Outcome]:
     outcomes: dict[Step, Outcome] = {}
     for step in job.steps:
         if step.needs and outcomes[step.needs].status != "PASSED":
             outcomes[step] = Outcome("NOT RUN", reason=f'needs "{step.needs.name}"')
+        elif not job.gates and time.monotonic() > late:
+            outcomes[step] = Outcome("NOT RUN", reason="no time is left")
         else:
             outcomes[step] = _run_step(job, step)
     return [outcomes[step] for step in job.steps]

@@ -130,3 +130,15 @@ def test_only_three_tools_and_the_newest_versions_are_optional(gate):
     downloads = {step.name for job in jobs for step in job.steps if step.is_download}
     assert downloads == {"install libtpu", "install the CUDA compiler", "install llama.cpp"}
     assert [job.name for job in jobs if not job.gates] == ["newest"]
+
+
+@pytest.mark.parametrize(
+    ("gates", "status", "row"),
+    [
+        (True, 1, ("FAILED", 0, "exit status 1")),
+        (False, 0, ("NOT RUN", 0, "does not gate; no time is left")),
+    ],
+)
+def test_only_steps_that_gate_are_begun_late(gate, outcome, monkeypatch, gates, status, row):
+    monkeypatch.setattr(gate, "LATE_SECONDS", 0)
+    assert outcome(gate.Step("check", "false"), gates=gates) == (status, [row])
