@@ -147,15 +147,18 @@ def readme() -> Job:
         {pytest} -m 'llama_cpp and not hub' tests/inference/test_gguf.py"""
     linters = ("ruff check", "ruff format --check", "lint-imports", "mypy")
     skips = RUN_BY_OTHER_STEPS + NEVER_IN_CI
-    cache = 'export JAXTRAIN_TEST_CACHE="$WORK"/cache'  # The slow tests reuse what was compiled.
-    quick, slow = f"{pip}\n{cache}\n{command}", f"{cache}\n{pytest} -n 2 --dist loadfile -m slow"
     return Job(
         "readme",
         [
             Step("install chromium", f"{{ {chromium}; }} | tail -n 1"),
             installed := Step("install", install),
-            Step("the README's test command", quick, installed, may_skip=skips),
-            Step("pytest -m slow", slow, installed, may_skip=skips),
+            Step("the README's test command", f"{pip}\n{command}", installed, may_skip=skips),
+            Step(
+                "pytest -m slow",
+                f"{pytest} -n 2 --dist loadfile -m slow",
+                installed,
+                may_skip=skips,
+            ),
             linting := Step("install the linters", lint, installed),
             *(Step(linter, f".venv/bin/{linter}", linting) for linter in linters),
             tool := Step("install llama.cpp", llama, installed, is_download=True),
