@@ -127,10 +127,11 @@ def sealed_files(folder: Path) -> dict[str, Checksum]:
     return {}
 
 
-def sealed_weights(folder: Path) -> list[int]:
+def sealed_weights(folder: Path, without: str) -> list[int]:
     """The checksums of its weights, without reading them. Empty for a folder that is not ours."""
     listed = sealed_files(folder)
-    return [listed[name].crc32 for name in sorted(listed) if name.endswith(".safetensors")]
+    names = sorted(listed.keys() - {without})
+    return [listed[name].crc32 for name in names if name.endswith(".safetensors")]
 
 
 def changed_files(folder: Path) -> list[str]:

@@ -26,7 +26,7 @@ from jaxtrain.hf.state_dict import some
 from jaxtrain.hf.tensors import Tensor, narrowed
 from jaxtrain.hf.weight_map import SAME, Row
 
-KEPT_CONFIG, _KEPT_WEIGHTS = "starting_adapter.json", "starting_adapter.safetensors"
+KEPT_CONFIG, KEPT_WEIGHTS = "starting_adapter.json", "starting_adapter.safetensors"
 """In a run's `base/`. Under peft's names, transformers would apply them to the base."""
 
 _UNDERSTOOD = {
@@ -107,7 +107,7 @@ class PeftAdapter:
         files, config = ModelFiles(str(folder), folder, None), read_json(folder / KEPT_CONFIG)
         name = config["base_model_name_or_path"] if config["revision"] else folder
         base = Pretrained.open(name, config["revision"]).with_tokenizer_of(files)
-        return cls(files, config, folder / _KEPT_WEIGHTS, base)
+        return cls(files, config, folder / KEPT_WEIGHTS, base)
 
     @classmethod
     def of_run(cls, folder: Path, base: Pretrained) -> "PeftAdapter":
@@ -117,7 +117,7 @@ class PeftAdapter:
         return cls(files, config, folder / ADAPTER_WEIGHTS, base.with_tokenizer_of(files))
 
     def keep(self, folder: Path) -> None:
-        shutil.copyfile(self.weight_file, folder / _KEPT_WEIGHTS)
+        shutil.copyfile(self.weight_file, folder / KEPT_WEIGHTS)
         write_json(folder / KEPT_CONFIG, self.config | {"revision": self.base.revision})
 
     def obstacle(self, rank: int, targets: Sequence[str] | None) -> str | None:

@@ -23,7 +23,7 @@ from jaxtrain.hf.adapter import MODEL_CONFIG, Adapter, save_adapter
 from jaxtrain.hf.files import CONFIG
 from jaxtrain.hf.heads import EMBEDDING, OUTPUT_BIAS, OUTPUT_KERNEL
 from jaxtrain.hf.merge import needs_dither, with_frozen_as_held
-from jaxtrain.hf.peft_adapter import PeftAdapter
+from jaxtrain.hf.peft_adapter import KEPT_WEIGHTS, PeftAdapter
 from jaxtrain.hf.pretrained import Pretrained
 from jaxtrain.hf.sentence_files import (
     copy_sentence_files,
@@ -147,7 +147,7 @@ class HuggingFaceModel(ModelSource):
                 *head,
                 alpha=lora.alpha,
                 dropout=lora.dropout,
-                base_weights=sealed_weights(base.files.folder),
+                base_weights=sealed_weights(base.files.folder, without=KEPT_WEIGHTS),
             )
         else:
             base, weights = with_frozen_as_held(base, head[0], weights, self.settings.quantize)

@@ -57,8 +57,7 @@ def is_base_of(adapter: Adapter, base: Pretrained, thoroughly: bool) -> bool:
         return False
     if not (thoroughly and adapter.base_weights):
         return True
-    # The record may list more, such as the adapter that the run started from.
-    return all(each and each.crc32 in adapter.base_weights for each in map(checksum_of_path, files))
+    return [each.crc32 for each in map(checksum_of_path, files) if each] == adapter.base_weights
 
 
 def code_changes(before: Mapping[str, Fingerprint], code: OwnCode) -> list[str]:
