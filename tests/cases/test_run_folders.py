@@ -64,6 +64,14 @@ def trained(shared_run):
     shared_run(train)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def unshared_cache(tmp_path_factory):
+    """Another worker's downloads would look like ones that a command left behind."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAXTRAIN_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 def train(changes=None, **arguments):
     with on_devices(1):
         return jaxtrain.train(load_config(SETTINGS, changes), **arguments)
@@ -492,8 +500,8 @@ def test_a_live_run_stops_when_another_is_in_its_place(trained, fate):
         eventually(lambda: fate == "in a save" or Path("run/checkpoints/2").exists())
         if fate in ("renamed", "replaced by itself", "in a save"):
             Path("run").rename("moved")
-        while fate == "deleted" and Path("run").exists():  # The save may still be adding files.
-            shutil.rmtree("run", ignore_errors=True)
+        elif fate == "deleted":  # The save may still be adding files.
+            eventually(lambda: shutil.rmtree("run", ignore_errors=True) or not Path("run").exists())
         source = "moved" if fate == "replaced by itself" else "other"
         shutil.copytree(source, "run", dirs_exist_ok=True)
         found.update(tree(Path("run" if fate == "copied over" else source)))
