@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Collection
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from jaxtrain.checkpoints.ownership import RECORD, has_whole_record, read_run_id
@@ -108,6 +109,13 @@ class LockedFolder:
                 f"{self._name} was moved, deleted or replaced while this command was training in "
                 "it, so it has stopped. If you moved it, name the new place as output to continue."
             )
+
+    def write_marker(self, text: str) -> None:
+        """Through the lock, since another folder may take the path just after the check."""
+        opener = partial(os.open, mode=0o666, dir_fd=self._lock)
+        if self.is_in_place():
+            with suppress(FileNotFoundError), open(MARKER, "w", opener=opener) as file:
+                file.write(text)
 
     def has_run(self) -> bool:
         return any(path.is_file() and path.name != MARKER for path in self.path.rglob("*"))

@@ -46,8 +46,7 @@ class Receipts:
     def write(self) -> None:
         with self._lock:
             pairs = [f"{place}={stamp}" for place, stamp in sorted(self._indexes.items())]
-            if self._folder.is_in_place():
-                (self._folder.path / MARKER).write_text(" ".join(self._synced + pairs))
+            self._folder.write_marker(" ".join(self._synced + pairs))
 
 
 def was_synced(folder: Path, key: str) -> bool:

@@ -516,6 +516,17 @@ def test_a_live_run_stops_when_another_is_in_its_place(trained, fate):
         assert train(changes | {"output": "moved"}).summary["resumed_from"] == 2
 
 
+def test_a_receipt_misses_a_folder_that_arrives_just_after_the_check(trained, monkeypatch):
+    with RunWriter.open(load_config(SETTINGS)) as run_dir:
+        run_dir.begin(run_dir.record(), print, is_new=False)
+        shutil.copytree(Path("run").rename("moved"), "run")
+        before = tree(Path("run"))
+        monkeypatch.setattr("jaxtrain.checkpoints.folder.LockedFolder.is_in_place", lambda _: True)
+        run_dir._storage._receipts.note_synced("late")
+        assert tree(Path("run")) == before
+        assert "late" in Path("moved/.jaxtrain").read_text()
+
+
 def test_no_kind_of_write_reaches_a_folder_that_has_been_replaced(trained):
     config = load_config(SETTINGS)
     with pytest.raises(JaxtrainError, match="was moved"), RunWriter.open(config) as run_dir:
